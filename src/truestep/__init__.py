@@ -1,0 +1,105 @@
+"""truestep: a PyTorch trainer whose result does not depend on how it was run."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from truestep import schedules as schedules
+    from truestep.cadence import Cadence as Cadence
+    from truestep.callbacks.averaging import EMA as EMA
+    from truestep.callbacks.averaging import SWA as SWA
+    from truestep.callbacks.averaging import AdaptiveSWA as AdaptiveSWA
+    from truestep.callbacks.base import Callback as Callback
+    from truestep.callbacks.norms import Norms as Norms
+    from truestep.checkpoint.export import load_weights as load_weights
+    from truestep.cluster.collectives import all_gather as all_gather
+    from truestep.cluster.collectives import gather_objects as gather_objects
+    from truestep.cluster.launching import launch as launch
+    from truestep.config import CheckpointConfig as CheckpointConfig
+    from truestep.config import Config as Config
+    from truestep.config import DebugConfig as DebugConfig
+    from truestep.config import GuardConfig as GuardConfig
+    from truestep.config import InitConfig as InitConfig
+    from truestep.config import LogConfig as LogConfig
+    from truestep.config import LossScaleConfig as LossScaleConfig
+    from truestep.config import ParallelConfig as ParallelConfig
+    from truestep.config import ValidConfig as ValidConfig
+    from truestep.data.mixture import Mixture as Mixture
+    from truestep.data.streams import Sharded as Sharded
+    from truestep.data.tokens import TokenCollator as TokenCollator
+    from truestep.errors import CheckpointError as CheckpointError
+    from truestep.errors import Interrupted as Interrupted
+    from truestep.errors import TrainingError as TrainingError
+    from truestep.errors import TruestepError as TruestepError
+    from truestep.errors import UsageError as UsageError
+    from truestep.errors import require as require
+    from truestep.loss import Loss as Loss
+    from truestep.loss import Supervised as Supervised
+    from truestep.messages import say as say
+    from truestep.messages import warn as warn
+    from truestep.metrics.media import Image as Image
+    from truestep.metrics.media import Table as Table
+    from truestep.metrics.media import Text as Text
+    from truestep.metrics.trackers.base import Tracker as Tracker
+    from truestep.settings import Settings as Settings
+    from truestep.trainer import Result as Result
+    from truestep.trainer import Trainer as Trainer
+    from truestep.validation import Validation as Validation
+
+# Names load on first use, so that the command line starts without torch.
+_HOMES = {
+    "cadence": ["Cadence"],
+    "callbacks.averaging": ["EMA", "SWA", "AdaptiveSWA"],
+    "callbacks.base": ["Callback"],
+    "callbacks.norms": ["Norms"],
+    "checkpoint.export": ["load_weights"],
+    "cluster.collectives": ["all_gather", "gather_objects"],
+    "cluster.launching": ["launch"],
+    "config": [
+        "CheckpointConfig",
+        "Config",
+        "DebugConfig",
+        "GuardConfig",
+        "InitConfig",
+        "LogConfig",
+        "LossScaleConfig",
+        "ParallelConfig",
+        "ValidConfig",
+    ],
+    "data.mixture": ["Mixture"],
+    "data.streams": ["Sharded"],
+    "data.tokens": ["TokenCollator"],
+    "errors": [
+        "CheckpointError",
+        "Interrupted",
+        "TrainingError",
+        "TruestepError",
+        "UsageError",
+        "require",
+    ],
+    "loss": ["Loss", "Supervised"],
+    "messages": ["say", "warn"],
+    "metrics.media": ["Image", "Table", "Text"],
+    "metrics.trackers.base": ["Tracker"],
+    "settings": ["Settings"],
+    "trainer": ["Result", "Trainer"],
+    "validation": ["Validation"],
+}
+_HOME_OF = {name: home for home, names in _HOMES.items() for name in names}
+
+if not TYPE_CHECKING:
+    __all__ = [*_HOME_OF, "schedules"]
+
+    def __getattr__(name: str) -> Any:
+        if name == "schedules":
+            return importlib.import_module("truestep.schedules")
+        if name == "__version__":
+            return importlib.import_module("importlib.metadata").version("truestep")
+        if name not in _HOME_OF:
+            raise AttributeError(f"module 'truestep' has no attribute {name!r}")
+        value = getattr(importlib.import_module(f"truestep.{_HOME_OF[name]}"), name)
+        globals()[name] = value
+        return value
+
+    def __dir__() -> list[str]:
+        return __all__

@@ -1,0 +1,92 @@
+"""How often something happens: `500` (steps), `"2 epochs"` or `"15 minutes"`."""
+
+import re
+import time
+from dataclasses import dataclass
+from typing import Literal
+
+from truestep.errors import UsageError
+
+Unit = Literal["step", "epoch", "second"]
+
+_UNITS: dict[str, tuple[Unit, int]] = {
+    **dict.fromkeys(["", "step", "steps"], ("step", 1)),
+    **dict.fromkeys(["epoch", "epochs"], ("epoch", 1)),
+    **dict.fromkeys(["s", "sec", "second", "seconds"], ("second", 1)),
+    **dict.fromkeys(["min", "mins", "minute", "minutes"], ("second", 60)),
+    **dict.fromkeys(["h", "hour", "hours"], ("second", 3600)),
+    **dict.fromkeys(["day", "days"], ("second", 86400)),
+}
+_FORM = re.compile(r"(\d{1,15}(?:\.\d{1,15})?(?:e[+-]?\d{1,2})?) *([a-z]*)", re.ASCII)
+
+
+@dataclass(frozen=True)
+class Cadence:
+    """An amount of steps, epochs or seconds."""
+
+    amount: float
+    unit: Unit
+
+    @classmethod
+    def parse(cls, value: object) -> "Cadence":
+        if isinstance(value, Cadence):
+            return value
+        form = _FORM.fullmatch(str(value).strip().lower().replace("_", ""))
+        if form is None or form[2] not in _UNITS:
+            raise UsageError(
+                f"{value!r:.60} is not a cadence. Write 500 (steps), '2 epochs' or '15 minutes'."
+            )
+        unit, size = _UNITS[form[2]]
+        amount = float(form[1]) * size
+        if unit == "second":
+            return cls(amount, unit)
+        if not amount.is_integer():
+            raise UsageError(f"{value!r} is not a whole number of {unit}s. Write it in steps.")
+        return cls(int(amount), unit)
+
+    def __str__(self) -> str:
+        amount, unit = self.amount, str(self.unit)
+        if unit == "second" and amount and amount % 60 == 0:
+            amount, unit = amount / 60, "minute"
+        return f"{amount:.15g} {unit}{'' if amount == 1 else 's'}"
+
+
+class Alarm:
+    """Tells when a cadence is due.
+
+    Steps and epochs are the same on every rank. Clocks are not, so each rank only proposes
+    (`rings`), and a timed alarm is due once the ranks have agreed that it rang.
+    """
+
+    def __init__(self, every: Cadence, after: Cadence | None = None) -> None:
+        self._every = every
+        self._after = after or Cadence(0, "step")
+        self.timed = "second" in (every.unit, self._after.unit)
+        self._held = self._after.unit == "second"
+        now = time.monotonic()
+        waits = [c.amount for c in (every, self._after) if c.unit == "second"]
+        self._deadline = now + max(waits, default=float("inf"))
+
+    def rings(self, now: float) -> bool:
+        return now >= self._deadline
+
+    def due(self, step: int, epoch: int, epoch_ended: bool, rang: bool) -> bool:
+        every, after = self._every, self._after
+        if rang:
+            self._held = False
+            self.restart()
+        if self._held or (after.unit == "step" and step < after.amount):
+            return False
+        if after.unit == "epoch" and epoch < after.amount:
+            return False
+        if every.unit == "step":
+            return step % every.amount == 0
+        if every.unit == "epoch":
+            return epoch_ended and epoch % every.amount == 0
+        return rang
+
+    def restart(self) -> None:
+        """Count time from now, so that slow work is followed by a full period of training."""
+        if not self._held:
+            wait = self._every.amount if self._every.unit == "second" else float("inf")
+            self._deadline = time.monotonic() + wait

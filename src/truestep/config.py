@@ -1,0 +1,255 @@
+"""Every setting of a run. The config reference in the docs is generated from this file."""
+
+import os
+from collections.abc import Callable
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, field_validator, model_validator
+
+from truestep.cadence import Cadence
+from truestep.errors import nearest
+from truestep.settings import Count, Delay, Period, PositiveFloat, PositiveInt, Settings
+
+TRACKERS = ("tensorboard", "wandb", "mlflow")
+
+
+def _as_text(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _as_list(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+Location = Annotated[str, BeforeValidator(_as_text), Field(min_length=1)]
+Names = Annotated[list[str], BeforeValidator(_as_list)]
+CompileMode = Literal["default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"]
+
+
+class LogConfig(Settings):
+    """What is reported, and where."""
+
+    every: Period = Cadence(10, "step")
+    """How often a line of training metrics is written."""
+    trackers: Annotated[list[Any], BeforeValidator(_as_list)] = Field(default_factory=list)
+    """`"tensorboard"`, `"wandb"`, `"mlflow"`, or `ts.Tracker` objects."""
+    project: str = "truestep"
+    """The W&B project and the MLflow experiment."""
+    progress: bool = True
+    """Show a progress bar, or plain lines where there is no terminal."""
+    flops_per_target: PositiveFloat | None = None
+    """Forward and backward FLOPs for one target, for model FLOPs utilisation."""
+    peak_flops: PositiveFloat | None = None
+    """One device's peak FLOPs a second, where truestep does not know it."""
+
+    @field_validator("trackers")
+    @classmethod
+    def _known_trackers(cls, trackers: list[Any]) -> list[Any]:
+        for tracker in trackers:
+            if isinstance(tracker, str) and tracker not in TRACKERS:
+                raise ValueError(f"unknown tracker {tracker!r}. {nearest(tracker, TRACKERS)}")
+        return trackers
+
+
+class ValidConfig(Settings):
+    """When a run validates, and what it does with the score."""
+
+    every: Period = Cadence(1, "epoch")
+    """The cadence of sets that have none of their own. A run also validates at its end."""
+    after: Delay | None = None
+    """No validation before this much training."""
+    at_start: bool = False
+    """Also validate before the first step."""
+    score: Names = Field(default_factory=lambda: ["loss"])
+    """The metric that ranks checkpoints: `"accuracy"`, `"set/accuracy"`, or a list to average."""
+    mode: Literal["min", "max"] | None = None
+    """Whether a lower or a higher score is better. Needed unless the score's name tells."""
+    patience: PositiveInt | None = None
+    """Stop after this many validations in a row without improvement."""
+    min_delta: float = Field(0.0, ge=0)
+    """The least change of score that resets patience."""
+    load_best: bool = False
+    """Leave the best checkpoint's weights in the model when `fit` returns."""
+
+
+class CheckpointConfig(Settings):
+    """When a run saves, and what it keeps."""
+
+    every: Period = Cadence(600, "second")
+    """How often to save. A run also saves when it ends or is stopped."""
+    after: Delay | None = None
+    """No periodic save before this much training."""
+    keep_last: PositiveInt = 2
+    """How many of the newest checkpoints to keep."""
+    keep_best: Count = 0
+    """How many of the best checkpoints to keep too. A score among the best triggers a save."""
+    keep_weights: Count = 0
+    """How many older checkpoints to keep as weights alone."""
+    only_improved: bool = False
+    """Keep a checkpoint only if its score improved, apart from one newest to resume from."""
+
+
+class ParallelConfig(Settings):
+    """How the model and its optimizer are spread over ranks."""
+
+    engine: Literal["ddp", "fsdp", "deepspeed"] = "ddp"
+    """What the data-parallel ranks do: replicate, shard with FSDP2, or run DeepSpeed."""
+    replicate: PositiveInt = 1
+    """With `fsdp`, how many copies of the sharded model there are (hybrid sharding)."""
+    wrap: Callable[..., bool] | Names | None = None
+    """The blocks to shard or recompute one by one: class names, or a test of a module."""
+    tensor: PositiveInt = 1
+    """Ranks in a tensor-parallel group."""
+    tensor_plan: dict[str, Any] | None = None
+    """Module name patterns to parallel styles. The default is a Hugging Face model's own."""
+    pipeline: PositiveInt = 1
+    """Pipeline stages."""
+    pipeline_schedule: Literal["1f1b", "gpipe"] = "1f1b"
+    """The order of a step's passes through the pipeline."""
+    pipeline_split: Literal["parameters", "even"] | list[str] = "parameters"
+    """Balance stages by parameters or by layers, or name the modules that start a stage."""
+    activation_checkpointing: bool = False
+    """Recompute each block's activations in the backward pass."""
+    sync_batch_norm: bool = False
+    """Take BatchNorm's statistics over all data-parallel ranks."""
+    deepspeed: dict[str, Any] | Location | None = None
+    """DeepSpeed's own configuration, as a dict or the path of a JSON file."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _file_selects_deepspeed(cls, values: Any) -> Any:
+        if isinstance(values, dict) and values.get("deepspeed") is not None:
+            return {"engine": "deepspeed", **values}
+        return values
+
+    @model_validator(mode="after")
+    def _possible(self) -> Self:
+        if self.deepspeed is not None and self.engine != "deepspeed":
+            raise ValueError(f"deepspeed is set, but engine is {self.engine!r}")
+        if self.replicate > 1 and self.engine != "fsdp":
+            raise ValueError(f"replicate={self.replicate} needs engine='fsdp'")
+        if self.tensor_plan is not None and self.tensor == 1:
+            raise ValueError("tensor_plan is set, but tensor is 1")
+        return self
+
+
+class LossScaleConfig(Settings):
+    """The dynamic loss scale of fp16."""
+
+    initial: PositiveFloat = 65536.0
+    """The first scale. An overflow halves it and repeats the batch."""
+    floor: PositiveFloat = 1.0
+    """An overflow at this scale is an error."""
+    growth_window: PositiveInt = 2000
+    """The scale doubles after this many steps without an overflow."""
+
+    @model_validator(mode="after")
+    def _possible(self) -> Self:
+        if self.floor > self.initial:
+            raise ValueError(f"floor={self.floor:g} is above initial={self.initial:g}")
+        return self
+
+
+class GuardConfig(Settings):
+    """What keeps a run alive, and what ends it."""
+
+    max_skipped: PositiveInt = 10
+    """More skipped updates in a row than this is an error."""
+    spike: float | None = Field(None, gt=1)
+    """Also skip an update whose gradient norm is this many times the recent average."""
+    rollbacks: Count = 0
+    """How many times to go back to the last checkpoint's weights in place of that error."""
+    stall: Period | None = Cadence(600, "second")
+    """How long a step may make no progress before the run ends with each rank's stack."""
+    drift_every: PositiveInt | None = 1000
+    """Steps between checks that replicas still hold the same weights."""
+
+    @model_validator(mode="after")
+    def _possible(self) -> Self:
+        if self.stall is not None and self.stall.unit != "second":
+            raise ValueError(f"stall is a time, such as '10 minutes', not '{self.stall}'")
+        return self
+
+
+class DebugConfig(Settings):
+    """Aids for finding faults and slow spots."""
+
+    profile_steps: Count = 0
+    """Record this many steps with torch's profiler, a trace for each rank."""
+    profile_skip: Count = 10
+    """Steps to let pass before recording."""
+    anomaly: bool = False
+    """Name the forward operation behind a NaN gradient. Slow."""
+    debugger_rank: Count | None = None
+    """This rank waits for a debugger to attach, on loopback."""
+    debugger_port: PositiveInt = 5678
+    """The port that it listens on."""
+
+
+class InitConfig(Settings):
+    """Where a new run takes its first weights from. A run that resumes ignores this."""
+
+    path: Location
+    """Another run's folder, one of its checkpoints, or safetensors weights."""
+    optimizer: bool = False
+    """Take the optimizer's and the scheduler's state too."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_path(cls, values: Any) -> Any:
+        return {"path": values} if isinstance(values, str | os.PathLike) else values
+
+
+class Config(Settings):
+    """The settings of a run. Sections take dicts or their own classes."""
+
+    run_dir: Location | None = None
+    """A path or an fsspec URL. An existing run resumes. The default is a new folder in `runs/`."""
+    seed: Count = 0
+    """Decides the data's order and all randomness during training."""
+    batch_size: PositiveInt = 32
+    """Samples in one optimizer step, over all ranks. It need not divide evenly."""
+    batch_tokens: PositiveInt | None = None
+    """End a step early once it holds this many tokens. Needs a collator that knows lengths."""
+    micro_batch_size: PositiveInt | Literal["auto"] | None = None
+    """Samples in one forward pass: by default the rank's whole share. `"auto"` halves it on
+    running out of memory."""
+    max_steps: PositiveInt | None = None
+    """Stop after this many optimizer steps."""
+    max_epochs: PositiveInt | None = None
+    """Stop after this many passes over the data, if that comes first."""
+    max_time: Period | None = None
+    """Save and exit non-zero once this job has trained for this long, such as `"4 hours"`."""
+    shuffle: bool = True
+    """Take each epoch in a new order."""
+    drop_last: bool = False
+    """Leave out an epoch's short last step."""
+    num_workers: Count = 0
+    """Loader processes on each rank."""
+    device: Annotated[str, BeforeValidator(str)] = "auto"
+    """`"auto"`, `"cpu"`, `"cuda"` or any other torch device."""
+    precision: Literal["fp32", "bf16", "fp16", "auto"] = "fp32"
+    """`"auto"` is bf16 where the hardware has it. Master weights stay fp32."""
+    compile: bool | CompileMode = False
+    """True, or a `torch.compile` mode."""
+    clip_norm: PositiveFloat | None = None
+    """The largest global gradient norm."""
+    clip_value: PositiveFloat | None = None
+    """The largest size of any one gradient element."""
+    init_from: InitConfig | None = None
+    """A path, or a section, that names the weights to start from."""
+    loss_scale: LossScaleConfig = Field(default_factory=LossScaleConfig)
+    log: LogConfig = Field(default_factory=LogConfig)
+    valid: ValidConfig = Field(default_factory=ValidConfig)
+    checkpoint: CheckpointConfig = Field(default_factory=CheckpointConfig)
+    parallel: ParallelConfig = Field(default_factory=ParallelConfig)
+    guard: GuardConfig = Field(default_factory=GuardConfig)
+    debug: DebugConfig = Field(default_factory=DebugConfig)
+
+    @model_validator(mode="after")
+    def _possible(self) -> Self:
+        if self.clip_norm is not None and self.clip_value is not None:
+            raise ValueError("clip_norm and clip_value are both set. Choose one.")
+        if self.max_time is not None and self.max_time.unit != "second":
+            raise ValueError(f"max_time is a time, such as '4 hours', not '{self.max_time}'")
+        return self

@@ -1,0 +1,53 @@
+"""What truestep raises. The command line shows these as one message, without a traceback."""
+
+import importlib
+from collections.abc import Iterable
+from difflib import get_close_matches
+from types import ModuleType
+
+
+class TruestepError(Exception):
+    """A failure whose message names the cause and the cure."""
+
+
+class UsageError(TruestepError, ValueError):
+    """A setting, a data set or a function that cannot work as given."""
+
+
+class CheckpointError(TruestepError, RuntimeError):
+    """A run's folder that cannot be read, written or trusted."""
+
+
+class TrainingError(TruestepError, RuntimeError):
+    """A run that cannot go on."""
+
+
+class Interrupted(SystemExit):
+    """A run that a signal or its time limit stopped after a save.
+
+    It exits non-zero, so neither a scheduler nor the script's next line takes it for success.
+    """
+
+    def __init__(self, code: int, step: int) -> None:
+        super().__init__(code)
+        self.step = step
+
+
+def nearest(name: str, known: Iterable[str]) -> str:
+    """A sentence that offers the closest of the known names, or else lists them."""
+    known = list(known)
+    if close := get_close_matches(name, known, n=1):
+        return f"Did you mean {close[0]!r}?"
+    return f"Choose from: {', '.join(known)}."
+
+
+def require(module: str, extra: str) -> ModuleType:
+    """Import an optional dependency, or say how to install it."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        if error.name != module.partition(".")[0]:
+            raise
+        raise UsageError(
+            f"{error.name} is not installed. Run: pip install 'truestep[{extra}]'"
+        ) from None

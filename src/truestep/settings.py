@@ -1,0 +1,94 @@
+"""The base of every group of settings: strict keys, and errors that name the setting."""
+
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any, Self
+
+import pydantic
+from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer, PlainValidator
+
+from truestep.cadence import Cadence
+from truestep.errors import UsageError, nearest
+
+
+def _not_bool(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError(f"should be a number, not {value}")
+    return value
+
+
+def _not_zero(cadence: Cadence) -> Cadence:
+    if cadence.amount == 0:
+        raise ValueError("should be more than 0")
+    return cadence
+
+
+Count = Annotated[int, BeforeValidator(_not_bool), Field(ge=0)]
+PositiveInt = Annotated[int, BeforeValidator(_not_bool), Field(gt=0)]
+PositiveFloat = Annotated[float, BeforeValidator(_not_bool), Field(gt=0, allow_inf_nan=False)]
+Delay = Annotated[Cadence, PlainValidator(Cadence.parse), PlainSerializer(str)]
+Period = Annotated[Delay, AfterValidator(_not_zero)]
+
+
+class Settings(pydantic.BaseModel):
+    """Immutable settings. An unknown key is refused, with the nearest valid name."""
+
+    model_config = pydantic.ConfigDict(
+        extra="forbid", frozen=True, arbitrary_types_allowed=True, defer_build=True
+    )
+
+    def __init__(self, /, **values: Any) -> None:
+        try:
+            super().__init__(**values)
+        except pydantic.ValidationError as error:
+            raise UsageError(_explain(error, "")) from None
+
+    # Sections must raise pydantic's own error, which carries their place in the whole.
+    __init__.__pydantic_base_init__ = True  # type: ignore[attr-defined]
+
+    @classmethod
+    def parse(cls, values: Any, section: str = "") -> Self:
+        """Check one section of a config file; `section` prefixes the keys in messages."""
+        try:
+            return cls.model_validate({} if values is None else values)
+        except pydantic.ValidationError as error:
+            raise UsageError(_explain(error, section)) from None
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _refuse_unknown_keys(cls, values: Any) -> Any:
+        if isinstance(values, Mapping) and cls.model_config.get("extra") == "forbid":
+            for key in values:
+                if key not in cls.model_fields:
+                    raise ValueError(f"unknown setting {key!r}. {nearest(str(key), cls._keys())}")
+        return values
+
+    @classmethod
+    def _keys(cls) -> Iterator[str]:
+        yield from cls.model_fields
+        for name, field in cls.model_fields.items():
+            if isinstance(field.annotation, type) and issubclass(field.annotation, Settings):
+                yield from (f"{name}.{key}" for key in field.annotation.model_fields)
+
+
+def _explain(error: pydantic.ValidationError, section: str) -> str:
+    """One line for each setting at fault. A union's alternatives share a line."""
+    reasons: dict[str, list[str]] = {}
+    given: dict[str, str] = {}
+    for fault in error.errors():
+        # Pydantic puts the names of a union's members in the path; no key looks like them.
+        path = [str(part) for part in fault["loc"] if str(part).isidentifier()]
+        path = [part for part in path if part not in ("str", "int", "float", "bool", "callable")]
+        key = ".".join(filter(None, [section, *path]))
+        reason = fault["msg"].removeprefix("Value error, ").removeprefix("Input ")
+        if fault["type"] == "missing":
+            reason = "is required"
+        elif fault["type"] == "model_type":
+            reason = "should be a section of settings, written as a dict"
+        if fault["type"] not in ("value_error", "missing"):
+            given[key] = f", not {fault['input']!r:.80}"
+        if reason not in reasons.setdefault(key, []):
+            reasons[key].append(reason)
+    return "\n".join(
+        f"{key or 'config'}: {' or '.join(texts)}{given.get(key, '')}"
+        for key, texts in reasons.items()
+    )

@@ -1,0 +1,90 @@
+"""The files in which a run records itself, and how values are written in them."""
+
+import json
+import math
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from truestep.metrics.media import Image, Table, Text, Value
+from truestep.metrics.redaction import scrub
+
+CONFIG = "config.yaml"
+METRICS = "metrics.jsonl"
+EVENTS = "events.jsonl"
+SUMMARY = "summary.json"
+MEDIA = "media"
+TIME = "perf/time"
+
+Record = dict[str, Any]
+
+
+def to_line(record: Record, encoder: json.JSONEncoder) -> bytes:
+    try:
+        text = encoder.encode(record)
+    except ValueError:
+        text = encoder.encode(strict(record))
+    return f"{text}\n".encode()
+
+
+def strict(value: Any) -> Any:
+    """JSON has no NaN or infinity, so they become strings that `float` reads back."""
+    if isinstance(value, dict):
+        return {key: strict(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [strict(item) for item in value]
+    return json.dumps(value) if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def encode(value: Any, folder: Path) -> Any:
+    """The JSON form of what is not a Python number. A picture goes to a file of its own."""
+    if isinstance(value, Text):
+        return {"text": scrub(value.text)}
+    if isinstance(value, Table):
+        rows = [[scrub(c) if isinstance(c, str) else c for c in row] for row in value.rows]
+        return {"columns": value.columns, "rows": strict(rows)}
+    if isinstance(value, Image):
+        name = f"{MEDIA}/{xxhash.xxh3_64_hexdigest(value.png)}.png"
+        (folder / MEDIA).mkdir(exist_ok=True)
+        replace(folder / name, value.png)
+        return {"image": name}
+    return strict(float(value))
+
+
+def decode(stored: Any, read: Callable[[str], bytes]) -> Value:
+    """The value that was logged. `read` gives a file of the run's folder."""
+    if not isinstance(stored, dict):
+        return float(stored)
+    if "text" in stored:
+        return Text(stored["text"])
+    if "image" in stored:
+        return Image(read(f"{MEDIA}/{Path(stored['image']).name}"))
+    return Table(stored["columns"], stored["rows"])
+
+
+def parse(lines: Iterable[bytes]) -> Iterator[Record]:
+    """The records in JSON lines, without any that a kill has torn."""
+    for line in lines:
+        try:
+            record = json.loads(line)
+        except ValueError:
+            continue
+        if isinstance(record, dict) and isinstance(record.get("step"), int):
+            yield record
+
+
+def read_events(folder: Path) -> list[Record]:
+    path = folder / EVENTS
+    return list(parse(path.read_bytes().splitlines())) if path.exists() else []
+
+
+def replace(path: Path, content: bytes) -> bool:
+    """Give a file new content atomically, and tell whether that changed it."""
+    if path.exists() and path.read_bytes() == content:
+        return False
+    draft = path.with_name(f".{path.name}.draft")
+    draft.write_bytes(content)
+    draft.replace(path)
+    return True

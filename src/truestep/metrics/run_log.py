@@ -1,0 +1,145 @@
+"""Everything that a run tells about itself: its files, its progress display and its trackers."""
+
+import functools
+import json
+import os
+import time
+from collections.abc import Mapping
+from io import FileIO
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from truestep.config import LogConfig
+from truestep.errors import CheckpointError
+from truestep.metrics import records
+from truestep.metrics.media import Value
+from truestep.metrics.progress import Progress, open_progress
+from truestep.metrics.redaction import redact, scrub
+from truestep.metrics.trackers.base import Status
+from truestep.metrics.trackers.relay import Relays
+
+
+class RunLog:
+    """Lives on rank 0. Making one touches no file, but refuses a tracker that cannot work."""
+
+    def __init__(self, folder: Path, name: str, settings: LogConfig) -> None:
+        self._folder = folder
+        self._name = scrub(name)
+        self._settings = settings
+        self._relays = Relays(settings.trackers)
+        self._progress = Progress(0, None)
+        self._metrics: FileIO | None = None
+        self._encoder = json.JSONEncoder(
+            allow_nan=False,
+            check_circular=False,
+            default=functools.partial(records.encode, folder=folder),
+        )
+
+    def start(
+        self,
+        config: Mapping[str, Any],
+        step: int,
+        total_steps: int | None,
+        state: Mapping[str, Any] | None,
+    ) -> None:
+        """Begin at `step`, forgetting the lines written since `state` was taken."""
+        config = redact(config)
+        dump = yaml.safe_dump(config, sort_keys=False, allow_unicode=True).encode()
+        changed = records.replace(self._folder / records.CONFIG, dump)
+        self._rewind(step, state or {})
+        self._metrics = FileIO(self._folder / records.METRICS, "a")
+        self._relays.start(
+            self._folder,
+            self._name,
+            self._settings.project,
+            config,
+            step if state else None,
+            # With no checkpoint and other settings, nothing of the last attempt is left.
+            anew=changed and not state,
+        )
+        if self._settings.progress:
+            self._progress = open_progress(step, total_steps)
+
+    def write(self, step: int, values: Mapping[str, Value]) -> None:
+        """Add a line to `metrics.jsonl`, from which the trackers read."""
+        assert self._metrics is not None, "the log has not been started"
+        record = {"step": step, **values, records.TIME: round(time.time(), 3)}
+        try:
+            line = records.to_line(record, self._encoder)
+            while line:
+                line = line[self._metrics.write(line) :]
+        except OSError as error:
+            raise self._unwritable(error) from error
+        self._progress.show(step, values)
+
+    def advance(self, step: int) -> None:
+        self._progress.step = step
+
+    def status(self, text: str | None) -> None:
+        """Name what the run is doing in place of training, such as "validating"."""
+        self._progress.status = text
+
+    def event(self, kind: str, step: int, **fields: Any) -> None:
+        """Add to `events.jsonl`, the run's history, which is never rewound."""
+        record = {"kind": kind, "step": step, "time": round(time.time(), 3), **redact(fields)}
+        try:
+            with (self._folder / records.EVENTS).open("ab") as file:
+                file.write(records.to_line(record, self._encoder))
+        except OSError as error:
+            raise self._unwritable(error) from error
+
+    def state(self) -> dict[str, Any]:
+        """Make the lines so far durable, and mark the place for `start` to come back to."""
+        assert self._metrics is not None, "the log has not been started"
+        try:
+            os.fsync(self._metrics.fileno())
+        except OSError as error:
+            raise self._unwritable(error) from error
+        return {"length": self._metrics.tell(), "time": time.time()}
+
+    def close(self, status: Status) -> None:
+        self._progress.close()
+        self._progress = Progress(0, None)
+        if self._metrics is not None:
+            self._metrics.close()
+            self._metrics = None
+        self._relays.close(status)
+
+    def _rewind(self, step: int, state: Mapping[str, Any]) -> None:
+        _cut(self._folder / records.EVENTS, None)
+        lost = list(records.parse(_cut(self._folder / records.METRICS, state.get("length", 0))))
+        if lost and lost[-1]["step"] > step:
+            since = state.get("time", lost[0].get(records.TIME, 0))
+            seconds = max(0, lost[-1].get(records.TIME, 0) - since)
+            self.event("rewind", step, reached=lost[-1]["step"], seconds=round(seconds, 3))
+
+    def _unwritable(self, error: OSError) -> CheckpointError:
+        return CheckpointError(
+            f"Cannot write the log in {self._folder}: {error.strerror}. "
+            "Mend that and run the same command again to resume."
+        )
+
+
+def write_summary(folder: Path, step: int, metrics: Mapping[str, Any]) -> None:
+    """Write `summary.json`, unless it says this already."""
+    numbers = {key: value for key, value in metrics.items() if isinstance(value, int | float)}
+    summary = records.strict({"step": step, "metrics": dict(sorted(numbers.items()))})
+    records.replace(folder / records.SUMMARY, f"{json.dumps(summary, indent=2)}\n".encode())
+
+
+def _cut(path: Path, length: int | None) -> list[bytes]:
+    """Keep the whole lines within a file's first `length` bytes, and return the others."""
+    if not path.exists():
+        return []
+    with path.open("r+b") as file:
+        size = file.seek(0, os.SEEK_END)
+        end = size if length is None else min(length, size)
+        while end and os.pread(file.fileno(), 1, end - 1) != b"\n":
+            end -= 1
+        file.seek(end)
+        rest = file.readlines()
+        if rest:
+            file.truncate(end)
+    return rest

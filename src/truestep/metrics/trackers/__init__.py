@@ -1,0 +1,1 @@
+"""Experiment trackers, fed from `metrics.jsonl` off the training thread."""

@@ -14,9 +14,9 @@ one, `model` and `data` take any keys. A recipe may also return a bare `ts.Train
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field, PrivateAttr
 
 import truestep as ts
 from truestep.errors import nearest
@@ -49,6 +49,7 @@ class Section(dict[str, Any]):
 
 
 OpenSection = Annotated[dict[str, Any], AfterValidator(Section)]
+Purpose = Literal["train", "evaluate", "use"]
 
 
 class Spec(ts.Settings):
@@ -59,6 +60,19 @@ class Spec(ts.Settings):
     data: Any
     optimizer: OptimizerSettings = Field(default_factory=OptimizerSettings)
     trainer: ts.Config = Field(default_factory=ts.Config)
+    vars: dict[str, Any] = Field(default_factory=dict)
+    """Any values, for the other sections to refer to as `${vars.name}`."""
+    _purpose: Purpose = PrivateAttr("train")
+
+    @property
+    def purpose(self) -> Purpose:
+        """A recipe may skip data that is not needed. To predict or export is to "use"."""
+        return self._purpose
+
+    def for_purpose(self, purpose: Purpose) -> Self:
+        spec = self.model_copy()
+        spec._purpose = purpose
+        return spec
 
     def make_trainer(
         self, model: Any, train_data: Any, *, callbacks: Sequence[Any] = (), **options: Any

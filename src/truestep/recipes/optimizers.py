@@ -13,12 +13,13 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 import truestep as ts
 from truestep.errors import nearest
+from truestep.recipes.muon import Muon
 
 OPTIMIZERS = {
     name.lower(): kind
     for name, kind in vars(torch.optim).items()
     if isinstance(kind, type) and issubclass(kind, Optimizer) and kind is not Optimizer
-}
+} | {"muon": Muon}
 SCHEDULES = ("constant", "cosine", "linear", "inverse_sqrt", "wsd", "plateau")
 AVERAGES = {"ema": "EMA", "swa": "SWA", "adaptive_swa": "AdaptiveSWA"}
 

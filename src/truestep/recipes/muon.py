@@ -1,0 +1,54 @@
+"""torch's Muon, made fast on CPUs."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim._muon import _adjust_lr
+
+
+class Muon(torch.optim.Muon):
+    """Orthogonalises in fp32 on a CPU. torch uses bf16, which most CPUs only emulate."""
+
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> Any:
+        if closure is not None or not self.param_groups[0]["params"][0].is_cpu:
+            return super().step(closure)
+        for group in self.param_groups:
+            weights: list[Tensor] = []
+            gradients: list[Tensor] = []
+            momenta: list[Tensor] = []
+            self._init_group(group, weights, gradients, momenta)
+            lr, beta = float(group["lr"]), group["momentum"]
+            for weight, gradient, momentum in zip(weights, gradients, momenta, strict=True):
+                momentum.lerp_(gradient, 1 - beta)
+                update = gradient.lerp(momentum, beta) if group["nesterov"] else momentum
+                size = _adjust_lr(lr, group["adjust_lr_fn"], weight.shape)
+                weight.mul_(1 - lr * group["weight_decay"])
+                weight.sub_(_orthogonalise(update, group), alpha=size)
+        return None
+
+
+def _orthogonalise(matrix: Tensor, group: dict[str, Any]) -> Tensor:
+    """Newton-Schulz steps, taken on the small Gram matrix and applied to `matrix` once."""
+    if hasattr(matrix, "full_tensor"):
+        from torch.distributed.tensor import distribute_tensor
+
+        sharded: Any = matrix
+        whole = _orthogonalise(sharded.full_tensor(), group)
+        return distribute_tensor(whole, sharded.device_mesh, sharded.placements, src_data_rank=None)
+    if matrix.shape[0] > matrix.shape[1]:
+        return _orthogonalise(matrix.T, group).T
+    a, b, c = group["ns_coefficients"]
+    matrix = matrix.float() / matrix.norm().clamp(min=group["eps"])
+    # Rounding errors grow with each step on the Gram matrix, so it is formed anew every five.
+    for done in range(0, group["ns_steps"], 5):
+        gram, product = matrix @ matrix.T, None
+        for left in reversed(range(min(5, group["ns_steps"] - done))):
+            factor = torch.addmm(gram, gram, gram, beta=b, alpha=c)
+            factor.diagonal().add_(a)
+            product = factor if product is None else factor @ product
+            if left:
+                gram = factor @ gram @ factor
+        matrix = product @ matrix
+    return matrix

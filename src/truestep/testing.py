@@ -1,0 +1,162 @@
+"""Runs test functions on several ranks, in processes that start once and are reused."""
+
+import contextlib
+import faulthandler
+import multiprocessing
+import os
+import pickle
+import signal
+import sys
+import time
+import traceback
+from collections.abc import Callable
+from multiprocessing.connection import Connection, wait
+from multiprocessing.reduction import recv_handle, send_handle
+from typing import Any, Self, TypeVar
+
+import cloudpickle
+import torch
+import torch.distributed as dist
+
+T = TypeVar("T")
+
+
+class RankPool:
+    """`pool(n, fn, *args)` calls `fn(*args)` on each rank of a gloo world, and lists the results.
+
+    The ranks take the caller's folder, environment and output streams for each call. One rank's
+    exception is raised in the caller, with its traceback as a note. After any failure the
+    world's processes are replaced, so that the next call starts clean.
+    """
+
+    def __init__(self, timeout: float = 120) -> None:
+        self.timeout = timeout
+        self._worlds: dict[int, _World] = {}
+
+    def __call__(self, size: int, fn: Callable[..., T], *args: Any, **kwargs: Any) -> list[T]:
+        call = cloudpickle.dumps((fn, args, kwargs))
+        if size not in self._worlds:
+            self._worlds[size] = _World(size)
+        try:
+            return self._worlds[size].run(call, self.timeout)
+        except BaseException:
+            self._worlds.pop(size).close()
+            raise
+
+    def close(self) -> None:
+        while self._worlds:
+            self._worlds.popitem()[1].close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class _World:
+    def __init__(self, size: int) -> None:
+        context = multiprocessing.get_context("forkserver")
+        # Every optimizer imports dynamo, which takes as long as torch itself.
+        context.set_forkserver_preload(["truestep.testing", "torch._dynamo"])
+        self._store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+        self._pipes, self._processes = [], []
+        for rank in range(size):
+            ours, theirs = context.Pipe()
+            # Not a daemon, since those may not start loader workers.
+            process = context.Process(target=_serve, args=(theirs, rank, size, self._store.port))
+            process.start()
+            theirs.close()
+            self._pipes.append(ours)
+            self._processes.append(process)
+
+    def run(self, call: bytes, timeout: float) -> list[Any]:
+        for pipe, process in zip(self._pipes, self._processes, strict=True):
+            pipe.send((call, os.getcwd(), dict(os.environ), sys.path))  # noqa: PTH109
+            for stream in (1, 2):
+                send_handle(pipe, stream, process.pid)
+        results: dict[int, Any] = {}
+        deadline = time.monotonic() + timeout
+        while pending := [rank for rank in range(len(self._pipes)) if rank not in results]:
+            # A dead rank's loader workers keep its pipe open, so its exit is watched too.
+            events: list[Any] = [self._pipes[rank] for rank in pending]
+            events += [self._processes[rank].sentinel for rank in pending]
+            ready = wait(events, max(0, deadline - time.monotonic()))
+            if not ready:
+                self._show_stacks(pending)
+                raise TimeoutError(f"Ranks {pending} took over {timeout:g} s. See their stacks.")
+            for rank in pending:
+                if self._pipes[rank] in ready or self._processes[rank].sentinel in ready:
+                    results[rank] = self._receive(rank)
+        return [results[rank] for rank in sorted(results)]
+
+    def _receive(self, rank: int) -> Any:
+        with contextlib.suppress(EOFError, ConnectionError):
+            if self._pipes[rank].poll():
+                outcome, trace = self._pipes[rank].recv()
+                if trace is None:
+                    return pickle.loads(outcome)
+                raise _rebuild(outcome, f"On rank {rank}:\n{trace}")
+        self._processes[rank].join(5)
+        raise RuntimeError(f"Rank {rank} died with exit code {self._processes[rank].exitcode}.")
+
+    def _show_stacks(self, ranks: list[int]) -> None:
+        for rank in ranks:
+            os.kill(self._processes[rank].pid or 0, signal.SIGUSR2)
+            time.sleep(0.2)  # one after the other
+
+    def close(self) -> None:
+        for pipe, process in zip(self._pipes, self._processes, strict=True):
+            assert process.pid is not None
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.kill()
+            process.join()
+            pipe.close()
+
+
+def _rebuild(pickled: bytes, trace: str) -> Exception:
+    """The rank's own exception where it survives the trip, else one that quotes it."""
+    with contextlib.suppress(Exception):
+        error = pickle.loads(pickled)
+        if isinstance(error, Exception) and not isinstance(error, EOFError | ConnectionError):
+            error.add_note(trace)
+            return error
+    return RuntimeError(trace)
+
+
+def _serve(pipe: Connection, rank: int, size: int, port: int) -> None:
+    os.setpgid(0, 0)  # so that closing the pool ends this rank's children too
+    faulthandler.register(signal.SIGUSR2, file=2)
+    multiprocessing.set_start_method(None, force=True)  # back to the platform's default
+    torch.set_num_threads(1)
+    store = dist.TCPStore("127.0.0.1", port)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=size)
+    own = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size}
+    own |= {"OMP_NUM_THREADS": 1}
+    with contextlib.suppress(EOFError, ConnectionError):
+        while True:
+            call, folder, environment, sys.path[:] = pipe.recv()
+            for stream in (1, 2):
+                os.dup2(handle := recv_handle(pipe), stream)
+                os.close(handle)
+            os.chdir(folder)
+            os.environ.clear()
+            os.environ.update(environment, **{name: str(value) for name, value in own.items()})
+            outcome = _attempt(call)
+            sys.stdout.flush()
+            sys.stderr.flush()
+            pipe.send(outcome)
+    os._exit(0)
+
+
+def _attempt(call: bytes) -> tuple[bytes, str | None]:
+    """The pickled result and None, or the pickled exception and its traceback."""
+    try:
+        fn, args, kwargs = pickle.loads(call)
+        return cloudpickle.dumps(fn(*args, **kwargs)), None
+    except BaseException as error:
+        trace = traceback.format_exc()
+        with contextlib.suppress(Exception):
+            return cloudpickle.dumps(error), trace
+        return b"", trace

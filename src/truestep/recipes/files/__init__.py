@@ -1,0 +1,21 @@
+"""Text and tables as people save them, with faults reported by file and line.
+
+A source is a path, a glob, an fsspec URL or `dataset:NAME[:CONFIG]:SPLIT`, or a list of these.
+"""
+
+from truestep.recipes.files.columns import Column
+from truestep.recipes.files.tables import Table, read_rows, read_table
+from truestep.recipes.files.text import Source, expand, open_file, read_lines, read_text, suffix
+
+__all__ = [
+    "Column",
+    "Source",
+    "Table",
+    "expand",
+    "open_file",
+    "read_lines",
+    "read_rows",
+    "read_table",
+    "read_text",
+    "suffix",
+]

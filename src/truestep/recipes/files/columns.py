@@ -1,0 +1,53 @@
+"""Matching the columns that a recipe wants with the names that a file has."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from truestep.recipes.files.text import Place, fault
+
+Column = str | tuple[str, ...]
+"""A column's name, or the names that it may go by. The first is its key."""
+Row = tuple[Place, dict[str, Any]]
+
+
+class Wanted:
+    """The columns to read, found under any letter case, spacing or accepted name."""
+
+    def __init__(
+        self, columns: Sequence[Column], optional: Sequence[Column], positional: bool
+    ) -> None:
+        self.positional = positional
+        self.names = {_names(column)[0]: _names(column) for column in (*columns, *optional)}
+        self.keys = list(self.names)
+        self.required = self.keys[: len(columns)]
+
+    def find(self, header: Sequence[str]) -> dict[str, list[int]]:
+        """The positions of each key that the header has."""
+        plain = [_plain(name) for name in header]
+        found: dict[str, list[int]] = {}
+        for key, names in self.names.items():
+            for name in names:
+                positions = [i for i, other in enumerate(plain) if other == _plain(name)]
+                if positions and key not in found:
+                    found[key] = [i for i in positions if header[i] == name] or positions
+        return found
+
+    def locate(self, header: Sequence[str], place: Place) -> dict[str, int]:
+        found = self.find(header)
+        for key in self.required:
+            if key not in found:
+                names = " or ".join(map(repr, self.names[key]))
+                raise fault(place, f"no column {names}. Found: {list(header)!r:.200}")
+        for key, positions in found.items():
+            if len(positions) > 1:
+                raise fault(place, f"{len(positions)} columns are named {key!r}. Rename one.")
+        return {key: positions[0] for key, positions in found.items()}
+
+
+def _names(column: Column) -> tuple[str, ...]:
+    return (column,) if isinstance(column, str) else column
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[\s_-]+", "", name.casefold())

@@ -1,0 +1,115 @@
+"""CSV and TSV, with any of the usual delimiters."""
+
+import csv
+import re
+from collections.abc import Iterator
+from itertools import islice
+
+import truestep as ts
+from truestep.recipes.files.columns import Row, Wanted
+from truestep.recipes.files.text import fault, lines_of, suffix
+
+Records = Iterator[tuple[int, list[str]]]
+"""Each record's first line number, and its cells."""
+
+_LINES_TO_HEADER = 20
+_ALL_QUOTED = re.compile(r'"[^"\t]*"(\t"[^"\t]*")*\s*')
+_QUOTED_FOR_ITS_QUOTES = re.compile(r'"[^"]*(?:""[^"]*)+"')
+
+
+def delimited_rows(path: str, wanted: Wanted) -> Iterator[Row]:
+    top = list(islice(lines_of(path), _LINES_TO_HEADER))
+    if not "".join(top).strip():
+        return
+    csv.field_size_limit(2**31 - 1)
+    place = f"{path}, line"
+    delimiters = ",\t;|" if suffix(path) == ".csv" else "\t,;|"
+    start, delimiter, header = _find_header(top, wanted, delimiters)
+    if above := sum(bool(line.strip()) for line in top[:start]):
+        ts.say(f"{path}: passed over {above} line(s) above the table on line {start + 1}.")
+    records = _records(path, start, delimiter, top[start])
+    if header is None:
+        header = wanted.required
+    else:
+        next(records)
+    positions = wanted.locate(header, (place, start + 1))
+    width, repeats = len(header), 0
+    for number, cells in records:
+        if cells == header:
+            repeats += 1
+        elif not _fits(cells, width):
+            cause = f"{len(cells)} field(s) where {width} are expected ({', '.join(header):.100})"
+            raise fault((place, number), f"{cause}. Look for a missing or stray {delimiter!r}.")
+        elif "".join(cells).strip():
+            yield (place, number), {key: cells[position] for key, position in positions.items()}
+    if repeats:
+        ts.say(f"{path}: passed over {repeats} repeat(s) of the header.")
+
+
+def _find_header(
+    top: list[str], wanted: Wanted, delimiters: str
+) -> tuple[int, str, list[str] | None]:
+    """The line, the delimiter and the names that best match the wanted columns."""
+    candidates = [
+        (start, delimiter, next(csv.reader([line], delimiter=delimiter, skipinitialspace=True)))
+        for start, line in enumerate(top)
+        for delimiter in sorted(delimiters, key=lambda mark: mark not in line)
+        if line.strip()
+    ]
+    required = set(wanted.required)
+    best = max(candidates, key=lambda candidate: len(required & wanted.find(candidate[2]).keys()))
+    if not wanted.positional or required <= wanted.find(best[2]).keys():
+        return best
+    start = next((start for start, *_ in candidates if not top[start].startswith("# ")), 0)
+    marks = [mark for mark in "\t;,| " if mark in top[start]] or ["\t"]
+    enough = (mark for mark in marks if top[start].count(mark) >= len(required) - 1)
+    return start, next(enough, marks[0]), None
+
+
+def _records(path: str, start: int, delimiter: str, first: str) -> Records:
+    if delimiter == " ":
+        return enumerate(map(str.split, islice(lines_of(path), start, None)), start + 1)
+    if delimiter == "\t" and not _needs_quoting(path, start, first):
+        return _split_at_tabs(path, start)
+    return _parse(path, start, delimiter, spaced=f"{delimiter} " in first)
+
+
+def _needs_quoting(path: str, start: int, first: str) -> bool:
+    """In TSV a quote is a plain character, unless the rows line up only when it is not."""
+    if _ALL_QUOTED.fullmatch(first):
+        return True
+    width = first.count("\t") + 1
+    if all(_fits(cells, width) for _, cells in _split_at_tabs(path, start)):
+        return False
+    try:
+        return all(_fits(cells, width) for _, cells in _parse(path, start, "\t", spaced=False))
+    except ts.UsageError:
+        return False
+
+
+def _split_at_tabs(path: str, start: int) -> Records:
+    for number, line in enumerate(islice(lines_of(path), start, None), start + 1):
+        cells = line.rstrip("\n").split("\t")
+        yield number, [_unquote(cell) for cell in cells] if '""' in line else cells
+
+
+def _unquote(cell: str) -> str:
+    return cell[1:-1].replace('""', '"') if _QUOTED_FOR_ITS_QUOTES.fullmatch(cell) else cell
+
+
+def _parse(path: str, start: int, delimiter: str, *, spaced: bool) -> Records:
+    lines = islice(lines_of(path), start, None)
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=spaced, strict=True)
+    number = start + 1
+    try:
+        for cells in reader:
+            yield number, cells
+            number = start + 1 + reader.line_num
+    except csv.Error as error:
+        cure = 'Put a field that has quotes in quotes, and write each inner one as "".'
+        raise fault((f"{path}, line", number), f"a stray quote ({error}). {cure}") from None
+
+
+def _fits(cells: list[str], width: int) -> bool:
+    """Whether the record is blank, or has this many cells apart from empty ones at its end."""
+    return len(cells) == width or not "".join(cells[width:] or cells).strip()

@@ -1,0 +1,69 @@
+"""Formats whose rows name their own fields: JSON, Parquet and Hugging Face data sets."""
+
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain
+from typing import Any
+
+import truestep as ts
+from truestep.recipes.files.columns import Row, Wanted
+from truestep.recipes.files.text import DATASET, Place, fault, lines_of, open_file
+
+
+def named_rows(records: Iterable[tuple[Place, Any]], wanted: Wanted) -> Iterator[Row]:
+    header: list[str] | None = None
+    names: dict[str, str] = {}
+    for place, record in records:
+        if not isinstance(record, Mapping):
+            raise fault(place, f"a row should be an object with keys, not {record!r:.60}.")
+        if list(record) != header:
+            header = list(record)
+            names = {key: header[i] for key, i in wanted.locate(header, place).items()}
+        yield place, {key: record[name] for key, name in names.items()}
+
+
+def json_records(path: str) -> Iterator[tuple[Place, Any]]:
+    place, number = f"{path}, line", 1
+    try:
+        if next(filter(None, map(str.strip, lines_of(path))), "").startswith("["):
+            yield from _numbered(path, json.loads("".join(lines_of(path))))
+            return
+        for number, line in enumerate(lines_of(path), 1):
+            if line.strip():
+                yield (place, number), json.loads(line.rstrip())
+    except json.JSONDecodeError as error:
+        cause = f"not JSON at column {error.colno} ({error.msg}). Write one object a line."
+        raise fault((place, number + error.lineno - 1), cause) from None
+
+
+def parquet_records(path: str) -> Iterator[tuple[Place, Any]]:
+    arrow = ts.require("pyarrow", "recipes")
+    parquet = ts.require("pyarrow.parquet", "recipes")
+    try:
+        with open_file(path) as file:
+            batches = parquet.ParquetFile(file).iter_batches(1024)
+            yield from _numbered(path, chain.from_iterable(b.to_pylist() for b in batches))
+    except (OSError, arrow.ArrowException) as error:
+        raise ts.UsageError(f"{path} cannot be read as Parquet: {error}") from None
+
+
+def dataset_records(path: str) -> Iterator[tuple[Place, Any]]:
+    datasets = ts.require("datasets", "recipes")
+    try:
+        if path.startswith(DATASET):
+            name, *choices = path.removeprefix(DATASET).split(":")
+            if not 1 <= len(choices) <= 2:
+                raise ValueError("write it as dataset:NAME:SPLIT or dataset:NAME:CONFIG:SPLIT")
+            dataset = datasets.load_dataset(name, *choices[:-1], split=choices[-1])
+        else:
+            dataset = datasets.load_from_disk(path)
+    except (OSError, ValueError) as error:
+        raise ts.UsageError(f"{path} cannot be read as a data set: {error}") from None
+    if isinstance(dataset, dict):
+        raise ts.UsageError(f"{path} holds splits. Name the folder of one: {', '.join(dataset)}.")
+    return _numbered(path, dataset)
+
+
+def _numbered(path: str, records: Iterable[Any]) -> Iterator[tuple[Place, Any]]:
+    place = f"{path}, row"
+    return (((place, number), record) for number, record in enumerate(records, 1))

@@ -1,0 +1,150 @@
+"""Rows of any format, as a stream or as a table."""
+
+import math
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import truestep as ts
+from truestep.recipes.files.columns import Column, Row, Wanted
+from truestep.recipes.files.delimited import delimited_rows
+from truestep.recipes.files.records import (
+    dataset_records,
+    json_records,
+    named_rows,
+    parquet_records,
+)
+from truestep.recipes.files.text import DATASET, Place, Source, expand, fault, lines_of, suffix
+
+_THOUSANDS_OR_DECIMALS = re.compile(r"[+-]?[1-9]\d{0,2}[,.]\d{3}")
+
+
+@dataclass
+class Table:
+    """Columns of values as the file has them, and the place that each row came from."""
+
+    columns: dict[str, list[Any]]
+    places: list[Place]
+
+    def __len__(self) -> int:
+        return len(self.places)
+
+    def __getitem__(self, column: str) -> list[Any]:
+        return self.columns[column]
+
+    def __contains__(self, column: str) -> bool:
+        """Whether any row has a value in this column."""
+        return any(value is not None for value in self.columns.get(column, ()))
+
+    def fault(self, row: int, cause: str) -> ts.UsageError:
+        return fault(self.places[row], cause)
+
+    def text(self, column: str) -> list[str]:
+        for row, value in enumerate(self[column]):
+            if not isinstance(value, str | int | float):
+                raise self.fault(row, f"{column} should be text, not {value!r:.60}.")
+        return [str(value) for value in self[column]]
+
+    def names(self, column: str) -> list[str]:
+        """Text that identifies something, without the spaces around it."""
+        return [value.strip() for value in self.text(column)]
+
+    def numbers(self, column: str, default: float = math.nan) -> list[float]:
+        """Finite numbers, with `default` where a value is missing."""
+        commas = any(isinstance(value, str) and "," in value for value in self[column])
+        return [
+            default if value is None else self._number(column, row, commas)
+            for row, value in enumerate(self[column])
+        ]
+
+    def _number(self, column: str, row: int, commas: bool) -> float:
+        text = str(self[column][row]).strip()
+        if commas and _THOUSANDS_OR_DECIMALS.fullmatch(text):
+            whole, rest = re.split("[,.]", text)
+            readings = f"{whole}{rest} or {whole}.{rest}"
+            cure = "Write the column with decimal points and no thousands marks."
+            raise self.fault(row, f"{column} {text!r} could be {readings}. {cure}")
+        try:
+            number = float(text.replace(",", "."))
+        except ValueError:
+            number = math.nan
+        if not math.isfinite(number):
+            raise self.fault(row, f"{column} should be a number such as 1.5, not {text!r:.60}.")
+        return number
+
+
+def read_table(
+    source: Source,
+    columns: Sequence[Column],
+    optional: Sequence[Column] = (),
+    *,
+    positional: bool = False,
+    skip_incomplete: bool = False,
+) -> Table:
+    """All of `read_rows` at once."""
+    table = Table({key: [] for key in Wanted(columns, optional, positional).keys}, [])
+    rows = read_rows(
+        source, columns, optional, positional=positional, skip_incomplete=skip_incomplete
+    )
+    for place, values in rows:
+        table.places.append(place)
+        for key, value in values.items():
+            table.columns[key].append(value)
+    return table
+
+
+def read_rows(
+    source: Source,
+    columns: Sequence[Column],
+    optional: Sequence[Column] = (),
+    *,
+    positional: bool = False,
+    skip_incomplete: bool = False,
+) -> Iterator[Row]:
+    """Stream the rows of CSV, TSV, JSON Lines, JSON, Parquet, text or a Hugging Face data set.
+
+    Cells of text files stay text. A missing value is `None` in an `optional` column. In the others
+    it is an error, or with `skip_incomplete` a row left out and counted. With `positional`, a
+    file with no header holds the columns in order. A `.txt` file is one column, a row a line.
+    """
+    wanted = Wanted(columns, optional, positional)
+    for path in expand(source):
+        kept = skipped = 0
+        for place, values in _rows(path, wanted):
+            values = {key: _present(values.get(key)) for key in wanted.keys}
+            missing = next((key for key in wanted.required if values[key] is None), None)
+            if missing is None:
+                kept += 1
+                yield place, values
+            elif skip_incomplete:
+                skipped += 1
+            else:
+                raise fault(place, f"{missing} has no value. Fill it in or remove the row.")
+        if skipped:
+            ts.warn(f"{path}: left out {skipped:,} of {kept + skipped:,} rows for a missing value.")
+        if not kept:
+            raise ts.UsageError(f"{path} has no rows with {', '.join(wanted.required)}.")
+
+
+def _rows(path: str, wanted: Wanted) -> Iterator[Row]:
+    if path.startswith(DATASET) or Path(path).is_dir():
+        return named_rows(dataset_records(path), wanted)
+    match suffix(path):
+        case ".parquet" | ".pq":
+            return named_rows(parquet_records(path), wanted)
+        case ".jsonl" | ".ndjson" | ".json":
+            return named_rows(json_records(path), wanted)
+        case ".xlsx" | ".xls" | ".ods":
+            raise ts.UsageError(f"{path} is a workbook. Save its sheet as CSV UTF-8.")
+        case ".txt" if len(wanted.required) == 1:
+            place, key = f"{path}, line", wanted.required[0]
+            lines = enumerate(lines_of(path), 1)
+            return (((place, n), {key: line.rstrip("\n")}) for n, line in lines if line.strip())
+    return delimited_rows(path, wanted)
+
+
+def _present(value: Any) -> Any:
+    blank = not value.strip() if isinstance(value, str) else value != value
+    return None if blank else value

@@ -1,0 +1,84 @@
+"""Finding files, and reading their lines."""
+
+import os
+import zlib
+from collections.abc import Iterator, Sequence
+from pathlib import Path, PurePath
+from typing import Any
+
+import fsspec
+
+import truestep as ts
+
+Location = str | os.PathLike[str]
+Source = Location | Sequence[Location]
+Place = tuple[str, int]
+"""Such as `("train.csv, line", 7)`."""
+
+DATASET = "dataset:"
+
+
+def read_lines(source: Source) -> Iterator[str]:
+    """Stream every line, blank ones too. Any line ending becomes `\\n`, and is kept."""
+    for path in expand(source):
+        lines = lines_of(path)
+        if (first := next(lines, None)) is None:
+            raise ts.UsageError(f"{path} is empty.")
+        yield first
+        yield from lines
+
+
+def read_text(source: Source) -> str:
+    return "".join(read_lines(source))
+
+
+def expand(source: Source) -> list[str]:
+    """The source's files, with globs resolved in sorted order."""
+    paths = []
+    for location in [source] if isinstance(source, str | os.PathLike) else source:
+        path = os.fspath(location)
+        if path.startswith(DATASET):
+            paths.append(path)
+            continue
+        system, inner = fsspec.url_to_fs(path)
+        if system.exists(inner):
+            paths.append(path)
+        elif found := sorted(system.glob(inner)):
+            paths += map(system.unstrip_protocol, found) if "://" in path else found
+        else:
+            raise ts.UsageError(f"{path} does not exist, from the folder {Path.cwd()}.")
+    return paths
+
+
+def suffix(path: str) -> str:
+    """The ending that tells the format: `.csv` for `Train.CSV.gz`."""
+    name = PurePath(path.lower())
+    return name.with_suffix("").suffix if _compression(path) else name.suffix
+
+
+def open_file(path: str, mode: str = "rb", **options: Any) -> Any:
+    """A context manager for a local or remote file, unpacked as its name says."""
+    return fsspec.open(path, mode, compression=_compression(path), expand=False, **options)
+
+
+def lines_of(path: str) -> Iterator[str]:
+    number = 0
+    try:
+        # Bad bytes pass the decoder, which reads ahead, and are caught on their own line.
+        with open_file(path, "rt", encoding="utf-8-sig", errors="surrogateescape") as file:
+            for line in file:
+                number += 1
+                line.encode()
+                yield line
+    except UnicodeEncodeError:
+        raise fault((f"{path}, line", number), "not UTF-8 text. Save the file as UTF-8.") from None
+    except (OSError, EOFError, zlib.error) as error:
+        raise ts.UsageError(f"{path} cannot be read: {error}") from None
+
+
+def fault(place: Place, cause: str) -> ts.UsageError:
+    return ts.UsageError(f"{place[0]} {place[1]}: {cause}")
+
+
+def _compression(path: str) -> str | None:
+    return fsspec.utils.infer_compression(path.lower())  # type: ignore[no-any-return]

@@ -1,0 +1,1 @@
+"""From a data set to each step's micro-batches: order, splitting, reading and transfer."""

@@ -1,0 +1,92 @@
+"""What the trainer asks of its data."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from truestep.cluster.ranks import Ranks
+from truestep.config import Config
+from truestep.data.assembly import Assembler
+from truestep.data.batches import Position, StepData
+from truestep.data.loaders import Source
+from truestep.errors import UsageError
+
+
+class Feed(ABC):
+    """A data set as a sequence of steps, each split into this rank's micro-batches."""
+
+    steps_per_epoch: int | None = None
+    """Unknown for a stream with no length. Under `batch_tokens`, that of the first epoch."""
+
+    def __init__(
+        self,
+        source: Source,
+        config: Config,
+        ranks: Ranks,
+        device: torch.device,
+        training: bool,
+        name: str,
+        min_micro_batches: int,
+    ) -> None:
+        self.config = config
+        self.ranks = ranks
+        self.training = training
+        self.name = name
+        limit = config.micro_batch_size
+        self.micro_batch_size = (
+            limit if isinstance(limit, int) else -(-config.batch_size // ranks.size)
+        )
+        """The most samples in a forward pass."""
+        self._target = None if device.type == "cpu" else device
+        self._worker_options = {**source.worker_options, "pin_memory": device.type == "cuda"}
+        self._assembler = Assembler(
+            source.collate, config.seed, ranks.rank, ranks.size, min_micro_batches, device
+        )
+        if config.batch_tokens is not None and self._assembler.length is None:
+            raise UsageError(
+                "batch_tokens is set, but the collate cannot tell a sample's length. Use "
+                "ts.TokenCollator, or give your collate a `length(sample)` method."
+            )
+
+    @abstractmethod
+    def steps(self, position: Position, step: int) -> Iterator[StepData]:
+        """Training steps from `position` without end, or one evaluation pass from the start.
+
+        `step` counts the steps already finished.
+        """
+
+    @abstractmethod
+    def total_steps(self, max_epochs: int | None, step: int, position: Position) -> int | None:
+        """The step at which `max_epochs` epochs are done, if that can be known."""
+
+    @abstractmethod
+    def state(self, position: Position) -> dict[str, Any]:
+        """What to save with a checkpoint. Collective, and the same on every rank."""
+
+    @abstractmethod
+    def restore(self, state: dict[str, Any]) -> Position:
+        """The position to continue from. Data that cannot continue the run is refused."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """End the workers. A later `steps` starts new ones."""
+
+    def halve(self, data: StepData) -> StepData | None:
+        """The latest step again, and all later ones, in micro-batches half the size. Collective."""
+        largest = max(self.ranks.gather(max(micro.size for micro in data.micro_batches)))
+        if largest == 1:
+            return None
+        self.micro_batch_size = -(-largest // 2)
+        return self._repeat()
+
+    @abstractmethod
+    def _repeat(self) -> StepData:
+        """The latest step, split anew."""
+
+    def _changed(self, difference: str) -> UsageError:
+        return UsageError(
+            f"{self.name} is not the data that this run was saved with: {difference}. Go back to "
+            "that data, or start a new run_dir with init_from set to this run."
+        )

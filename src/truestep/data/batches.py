@@ -1,0 +1,87 @@
+"""What a feed hands to the step, and a walk over the tensors of any batch."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+
+@dataclass(slots=True)
+class Position:
+    """How far a run has come through its data."""
+
+    epoch: int = 0
+    """Epochs finished."""
+    offset: int = 0
+    """Samples taken from the current epoch, over all ranks."""
+    bookmark: Any = field(default=None, compare=False, repr=False)
+    """What a stream needs to find this place again."""
+
+
+@dataclass(slots=True)
+class MicroBatch:
+    """The input of one forward pass."""
+
+    batch: Any
+    size: int
+    filler: bool
+    """A copy of real samples that keeps this rank in step with the others. It has no weight."""
+    rows: Sequence[int]
+    """The places of its samples in the step."""
+
+
+@dataclass(slots=True)
+class StepData:
+    """This rank's part of one step. Every rank has the same number of micro-batches."""
+
+    micro_batches: list[MicroBatch]
+    samples: int
+    """The step's samples over all ranks."""
+    ends_epoch: bool
+    position: Position
+    """The position after this step."""
+    indices: Sequence[int]
+    """The samples' indices in the data set; for a stream, their ordinal numbers in the epoch."""
+
+
+def map_tensors(fn: Callable[[torch.Tensor], Any], tree: Any) -> Any:
+    """A copy of `tree` with `fn` applied to each tensor. Containers keep their types."""
+    if isinstance(tree, torch.Tensor):
+        return fn(tree)
+    kind = type(tree)
+    if kind is list or kind is tuple:
+        return kind([map_tensors(fn, item) for item in tree])
+    if kind is dict:
+        return {key: map_tensors(fn, item) for key, item in tree.items()}
+    if isinstance(tree, MutableMapping):
+        clone = copy.copy(tree)
+        for key, item in tree.items():
+            clone[key] = map_tensors(fn, item)
+        return clone
+    if isinstance(tree, Mapping):
+        return kind({key: map_tensors(fn, item) for key, item in tree.items()})
+    if isinstance(tree, torch.nn.utils.rnn.PackedSequence):
+        # Its batch sizes must stay on the host.
+        data, batch_sizes, *orders = tree
+        return kind(fn(data), batch_sizes, *map_tensors(fn, orders))
+    if isinstance(tree, list | tuple):
+        items = [map_tensors(fn, item) for item in tree]
+        return kind(*items) if hasattr(tree, "_fields") else kind(items)
+    if is_record(tree):
+        clone = copy.copy(tree)
+        for name, item in record_fields(tree).items():
+            object.__setattr__(clone, name, map_tensors(fn, item))  # It may be frozen.
+        return clone
+    return tree
+
+
+def is_record(value: Any) -> bool:
+    """Whether this is an instance of a dataclass."""
+    return dataclasses.is_dataclass(value) and not isinstance(value, type)
+
+
+def record_fields(record: Any) -> dict[str, Any]:
+    return {each.name: getattr(record, each.name) for each in dataclasses.fields(record)}

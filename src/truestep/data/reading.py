@@ -1,0 +1,164 @@
+"""Reading samples from an indexed data set, by the quickest way that gives the same batch."""
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import ConcatDataset, Subset, TensorDataset
+
+from truestep.data.loaders import Collate
+from truestep.data.order import Indices
+from truestep.data.seeding import SAMPLE, next_draws, seed_generators
+from truestep.data.transfer import send
+
+CPU = torch.device("cpu")
+
+
+class Reader:
+    """Reads one sample at a time, each under generators seeded for it."""
+
+    batched = False
+    """Whether `samples` runs the user's code on several samples at once."""
+    collates = False
+    """Whether `batch` can stand in for `samples` and the default collate."""
+
+    def __init__(self, data: Any, mapping: Indices | None) -> None:
+        self.data = data
+        self._mapping = mapping
+
+    def samples(
+        self, indices: Indices, seed: int, epoch: int, draws: Indices, device: torch.device
+    ) -> Any:
+        """The samples at `indices`. Each draws from the seed, the epoch and its one of `draws`."""
+        samples = []
+        for index, draw in zip(self.resolve(indices).tolist(), draws.tolist(), strict=True):
+            seed_generators(device, SAMPLE, seed, epoch, draw)
+            try:
+                samples.append(self.data[index])
+            except Exception as error:
+                error.add_note(f"Raised while reading sample {index} of the data set.")
+                raise
+        return samples
+
+    def batch(self, indices: Indices) -> Any:
+        raise NotImplementedError
+
+    def lengths(self, collate: Collate | None) -> Indices | None:
+        """Every sample's length, if that can be had without reading the samples."""
+        lengths = self._own_lengths(collate)
+        return lengths if lengths is None or self._mapping is None else lengths[self._mapping]
+
+    def _own_lengths(self, collate: Collate | None) -> Indices | None:
+        if isinstance(self.data, ConcatDataset) and _inherits_reads(self.data, ConcatDataset):
+            parts = [open_reader(part).lengths(collate) for part in self.data.datasets]
+            known = [part for part in parts if part is not None]
+            return np.concatenate(known) if len(known) == len(parts) else None
+        lengths = getattr(self.data, "lengths", None)
+        if not hasattr(lengths, "__len__") or len(lengths) != len(self.data):  # type: ignore[arg-type]
+            return None
+        return np.asarray(lengths)
+
+    def resolve(self, indices: Indices) -> Indices:
+        """Indices of the data set that lies under any Subsets."""
+        return indices if self._mapping is None else self._mapping[indices]
+
+
+class BatchReader(Reader):
+    """Reads through the data set's own `__getitems__`."""
+
+    batched = True
+
+    def samples(
+        self, indices: Indices, seed: int, epoch: int, draws: Indices, device: torch.device
+    ) -> Any:
+        return self.data.__getitems__(self.resolve(indices).tolist())
+
+
+class TransformReader(Reader):
+    """Reads a Hugging Face data set that has a transform.
+
+    The transform gets whole batches until it is seen to draw random numbers. From then on it
+    gets one sample at a time, so that its draws do not depend on how a step is split.
+    """
+
+    _draws = False
+
+    def samples(
+        self, indices: Indices, seed: int, epoch: int, draws: Indices, device: torch.device
+    ) -> Any:
+        if not self._draws:
+            seed_generators(device, SAMPLE)
+            untouched = next_draws()
+            seed_generators(device, SAMPLE)
+            samples = self.data.__getitems__(self.resolve(indices).tolist())
+            if next_draws() == untouched:
+                return samples
+            self._draws = True
+        return super().samples(indices, seed, epoch, draws, device)
+
+
+class TensorReader(Reader):
+    """Reads a batch with one indexed read of each tensor, on whichever device holds it."""
+
+    collates = True
+
+    def __init__(self, data: Any, mapping: Indices | None, tensors: Sequence[torch.Tensor]) -> None:
+        super().__init__(data, mapping)
+        self._tensors = tensors
+        self._bare = not isinstance(data, TensorDataset)
+        self._device = None if tensors[0].is_cpu else tensors[0].device
+
+    def batch(self, indices: Indices) -> Any:
+        index = torch.from_numpy(indices if self._mapping is None else self._mapping[indices])
+        if self._device is not None:
+            index = send(index, self._device)
+        batch = [tensor.index_select(0, index) for tensor in self._tensors]
+        return batch[0] if self._bare else batch
+
+
+def open_reader(data: Any) -> Reader:
+    mapping = None
+    while isinstance(data, Subset) and _inherits_reads(data, Subset):
+        chosen = torch.as_tensor(data.indices, dtype=torch.int64, device="cpu").numpy()
+        data = data.dataset
+        if len(chosen) and chosen.min() < 0:
+            chosen = np.where(chosen < 0, chosen + len(data), chosen)
+        mapping = chosen if mapping is None else chosen[mapping]
+    if tensors := _plain_tensors(data):
+        return TensorReader(data, mapping, tensors)
+    datasets = sys.modules.get("datasets")
+    if datasets is not None and isinstance(data, datasets.Dataset):
+        if data.format["type"] == "custom" or not _inherits_reads(data, datasets.Dataset):
+            return TransformReader(data, mapping)
+        from truestep.data.arrow import ArrowReader
+
+        return ArrowReader(data, mapping)
+    # Those of torch's own data sets only loop over `__getitem__`, or bypass a subclass's.
+    fetch = getattr(type(data), "__getitems__", None)
+    if fetch is not None and not fetch.__module__.startswith("torch."):
+        return BatchReader(data, mapping)
+    return Reader(data, mapping)
+
+
+def _plain_tensors(data: Any) -> Sequence[torch.Tensor]:
+    """The tensors of a data set that is nothing but dense tensors on one device."""
+    if isinstance(data, torch.Tensor):
+        tensors: Sequence[Any] = [data]
+    elif isinstance(data, TensorDataset) and _inherits_reads(data, TensorDataset):
+        tensors = data.tensors
+    else:
+        return []
+    dense = all(
+        isinstance(tensor, torch.Tensor) and tensor.layout == torch.strided and not tensor.is_nested
+        for tensor in tensors
+    )
+    return tensors if dense and len({tensor.device for tensor in tensors}) == 1 else []
+
+
+def _inherits_reads(data: Any, base: type) -> bool:
+    return all(
+        getattr(type(data), method, None) is getattr(base, method, None)
+        for method in ("__getitem__", "__getitems__")
+    )

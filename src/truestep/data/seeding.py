@@ -1,0 +1,43 @@
+"""Randomness derived from keys, so that there is no generator state to save or lose."""
+
+import random
+
+import numpy as np
+import torch
+from xxhash import xxh3_64_intdigest, xxh3_128_intdigest
+
+# The data layer's keys start with one of these. A run's seed is never negative, so none of its
+# draws repeats one whose keys start with the seed.
+ORDER, SAMPLE, BATCH, STREAM = -1, -2, -3, -4
+
+_64_BITS = 2**64 - 1
+
+
+def derive(*keys: int) -> int:
+    """64 bits that depend on every key, and are the same on any machine."""
+    return xxh3_64_intdigest(b"%d," * len(keys) % keys)
+
+
+def seed_generators(device: torch.device, *keys: int) -> None:
+    """Reseed torch's CPU generator, the device's, NumPy's and `random` from the keys."""
+    bits = xxh3_128_intdigest(b"%d," * len(keys) % keys)
+    # The three on the host are all Mersenne Twisters: equal seeds would give them equal draws.
+    torch.default_generator.manual_seed(bits & _64_BITS)
+    np.random.seed(bits >> 96)
+    random.seed(bits)
+    kind = device.type
+    if kind == "cuda":
+        index = torch.cuda.current_device() if device.index is None else device.index
+        torch.cuda.init()
+        torch.cuda.default_generators[index].manual_seed(bits >> 64)
+    elif kind not in ("cpu", "meta"):
+        torch.get_device_module(device).manual_seed(bits >> 64)
+
+
+def next_draws() -> tuple[float, ...]:
+    """A draw from each host generator. Equal draws mean equal states, and cost less to get."""
+    return (
+        torch.rand((), dtype=torch.float64, device="cpu").item(),
+        np.random.rand(),
+        random.random(),
+    )

@@ -1,0 +1,57 @@
+"""Moving batches to the training device without making the host wait."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from truestep.data.batches import MicroBatch, map_tensors
+
+# Below this, changing streams costs the host more than the copy costs the device.
+_OVERLAP_FROM_BYTES = 1 << 20
+
+
+def pin(tensor: torch.Tensor) -> torch.Tensor:
+    if not tensor.is_cpu or tensor.layout != torch.strided:
+        return tensor
+    # Pinning copies with the same strides, which an expanded tensor's would not allow.
+    return (tensor.contiguous() if 0 in tensor.stride() else tensor).pin_memory()
+
+
+def send(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """The tensor on `device`, ready for work on the current stream."""
+    if device.type != "cuda" or not tensor.is_cpu or tensor.layout != torch.strided:
+        return tensor.to(device)
+    tensor = pin(tensor)
+    if tensor.nbytes < _OVERLAP_FROM_BYTES:
+        return tensor.to(device, non_blocking=True)
+    # The host runs ahead of the device, so this copy overlaps the previous step's kernels.
+    side, main = _side_stream(device), torch.cuda.current_stream(device)
+    with torch.cuda.stream(side):
+        tensor = tensor.to(device, non_blocking=True)
+    main.wait_stream(side)
+    tensor.record_stream(main)
+    return tensor
+
+
+@functools.cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
+
+
+def deliver(micro_batches: list[MicroBatch], passes: int, device: torch.device | None) -> None:
+    """Move micro-batches to `device`, if there is one, and add filler up to `passes`."""
+    if device is not None:
+        move: Callable[[torch.Tensor], Any] = functools.partial(send, device=device)
+        for micro in micro_batches:
+            moved = map_tensors(move, micro.batch)
+            # A batch of the user's own class, such as a graph, moves itself.
+            opaque = moved is micro.batch and not isinstance(moved, torch.Tensor)
+            micro.batch = moved.to(device) if opaque and hasattr(moved, "to") else moved
+    while len(micro_batches) < passes:
+        last = micro_batches[-1]
+        # Copied, since a loss function may pop a key or change a tensor in place.
+        micro_batches.append(
+            MicroBatch(map_tensors(torch.clone, last.batch), last.size, True, last.rows)
+        )

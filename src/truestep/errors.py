@@ -32,6 +32,9 @@ class Interrupted(SystemExit):
         super().__init__(code)
         self.step = step
 
+    def __reduce__(self) -> tuple[type, tuple[object, int]]:
+        return type(self), (self.code, self.step)
+
 
 def nearest(name: str, known: Iterable[str]) -> str:
     """A sentence that offers the closest of the known names, or else lists them."""

@@ -8,7 +8,6 @@ import pickle
 import signal
 import sys
 import time
-import traceback
 from collections.abc import Callable
 from multiprocessing.connection import Connection, wait
 from multiprocessing.reduction import recv_handle, send_handle
@@ -17,6 +16,8 @@ from typing import Any, Self, TypeVar
 import cloudpickle
 import torch
 import torch.distributed as dist
+
+from truestep.cluster.outcome import Outcome
 
 T = TypeVar("T")
 
@@ -87,16 +88,14 @@ class _World:
                 raise TimeoutError(f"Ranks {pending} took over {timeout:g} s. See their stacks.")
             for rank in pending:
                 if self._pipes[rank] in ready or self._processes[rank].sentinel in ready:
-                    results[rank] = self._receive(rank)
+                    results[rank] = self._receive(rank).unwrap(rank)
         return [results[rank] for rank in sorted(results)]
 
-    def _receive(self, rank: int) -> Any:
+    def _receive(self, rank: int) -> Outcome:
         with contextlib.suppress(EOFError, ConnectionError):
             if self._pipes[rank].poll():
-                outcome, trace = self._pipes[rank].recv()
-                if trace is None:
-                    return pickle.loads(outcome)
-                raise _rebuild(outcome, f"On rank {rank}:\n{trace}")
+                outcome: Outcome = self._pipes[rank].recv()
+                return outcome
         self._processes[rank].join(5)
         raise RuntimeError(f"Rank {rank} died with exit code {self._processes[rank].exitcode}.")
 
@@ -113,16 +112,6 @@ class _World:
             process.kill()
             process.join()
             pipe.close()
-
-
-def _rebuild(pickled: bytes, trace: str) -> Exception:
-    """The rank's own exception where it survives the trip, else one that quotes it."""
-    with contextlib.suppress(Exception):
-        error = pickle.loads(pickled)
-        if isinstance(error, Exception) and not isinstance(error, EOFError | ConnectionError):
-            error.add_note(trace)
-            return error
-    return RuntimeError(trace)
 
 
 def _serve(pipe: Connection, rank: int, size: int, port: int) -> None:
@@ -150,13 +139,9 @@ def _serve(pipe: Connection, rank: int, size: int, port: int) -> None:
     os._exit(0)
 
 
-def _attempt(call: bytes) -> tuple[bytes, str | None]:
-    """The pickled result and None, or the pickled exception and its traceback."""
+def _attempt(call: bytes) -> Outcome:
     try:
         fn, args, kwargs = pickle.loads(call)
-        return cloudpickle.dumps(fn(*args, **kwargs)), None
+        return Outcome.returned(fn(*args, **kwargs))
     except BaseException as error:
-        trace = traceback.format_exc()
-        with contextlib.suppress(Exception):
-            return cloudpickle.dumps(error), trace
-        return b"", trace
+        return Outcome.raised(error)

@@ -76,4 +76,4 @@ def _watched_by(world: Ranks) -> range:
 def _connection(world: Ranks) -> dist.Store:
     """One of our own, because the main thread holds the group's while it waits for a key."""
     assert world.host_group is not None
-    return world.host_group.get_group_store().clone()
+    return world.host_group.get_group_store().clone()  # type: ignore[attr-defined, no-any-return]

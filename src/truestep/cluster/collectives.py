@@ -77,7 +77,7 @@ def _row_counts(rows: Tensor, ranks: Ranks) -> list[int]:
 
 def gather_rows(rows: Tensor, counts: list[int], ranks: Ranks) -> Tensor:
     """The differentiable gather itself, where each rank's number of rows is known."""
-    gathered: Tensor = _GatherRows.apply(rows, counts, ranks)
+    gathered: Tensor = _GatherRows.apply(rows, counts, ranks)  # type: ignore[no-untyped-call]
     return gathered
 
 

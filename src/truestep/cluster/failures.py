@@ -8,6 +8,7 @@ import multiprocessing
 import os
 import re
 import sys
+import time
 from types import TracebackType
 from typing import NoReturn
 
@@ -74,11 +75,14 @@ def exit_now(message: str | None) -> NoReturn:
 
 @functools.cache
 def destroy_groups_at_exit() -> None:
-    """Without this, gloo's threads can abort a process that has finished its work."""
-    owner = os.getpid()
+    atexit.register(_destroy_groups, os.getpid())
 
-    def destroy() -> None:
-        if os.getpid() == owner and dist.is_initialized():
-            dist.destroy_process_group()
 
-    atexit.register(destroy)
+def _destroy_groups(owner: int) -> None:
+    if os.getpid() != owner:
+        return
+    if dist.is_initialized():
+        dist.destroy_process_group()
+    # gloo's threads live on while anything refers to their group. One that still needs the GIL,
+    # to free the last collective's tensors, aborts the process once Python has begun to finalise.
+    time.sleep(0.1)

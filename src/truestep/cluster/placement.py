@@ -2,6 +2,8 @@
 
 import os
 import re
+import sys
+import zlib
 from dataclasses import dataclass
 
 from truestep.errors import UsageError
@@ -61,7 +63,8 @@ def job_id() -> str | None:
     """A name for this job that stays the same over elastic restarts and requeues."""
     # An interactive allocation holds many unrelated runs, so only a batch job counts.
     if "SLURM_JOB_ID" in os.environ and not _interactive_allocation():
-        return f"slurm-{os.environ['SLURM_JOB_ID']}"
+        command = zlib.crc32(repr(sys.argv).encode())  # its script may run several
+        return f"slurm-{os.environ['SLURM_JOB_ID']}-{command:08x}"
     run_id = os.environ.get("TORCHELASTIC_RUN_ID", "none")
     if run_id != "none":
         return run_id

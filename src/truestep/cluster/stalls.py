@@ -64,7 +64,7 @@ def _calls(frame: FrameType) -> list[str]:
 def _collectives_issued() -> dict[str, int]:
     groups = list(dist.distributed_c10d._world.pg_names.items())
     return {
-        name: group._get_sequence_number_for_group()
+        name: group._get_sequence_number_for_group()  # type: ignore[attr-defined]
         for group, name in groups
         if group.name() in ("gloo", "nccl")
     }

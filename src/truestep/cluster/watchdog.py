@@ -58,7 +58,6 @@ class Watchdog:
         self._cleanup = ExitStack()
         self._sentry = None
         if self._timeout < float("inf"):
-            # Before the other ranks give up on this one, which they can only call silent.
             self._sentry = Sentry(self._world.rank, max(self._timeout, _GRACE_SECONDS))
             self._cleanup.callback(self._sentry.dismiss)
         if threading.current_thread() is threading.main_thread():
@@ -87,7 +86,7 @@ class Watchdog:
                 self._sentry.reassure()
             moved, self._moved = self._moved, False
             status = Status(status.tick + 1, status.progress + moved)
-            if not moved:
+            if self._clock.since_change("own progress", status.progress) > self._timeout / 4:
                 stalls.observe(status, self._watched, self._phase)
             if self._launcher not in (None, os.getppid()):
                 exit_now(f"Rank {self._world.rank} stops because its launcher has gone.")

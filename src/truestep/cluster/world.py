@@ -137,9 +137,8 @@ def _world(default_group: dist.ProcessGroup, device: torch.device) -> Ranks:
     everyone = [list(range(size))]
     hosts = Ranks(rank, size, host_group=_new_group(everyone, "gloo"))
     backend = _backend_for(device)
-    if device.type == "cpu":
-        _share_threads(hosts)
-    elif device.type == "cuda" and _share_a_gpu(hosts, device):
+    _share_threads(hosts)
+    if device.type == "cuda" and _share_a_gpu(hosts, device):
         warn("Several ranks share one GPU, which NCCL refuses. They will use gloo, which is slow.")
         backend = "gloo"
     group = _new_group(everyone, backend)

@@ -1,0 +1,38 @@
+"""Carries a call's result or exception from a rank to the process that asked for it."""
+
+import contextlib
+import pickle
+import traceback
+from dataclasses import dataclass
+from typing import Any, Self
+
+import cloudpickle
+
+
+@dataclass(frozen=True)
+class Outcome:
+    pickled: bytes
+    """The result or the exception. Tensors travel by value."""
+    trace: str | None = None
+    """The traceback, if it is an exception."""
+
+    @classmethod
+    def returned(cls, result: Any) -> Self:
+        return cls(cloudpickle.dumps(result))
+
+    @classmethod
+    def raised(cls, error: BaseException) -> Self:
+        trace = "".join(traceback.format_exception(error))
+        with contextlib.suppress(Exception):
+            return cls(cloudpickle.dumps(error), trace)
+        return cls(b"", trace)
+
+    def unwrap(self, rank: int) -> Any:
+        """Return what the rank returned, or raise what it raised."""
+        if self.trace is None:
+            return pickle.loads(self.pickled)
+        error: BaseException = RuntimeError("A rank raised an exception that cannot be pickled.")
+        with contextlib.suppress(Exception):
+            error = pickle.loads(self.pickled)
+        error.add_note(f"On rank {rank}:\n{self.trace}")
+        raise error

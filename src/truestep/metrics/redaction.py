@@ -84,8 +84,12 @@ def flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def _redact_field(key: str, value: Any) -> Any:
-    says_nothing = value is None or isinstance(value, bool)
+    says_nothing = value is None or isinstance(value, bool) or _is_reference(value)
     return HIDDEN if is_secret(key) and not says_nothing else redact(value)
+
+
+def _is_reference(value: Any) -> bool:
+    return isinstance(value, str) and re.fullmatch(r"\$\{oc\.env:\w+\}", value) is not None
 
 
 def _is_torch_name(value: Any) -> bool:

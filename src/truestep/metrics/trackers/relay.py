@@ -6,10 +6,14 @@ and what one missed, through a kill or a failure, is still there when the run re
 
 import importlib
 import json
+import os
 import secrets
+import textwrap
 import threading
 import time
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -17,15 +21,13 @@ from truestep.errors import UsageError
 from truestep.messages import warn
 from truestep.metrics import records
 from truestep.metrics.redaction import scrub
-from truestep.metrics.trackers.base import Run, Status, Tracker
+from truestep.metrics.trackers.base import PATIENCE, Run, Status, Tracker
 
 FOLDER = "trackers"
-PERIOD = 2.0
+PERIOD = 5.0
 """Seconds between batches."""
-PATIENCE = 20.0
-"""Seconds that the end of a run waits for a tracker that is getting nowhere."""
 LONGEST_WAIT = 120.0
-"""Seconds that it waits for one that is slow."""
+"""Seconds that the end of a run waits for a tracker that is slow."""
 _BATCH_BYTES = 1 << 18
 _BUILT_IN = {"tensorboard": "TensorBoard", "wandb": "WandB", "mlflow": "MLflow"}
 
@@ -99,58 +101,71 @@ class _Relay(threading.Thread):
             self.join(left)
 
     def run(self) -> None:
-        try:
+        with self._guard():
             self._tracker.start(self._run)
-            try:
-                with (self._run.folder / records.METRICS).open("rb") as file:
-                    self._follow(file)
-            finally:
-                self._tracker.finish(self._status)
-        except (Exception, SystemExit) as error:
-            self._warn(f"failed ({type(error).__name__}: {error!s:.300}). Training is not affected")
+            with self._guard(), (self._run.folder / records.METRICS).open("rb") as file:
+                self._follow(file)
+            self._tracker.finish(self._status)
 
     def _follow(self, file: BinaryIO) -> None:
         sent = json.loads(self._ledger.read_bytes()) if self._ledger.exists() else {}
-        held = self._tracker.last_steps(sent)
+        held = self._tracker.resume(sent)
         sent = dict(held)
+        unflushed: dict[str, int] = {}
         while not self._abandoned:
-            last_round = self._ending.is_set()
-            lines = file.readlines(_BATCH_BYTES)
-            if lines and not lines[-1].endswith(b"\n"):
-                file.seek(-len(lines.pop()), 1)
-            if delivered := self._deliver(lines, held):
-                sent.update(delivered)
-                if not self._abandoned:
-                    records.replace(self._ledger, json.dumps(sent).encode())
-            self._active_at = time.monotonic()
-            if last_round and not lines:
+            ending = self._ending.is_set()
+            lines = [] if unflushed else _whole_lines(file)
+            for record in records.parse(lines):
+                with self._guard():
+                    unflushed |= self._deliver(record, held)
+            if ending and not lines and not unflushed:
                 return
-            if sum(map(len, lines)) < _BATCH_BYTES / 2:
+            if unflushed:
+                with self._guard():
+                    self._tracker.flush()
+                    sent, unflushed = sent | unflushed, {}
+                    if not self._abandoned:  # or else the folder may be another job's by now
+                        records.replace(self._ledger, json.dumps(sent).encode())
+            self._active_at = time.monotonic()
+            if ending and unflushed:
+                return
+            if unflushed or sum(map(len, lines)) < _BATCH_BYTES / 2:
                 self._ending.wait(PERIOD)
 
-    def _deliver(self, lines: list[bytes], held: dict[str, int]) -> dict[str, int]:
-        """Give the tracker what it lacks of these lines, and return each name's last step."""
-        delivered: dict[str, int] = {}
-        for record in records.parse(lines):
-            step = record.pop("step")
-            self._tracker.time = record.pop(records.TIME, 0.0)
-            values = {
-                key: records.decode(stored, lambda name: (self._run.folder / name).read_bytes())
-                for key, stored in record.items()
-                if step > held.get(key, -1)
-            }
-            if values:
-                self._tracker.log(step, values)
-                delivered.update(dict.fromkeys(values, step))
-        if delivered:
-            self._tracker.flush()
-        return delivered
+    def _deliver(self, record: records.Record, held: dict[str, int]) -> dict[str, int]:
+        """Give the tracker what it lacks of a line, and return the step of each name given."""
+        step = record.pop("step")
+        self._tracker.time = record.pop(records.TIME, 0.0)
+        values = {
+            name: records.decode(stored, lambda path: (self._run.folder / path).read_bytes())
+            for name, stored in record.items()
+            if step > held.get(name, -1)
+        }
+        if values and not self._abandoned:
+            self._tracker.log(step, values)
+        return dict.fromkeys(values, step)
+
+    @contextmanager
+    def _guard(self) -> Iterator[None]:
+        try:
+            yield
+        except (Exception, SystemExit) as error:
+            reason = textwrap.shorten(scrub(f"{type(error).__name__}: {error}"), 300)
+            self._warn(f"failed ({reason}). Training is not affected")
 
     def _warn(self, what: str) -> None:
         if not self._warned:
             self._warned = True
             message = f"The {self._label} tracker {what}, and {records.METRICS} has every value."
-            warn(scrub(message), any_rank=True)
+            warn(message, any_rank=True)
+
+
+def _whole_lines(file: BinaryIO) -> list[bytes]:
+    """The next batch, short of a line that is still being written."""
+    lines = file.readlines(_BATCH_BYTES)
+    if lines and not lines[-1].endswith(b"\n"):
+        file.seek(-len(lines.pop()), os.SEEK_CUR)
+    return lines
 
 
 def _tracker(choice: Any) -> Tracker:

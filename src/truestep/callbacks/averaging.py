@@ -1,0 +1,218 @@
+"""Averages of the weights, validated, tested and exported in place of the live ones."""
+
+import math
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from truestep.cadence import Cadence
+from truestep.callbacks.base import Callback
+from truestep.errors import UsageError
+from truestep.shards import Held, Pieces, local
+
+if TYPE_CHECKING:
+    from truestep.trainer import Trainer
+
+# Other buffers are counters or constants, such as a mask whose -inf would average to NaN.
+_STATISTICS = ("running_mean", "running_var")
+
+
+class _Average(Callback):
+    """Holds this rank's part of an average of the trainable weights and the running statistics."""
+
+    passive = True
+
+    def setup(self, trainer: "Trainer") -> None:
+        self.count = 0
+        """How many snapshots the average holds."""
+        self._engine = trainer.engine
+        self._averages: dict[str, Pieces] = {}
+        parameters = self._engine.parameters()
+        self._frozen = {name: p for name, p in parameters.items() if not p.requires_grad}
+        statistics = [name for name in self._engine.weights() if name.endswith(_STATISTICS)]
+        self._include([name for name in parameters if name not in self._frozen] + statistics)
+
+    def on_update_start(self, trainer: "Trainer") -> None:
+        # Until its first update, a weight that was frozen is its own average.
+        if thawed := [name for name, p in self._frozen.items() if p.requires_grad]:
+            self._include(thawed)
+
+    def final_weights(self, trainer: "Trainer") -> dict[str, Held] | None:
+        return self._under_all_names(self._averages) if self.count else None
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"count": self.count, "weights": dict(self._averages) if self.count else {}}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.count = state["count"]
+        # This also starts the average of any weight that was frozen when the state was saved.
+        self._include([name for name in state["weights"] if name not in self._averages])
+        for name, saved in state["weights"].items():
+            self._averages[name].fill_from(saved)
+
+    def _include(self, names: list[str]) -> None:
+        live = self._engine.weights()
+        for name in names:
+            self._frozen.pop(name, None)
+            self._averages[name] = Pieces.of(live[name]).map(_precise_copy)
+        self._live: list[Held] = []
+
+    def _add(self, share: float) -> None:
+        """Move the average this share of the way to the live weights."""
+        self._blend(self._averages, share if self.count else 1.0)
+        self.count += 1
+
+    @torch.no_grad()
+    def _blend(self, averages: dict[str, Pieces], share: float) -> None:
+        if not self._live:
+            weights = self._engine.weights()
+            self._live = [weights[name] for name in averages]
+        ours = [box for pieces in averages.values() for box in pieces.tensors]
+        live = [box for held in self._live for box in _boxes(held)]
+        live = [b if b.dtype == a.dtype else b.to(a.dtype) for a, b in zip(ours, live, strict=True)]
+        if ours and share == 1:
+            torch._foreach_copy_(ours, live)
+        elif ours:
+            torch._foreach_lerp_(ours, live, share)
+
+    def _under_all_names(self, averages: dict[str, Pieces]) -> dict[str, Held]:
+        """Tied names share one average."""
+        live = self._engine.weights()
+        by_identity = {id(live[name]): pieces for name, pieces in averages.items()}
+        return {name: by_identity[id(w)] for name, w in live.items() if id(w) in by_identity}
+
+
+class _Periodic(_Average):
+    def __init__(self, start: float | str, every: int | str) -> None:
+        fraction = isinstance(start, float) and 0 < start < 1
+        self._start = start if fraction else _cadence(self, "start", start)
+        self._every = _cadence(self, "every", every)
+        if not self._every.amount:
+            raise UsageError(f"{type(self).__name__}'s every should be more than 0.")
+
+    def on_fit_start(self, trainer: "Trainer") -> None:
+        if isinstance(self._start, Cadence):
+            self._first = self._start
+        elif trainer.total_steps is None:
+            raise UsageError(
+                f"{type(self).__name__}'s start={self._start} is a fraction of a run whose length "
+                "is not known. Give it in steps, or set max_steps."
+            )
+        else:
+            self._first = Cadence(round(float(self._start) * trainer.total_steps), "step")
+
+    def on_step_end(self, trainer: "Trainer") -> None:
+        if self._every.unit == "step" and trainer.step % self._every.amount == 0:
+            self._take(trainer)
+
+    def on_epoch_end(self, trainer: "Trainer") -> None:
+        if self._every.unit == "epoch" and trainer.epoch % self._every.amount == 0:
+            self._take(trainer)
+
+    def _take(self, trainer: "Trainer") -> None:
+        done = trainer.step if self._first.unit == "step" else trainer.epoch
+        if self.count or done >= self._first.amount:
+            self._add(self._share())
+
+    def _share(self) -> float:
+        """The next snapshot's share of the average."""
+        raise NotImplementedError
+
+
+class EMA(_Periodic):
+    """An exponential moving average: each snapshot weighs `decay` times the next one.
+
+    `start` and `every` are steps or epochs, and `start` may be a fraction of the run. Without
+    `debias`, the first snapshot stands in for all time before it, as in `torch.optim.swa_utils`,
+    and so nearly untrained weights make up much of a short run's average.
+    """
+
+    def __init__(
+        self,
+        decay: float = 0.999,
+        *,
+        start: float | str = 0,
+        every: int | str = 1,
+        debias: bool = True,
+    ) -> None:
+        if not 0 <= decay < 1:
+            raise UsageError(f"EMA's decay should be at least 0 and below 1, not {decay}.")
+        super().__init__(start, every)
+        self._decay = decay
+        self._debias = debias
+
+    def _share(self) -> float:
+        missing = math.pow(self._decay, self.count + 1) if self._debias else 0.0
+        return (1 - self._decay) / (1 - missing)
+
+
+class SWA(_Periodic):
+    """Stochastic weight averaging: the plain mean of the snapshots from `start` on.
+
+    `start` and `every` are steps or epochs, and `start` may be a fraction of the run.
+    """
+
+    def __init__(self, start: float | str = 0.75, *, every: int | str = 1) -> None:
+        super().__init__(start, every)
+
+    def _share(self) -> float:
+        return 1 / (self.count + 1)
+
+
+class AdaptiveSWA(_Average):
+    """At each validation, keeps the average, extends it with the live weights, or restarts it from
+    them: whichever scores best. That takes two more passes over the sets of `valid.score`."""
+
+    def setup(self, trainer: "Trainer") -> None:
+        super().setup(trainer)
+        self._score: float | None = None
+        self._step: int | None = None
+
+    def on_validation_start(self, trainer: "Trainer") -> None:
+        if not trainer.scheduled or trainer.step == self._step:
+            return
+        self._step = trainer.step
+        live = trainer.rate()
+        share, score = 1.0, live
+        if self.count:
+            extended = {name: pieces.map(torch.clone) for name, pieces in self._averages.items()}
+            self._blend(extended, 1 / (self.count + 1))
+            rated = trainer.rate(self._under_all_names(extended))
+            if not trainer.scoring.better(live, rated):
+                share, score = 1 / (self.count + 1), rated
+        if trainer.scoring.better(score, self._score):
+            self.count = 0 if share == 1 else self.count
+            self._add(share)
+            self._score = score
+        trainer.log({"average/live_score": live, "average/snapshots": self.count})
+
+    def state_dict(self) -> dict[str, Any]:
+        return {**super().state_dict(), "score": self._score, "step": self._step}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        self._score, self._step = state["score"], state["step"]
+
+
+def _cadence(owner: Callback, name: str, value: object) -> Cadence:
+    cadence = Cadence.parse(value)
+    if cadence.unit == "second":
+        raise UsageError(
+            f"{type(owner).__name__}'s {name} is in steps or epochs, not {value!r}: the result "
+            "must not depend on the machine's speed."
+        )
+    return cadence
+
+
+def _precise_copy(box: Tensor) -> Tensor:
+    """In 16 bits, a step's small share would be lost to rounding."""
+    return box.to(torch.promote_types(box.dtype, torch.float32), copy=True)
+
+
+def _boxes(held: Held) -> list[Tensor]:
+    """Looked up each time, since FSDP may give a parameter new storage."""
+    if isinstance(held, Pieces):
+        return held.tensors
+    box = local(held)
+    return [box] if box is held or box.numel() else []

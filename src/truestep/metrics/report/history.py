@@ -1,0 +1,122 @@
+"""Reads what a run recorded, from a path or an fsspec URL."""
+
+import itertools
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import fsspec
+import numpy as np
+import yaml
+from numpy.typing import NDArray
+from pydantic_core import from_json
+
+from truestep.errors import UsageError
+from truestep.metrics import records
+from truestep.metrics.media import Value
+from truestep.metrics.redaction import flatten, redact, scrub
+
+Array = NDArray[np.float64]
+
+_BATCH_BYTES = 1 << 18
+
+
+@dataclass(frozen=True)
+class Series:
+    steps: Array
+    values: Array
+
+
+class History:
+    """A run's settings, events, curves and media. The run may still be going."""
+
+    def __init__(self, url: str) -> None:
+        self.url = scrub(url).rstrip("/")
+        try:
+            self._files, self._root = fsspec.url_to_fs(url)
+        except (ImportError, ValueError) as error:
+            raise UsageError(f"Cannot open {self.url}: {scrub(str(error))}") from None
+        if not self._files.isfile(f"{self._root}/{records.METRICS}"):
+            raise UsageError(f"{self.url} is not a run's folder: it has no {records.METRICS}.")
+        self.name = scrub(self._root.rstrip("/").rpartition("/")[2])
+        self.settings = self._read_settings()
+        self.events = list(records.parse(self._read(records.EVENTS).splitlines()))
+        self.checkpoints = self._list_checkpoints()
+        self.series: dict[str, Series] = {}
+        self.media: dict[str, list[tuple[int, Any]]] = defaultdict(list)
+        self._read_metrics()
+        steps = [series.steps.max() for series in self.series.values()]
+        self.step = int(max(steps, default=0))
+
+    def decode(self, stored: Any) -> Value:
+        return records.decode(stored, self._read)
+
+    def _read(self, name: str) -> bytes:
+        try:
+            return bytes(self._files.cat_file(f"{self._root}/{name}"))
+        except FileNotFoundError:
+            return b""
+
+    def _read_settings(self) -> dict[str, Any]:
+        try:
+            config = yaml.safe_load(self._read(records.CONFIG))
+        except yaml.YAMLError:
+            raise UsageError(f"{self.url}/{records.CONFIG} is not valid YAML.") from None
+        return flatten(redact(config)) if isinstance(config, dict) else {}
+
+    def _list_checkpoints(self) -> set[int]:
+        folder = f"{self._root}/checkpoints"
+        paths = self._files.ls(folder, detail=False) if self._files.isdir(folder) else []
+        return {int(found[1]) for path in paths if (found := re.search(r"/step_(\d+)/?$", path))}
+
+    def _read_metrics(self) -> None:
+        parts = defaultdict(list)
+        for batch in self._batches():
+            # Lines of one kind have the same names, and become an array in one call.
+            kinds = defaultdict(list)
+            for record in batch:
+                kinds[tuple(record)].append(record)
+            for names, lines in kinds.items():
+                for name, pair in self._columns(names, lines):
+                    parts[name].append(pair)
+        parts.pop("step", None)
+        for name in list(parts):
+            steps, values = map(np.concatenate, zip(*parts.pop(name), strict=True))
+            order = np.argsort(steps, kind="stable")
+            self.series[name] = Series(steps[order], values[order])
+
+    def _columns(
+        self, names: tuple[str, ...], lines: list[records.Record]
+    ) -> Iterator[tuple[str, tuple[Array, Array]]]:
+        """The steps and values of each number in lines of one kind. Media are set aside."""
+        if "step" not in names:
+            return
+        try:
+            cells = itertools.chain.from_iterable(map(dict.values, lines))
+            table = np.fromiter(cells, np.float64).reshape(len(lines), -1)
+        except (TypeError, ValueError):
+            for line in lines:
+                for name, stored in line.items():
+                    if isinstance(stored, dict):
+                        self.media[name].append((line["step"], stored))
+                numbers = {name: value for name, value in line.items() if _is_number(value)}
+                yield from self._columns(tuple(numbers), [numbers])
+            return
+        steps = table[:, names.index("step")]
+        yield from ((name, (steps, table[:, place])) for place, name in enumerate(names))
+
+    def _batches(self) -> Iterator[list[records.Record]]:
+        with self._files.open(f"{self._root}/{records.METRICS}", "rb") as file:
+            while text := file.read(_BATCH_BYTES) + file.readline():
+                try:
+                    # Several times as fast as the standard library, line by line.
+                    batch = from_json(b"[%b]" % text.rstrip().replace(b"\n", b","))
+                except ValueError:
+                    batch = records.parse(text.splitlines())
+                yield [record for record in batch if isinstance(record, dict)]
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float) or value in ("NaN", "Infinity", "-Infinity")

@@ -20,7 +20,8 @@ OPTIMIZERS = {
     for name, kind in vars(torch.optim).items()
     if isinstance(kind, type) and issubclass(kind, Optimizer) and kind is not Optimizer
 } | {"muon": Muon}
-SCHEDULES = ("constant", "cosine", "linear", "inverse_sqrt", "wsd", "plateau")
+SCHEDULES = {name: getattr(ts.schedules, name) for name in ts.schedules.__all__}
+SCHEDULES |= {"wsd": ts.schedules.warmup_stable_decay, "plateau": ReduceLROnPlateau}
 AVERAGES = {"ema": "EMA", "swa": "SWA", "adaptive_swa": "AdaptiveSWA"}
 
 
@@ -64,7 +65,7 @@ class ScheduleSettings(Choice):
         if (name := self._known(SCHEDULES)) == "plateau":
             self._try(ReduceLROnPlateau, torch.optim.SGD(_stand_in()))
         else:
-            self._try(getattr(ts.schedules, name))
+            self._try(SCHEDULES[name])
         return self
 
 
@@ -140,8 +141,8 @@ class OptimizerSettings(TorchOptimizer):
             return None
         name, arguments = self.schedule.name.lower(), self.schedule.arguments
         if name != "plateau":
-            return getattr(ts.schedules, name)(**arguments)
-        plateau = functools.partial(ReduceLROnPlateau, **arguments)
+            return SCHEDULES[name](**arguments)
+        plateau = functools.partial(ReduceLROnPlateau, **({"mode": config.valid.direction} | arguments))
         return lambda optimizer, total_steps: plateau(optimizer)
 
     def callbacks(self) -> list["ts.Callback"]:

@@ -55,7 +55,7 @@ def load_tokenizer(settings: HubModel) -> Any:
     name = settings.tokenizer or settings.name
     if name is None:
         raise ts.UsageError("model.name is not set. Name a Hugging Face model or a folder.")
-    with _loading(f"the tokenizer of {name!r}"):
+    with loading(f"the tokenizer of {name!r}"):
         tokenizer = transformers().AutoTokenizer.from_pretrained(name)
     if tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token
@@ -73,10 +73,11 @@ def load_model(settings: HubModel, auto_class: str, lora_task: str | None, **con
     options: dict[str, Any] = {"dtype": torch.bfloat16 if half else torch.float32}
     if settings.attention is not None:
         options["attn_implementation"] = settings.attention
-    with _loading(f"the model {settings.name or settings.config.get('model_type')!r}"):
+    with loading(f"the model {settings.name or settings.config.get('model_type')!r}"):
         options["config"] = _configuration(settings, config)
         if settings.name is not None and settings.pretrained:
-            model = auto.from_pretrained(settings.name, **options)
+            new_head = "id2label" in config
+            model = auto.from_pretrained(settings.name, ignore_mismatched_sizes=new_head, **options)
         else:
             model = auto.from_config(**options)
     if settings.lora is not None:
@@ -128,7 +129,7 @@ def _with_lora(model: Any, lora: LoraSettings, task: str | None) -> Any:
         fan_in_fan_out=transposed,
         task_type=task,
     )
-    with _loading("model.lora"):
+    with loading("model.lora"):
         model = peft.get_peft_model(model, config)
     for parameter in model.parameters():
         if parameter.requires_grad:
@@ -137,7 +138,8 @@ def _with_lora(model: Any, lora: LoraSettings, task: str | None) -> Any:
 
 
 @contextlib.contextmanager
-def _loading(what: str) -> Iterator[None]:
+def loading(what: str) -> Iterator[None]:
+    """Turn the library's complaint about a name, a file or a setting into one line."""
     try:
         yield
     except ts.TruestepError:

@@ -18,6 +18,8 @@ from truestep.recipes.files.records import (
 )
 from truestep.recipes.files.text import DATASET, Place, Source, expand, fault, lines_of, suffix
 
+_YES = {"true", "yes", "y", "t", "1", "1.0"}
+_NO = {"false", "no", "n", "f", "0", "0.0"}
 _THOUSANDS_OR_DECIMALS = re.compile(r"[+-]?[1-9]\d{0,2}[,.]\d{3}")
 
 
@@ -38,6 +40,13 @@ class Table:
         """Whether any row has a value in this column."""
         return any(value is not None for value in self.columns.get(column, ()))
 
+    def place(self, row: int) -> str:
+        """Such as `train.csv, line 7`."""
+        return " ".join(map(str, self.places[row]))
+
+    def file(self, row: int) -> str:
+        return self.places[row][0].rpartition(",")[0]
+
     def fault(self, row: int, cause: str) -> ts.UsageError:
         return fault(self.places[row], cause)
 
@@ -50,6 +59,14 @@ class Table:
     def names(self, column: str) -> list[str]:
         """Text that identifies something, without the spaces around it."""
         return [value.strip() for value in self.text(column)]
+
+    def flags(self, column: str) -> list[bool]:
+        """Yes or no in any usual spelling. A missing value is no."""
+        words = ["no" if value is None else str(value).strip().lower() for value in self[column]]
+        for row, word in enumerate(words):
+            if word not in _YES | _NO:
+                raise self.fault(row, f"{column} should be true or false, not {word!r:.60}.")
+        return [word in _YES for word in words]
 
     def numbers(self, column: str, default: float = math.nan) -> list[float]:
         """Finite numbers, with `default` where a value is missing."""

@@ -1,0 +1,121 @@
+"""Triples as numbers, and the queries that they answer.
+
+A triple answers two queries: (head, relation) with its tail, and (tail, inverse) with its head.
+The inverse of relation `r` is `r` plus the number of relations.
+"""
+
+import json
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import xxhash
+from numpy.typing import NDArray
+from torch import Tensor
+
+from truestep.recipes.files import Source, Table, read_table
+
+Numbers = NDArray[np.int64]
+UNKNOWN = "?"
+COLUMNS = (("head", "subject"), ("relation", "predicate"), ("tail", "object"))
+
+
+def read_triples(source: Source) -> Table:
+    return read_table(source, COLUMNS, positional=True)
+
+
+class Names:
+    """The entities and relations of some tables, sorted, so that row order does not matter."""
+
+    def __init__(self, tables: Sequence[Table]) -> None:
+        ends = [table.names(column) for table in tables for column in ("head", "tail")]
+        self.entities = sorted(set[str]().union(*ends))
+        self.relations = sorted(set[str]().union(*(table.names("relation") for table in tables)))
+
+    def hash(self) -> str:
+        return "xxh64:" + xxhash.xxh64_hexdigest(json.dumps([self.entities, self.relations]))
+
+    def number(self, table: Table, *, questions: bool = False) -> Numbers:
+        """Rows of (head, relation, tail). With `questions`, an entity may be `?`, which is -1."""
+        entities = {name: number for number, name in enumerate(self.entities)}
+        relations = {name: number for number, name in enumerate(self.relations)}
+        if questions:
+            entities[UNKNOWN] = -1
+        columns = []
+        for column, numbers in (("head", entities), ("relation", relations), ("tail", entities)):
+            names = table.names(column)
+            try:
+                columns.append([numbers[name] for name in names])
+            except KeyError as error:
+                cause = f"{column} {error} has no embedding, as it was in none of the run's files."
+                raise table.fault(names.index(error.args[0]), cause) from None
+        return np.array(columns, dtype=np.int64).T
+
+    def both_ways(self, triples: Numbers) -> Numbers:
+        """Rows of (entity, relation, answer): the triples, then their inverses."""
+        return np.concatenate([triples, triples[:, ::-1] + [0, len(self.relations), 0]])
+
+
+class Batch(NamedTuple):
+    """Queries, and their answers as a sparse matrix."""
+
+    entities: Tensor
+    relations: Tensor
+    rows: Tensor
+    """For each answer, the query that it belongs to."""
+    answers: Tensor
+    targets: Tensor
+    """In evaluation, the one answer of each query that is ranked."""
+
+
+class Samples:
+    """Rows of (entity, relation, answer), fetched many at a time."""
+
+    def __init__(self, rows: Numbers) -> None:
+        self._rows = rows
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __getitem__(self, index: int) -> Numbers:
+        return self._rows[index]  # type: ignore[no-any-return]
+
+    def __getitems__(self, indices: Sequence[int]) -> Numbers:
+        return self._rows[np.asarray(indices)]
+
+
+def with_own_answer(samples: Sequence[Numbers]) -> Batch:
+    entities, relations, answers = _columns(samples)
+    return Batch(entities, relations, torch.arange(len(answers)), answers, answers)
+
+
+class Answers:
+    """Every known answer of every query. As a collate function, it adds them to a batch."""
+
+    def __init__(self, facts: Numbers, names: Names) -> None:
+        self._relations = 2 * len(names.relations)
+        self._entities = len(names.entities)
+        facts = np.unique(facts, axis=0)
+        self._keys = facts[:, 0] * self._relations + facts[:, 1]
+        self._answers = facts[:, 2].copy()
+
+    def queries(self, *, unanswered: bool) -> Numbers:
+        """Each query once, as a row of (entity, relation, -1)."""
+        every = self._entities * self._relations
+        keys = np.arange(every) if unanswered else np.unique(self._keys)
+        return np.stack([*np.divmod(keys, self._relations), np.full_like(keys, -1)], axis=1)
+
+    def __call__(self, samples: Sequence[Numbers]) -> Batch:
+        entities, relations, targets = _columns(samples)
+        keys = entities.numpy() * self._relations + relations.numpy()
+        starts = self._keys.searchsorted(keys)
+        counts = self._keys.searchsorted(keys, side="right") - starts
+        rows = np.repeat(np.arange(len(keys)), counts)
+        places = np.arange(len(rows)) + (starts - counts.cumsum() + counts)[rows]
+        answers = torch.from_numpy(self._answers[places])
+        return Batch(entities, relations, torch.from_numpy(rows), answers, targets)
+
+
+def _columns(samples: Sequence[Numbers]) -> tuple[Tensor, ...]:
+    return torch.from_numpy(np.asarray(samples).T.copy()).unbind()

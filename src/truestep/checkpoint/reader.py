@@ -1,0 +1,195 @@
+"""Opening a checkpoint to read it. Nothing here writes or locks, so it is safe beside a run."""
+
+import copy
+import functools
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypeVar
+
+from truestep.checkpoint import catalog
+from truestep.checkpoint.manifest import MANIFEST, Manifest
+from truestep.checkpoint.plain import open_plain
+from truestep.checkpoint.retention import ranked
+from truestep.checkpoint.storage import Damage, Location, Storage, open_parent, open_storage
+from truestep.checkpoint.stored import Dense, Stored, Tiling
+from truestep.checkpoint.tensor_file import DTYPES, TensorFile
+from truestep.checkpoint.tree import decode
+from truestep.cluster.ranks import Ranks
+from truestep.errors import CheckpointError, UsageError
+from truestep.messages import warn
+from truestep.shards import Pieces, is_dtensor
+
+T = TypeVar("T")
+Which = Literal["newest", "best"] | int
+ALONE = Ranks()
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: str
+    tree: dict[str, Any] = field(repr=False)
+    """What was saved, with a `Stored` for each tensor."""
+    step: int = 0
+    score: float | None = None
+    resumable: bool = False
+    """Whether it holds more than weights."""
+    files: frozenset[str] = field(default=frozenset(), repr=False)
+    """The files that were verified."""
+
+
+def open_checkpoint(
+    path: Location, which: Which = "newest", *, weights_only: bool = False, world: Ranks = ALONE
+) -> Checkpoint:
+    """Open and verify a run's checkpoint, a checkpoint's own folder, or plain safetensors.
+
+    With `weights_only`, nothing else is verified or shown. With `world`, the call is collective
+    and the ranks share the verifying.
+    """
+    if which not in ("newest", "best") and type(which) is not int:
+        raise UsageError(f"which={which!r} names no checkpoint. Use 'newest', 'best' or a step.")
+    storage = open_storage(path)
+    names = world.first(storage.names)
+    if catalog.ROOT in names:
+        return _open_in_run(storage, which, weights_only, world)
+    if MANIFEST in names or catalog.holds_tensors(names):
+        checkpoint = open_verified(*open_parent(path), None, weights_only, world)
+    else:
+        checkpoint = Checkpoint(storage.url, {"model": open_plain(path, names)})
+    if which not in ("newest", checkpoint.step):
+        raise UsageError(f"{storage.url} is one checkpoint. For {which!r}, name the run's folder.")
+    return checkpoint
+
+
+def exported(checkpoint: Checkpoint) -> dict[str, Any]:
+    """The weights to use, not yet read: the model's, with their average laid over them."""
+    model, average = (checkpoint.tree.get(section) or {} for section in ("model", "average"))
+    if not isinstance(model, dict) or not isinstance(average, dict):
+        raise CheckpointError(f"{checkpoint.path} holds no weights by name.")
+    # Tied names share one `Stored`, so the average of one of them is the average of all.
+    tied = {id(model[k]): v for k, v in average.items() if isinstance(model.get(k), Stored)}
+    return {name: tied.get(id(value), value) for name, value in model.items()} | average
+
+
+def restore(saved: Any, like: Any = None) -> Any:
+    """Read every tensor in a part of a checkpoint's tree.
+
+    Where `like` has a `DTensor` or `Pieces` at the same path, that is filled and returned.
+    """
+    if isinstance(saved, Stored):
+        if not isinstance(like, Pieces) and not is_dtensor(like):
+            return saved.read()
+        saved.read_into(like)
+        return like
+    if isinstance(saved, dict):
+        likes = like if isinstance(like, Mapping) else {}
+        return type(saved)({key: restore(item, likes.get(key)) for key, item in saved.items()})
+    if isinstance(saved, list | tuple | deque):
+        likes = dict(enumerate(like)) if isinstance(like, list | tuple | deque) else {}
+        items = [restore(item, likes.get(index)) for index, item in enumerate(saved)]
+        return deque(items, saved.maxlen) if isinstance(saved, deque) else type(saved)(items)
+    return copy.copy(saved)
+
+
+def open_verified(
+    storage: Storage, folder: str, step: int | None, weights_only: bool, world: Ranks
+) -> Checkpoint:
+    manifest = world.first(lambda: catalog.read_manifest(storage, folder, step))
+    resumable = manifest.kind == "full"
+    if weights_only:
+        manifest = manifest.weights_alone()
+    files = sorted(manifest.files.values(), key=lambda file: file.size)
+    world.each(lambda: catalog.verify(storage, folder, files[world.rank :: world.size]))
+    trees = []
+    world.each(lambda: trees.append(_tree(storage, folder, manifest)))
+    paths = frozenset(file.path(folder) for file in files)
+    return Checkpoint(
+        storage.show(folder), trees[0], manifest.step, manifest.score, resumable, paths
+    )
+
+
+def first_sound(
+    storage: Storage, steps: Iterable[int], weights_only: bool, world: Ranks
+) -> tuple[Checkpoint, dict[int, Damage]]:
+    """The first of these checkpoints that is sound, and what is wrong with those before it."""
+    damaged: dict[int, Damage] = {}
+    for step in steps:
+        try:
+            folder = catalog.folder_of(step)
+            return open_verified(storage, folder, step, weights_only, world), damaged
+        except Damage as damage:
+            damaged[step] = damage
+    found = "".join(f"\n  step {step}: {damage}" for step, damage in damaged.items())
+    raise Damage(f"{storage.url} has no sound checkpoint to load.{found}")
+
+
+def _open_in_run(storage: Storage, which: Which, weights_only: bool, world: Ranks) -> Checkpoint:
+    def attempt() -> Checkpoint:
+        steps = world.first(lambda: _candidates(storage, which))
+        checkpoint, damaged = first_sound(storage, steps, weights_only, world)
+        remaining = world.first(lambda: catalog.committed_steps(storage)) if damaged else []
+        for step in damaged.keys() & remaining:
+            warn(f"Step {step} is damaged: {damaged[step]}. Loading step {checkpoint.step}.")
+        return checkpoint
+
+    return beside_run(storage, attempt, world)
+
+
+def beside_run(storage: Storage, read: Callable[[], T], world: Ranks = ALONE) -> T:
+    """Read, and do so again if it failed because a live run's retention got there first."""
+    while True:
+        before = world.first(lambda: catalog.committed_steps(storage))
+        try:
+            return read()
+        except Damage:
+            if set(before) <= set(world.first(lambda: catalog.committed_steps(storage))):
+                raise
+
+
+def _candidates(storage: Storage, which: Which) -> list[int]:
+    steps = catalog.committed_steps(storage)
+    if not steps:
+        raise CheckpointError(f"{storage.url} has no checkpoint yet.")
+    if which == "newest":
+        return steps
+    if which != "best":
+        if which not in steps:
+            raise UsageError(f"{storage.url} has no step {which}. It has {sorted(steps)}.")
+        return [which]
+    records = []
+    for step in steps:
+        folder = catalog.folder_of(step)
+        try:
+            records.append(catalog.record_of(catalog.read_manifest(storage, folder, step)))
+        except Damage as damage:
+            if catalog.was_committed(storage, folder):
+                warn(f"Step {step} is damaged, so its score is not known: {damage}.")
+    if not records:
+        return steps
+    if best := ranked(records, records[0].mode):
+        return best
+    raise UsageError(
+        f"No checkpoint in {storage.url} has a score. Train with validation data and "
+        "checkpoint.keep_best, or load the newest."
+    )
+
+
+def _tree(storage: Storage, folder: str, manifest: Manifest) -> dict[str, Any]:
+    tilings = [Tiling(layout) for layout in manifest.layouts]
+
+    @functools.cache
+    def open_file(key: str) -> TensorFile:
+        return TensorFile(storage, manifest.files[key].path(folder))
+
+    @functools.cache
+    def tensor(name: str) -> Stored:
+        dtype, layout = manifest.tensors[name]
+        return Dense(name, DTYPES[dtype], tilings[layout], open_file)
+
+    try:
+        return dict(decode(manifest.state, tensor))
+    except CheckpointError:
+        raise
+    except Exception as error:  # Whatever a constructor makes of content that we did not write.
+        where = storage.show(f"{folder}/{MANIFEST}")
+        raise Damage(f"{where} has state that cannot be read: {error!a:.80}") from None

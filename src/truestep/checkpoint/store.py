@@ -1,0 +1,157 @@
+"""A run's checkpoints, as the training loop uses them."""
+
+import functools
+import math
+import threading
+from collections.abc import Mapping, Set
+from typing import Any
+
+from truestep.checkpoint.catalog import committed_steps, set_aside_folders
+from truestep.checkpoint.folder import RunFolder
+from truestep.checkpoint.manifest import Mode
+from truestep.checkpoint.reader import Checkpoint, first_sound
+from truestep.checkpoint.retention import Record, best_count, choose, ranked
+from truestep.checkpoint.snapshot import Camera, Snapshot
+from truestep.checkpoint.storage import Damage
+from truestep.checkpoint.writer import Writer
+from truestep.cluster.ranks import Ranks
+from truestep.cluster.world import split
+from truestep.config import CheckpointConfig
+from truestep.errors import CheckpointError
+from truestep.messages import warn
+
+
+class Checkpoints:
+    """Every rank makes the same calls, while the folder is entered. One save runs at a time."""
+
+    def __init__(self, folder: RunFolder, settings: CheckpointConfig, world: Ranks) -> None:
+        self._storage, self._settings, self._world = folder.storage, settings, world
+        channel = split(world, [list(range(world.size))], name="checkpoint")
+        self._writer = Writer(folder, settings, channel)
+        self._camera = Camera(world)
+        self._thread: threading.Thread | None = None
+        self._error: BaseException | None = None
+
+    def save(
+        self,
+        step: int,
+        tree: Mapping[str, Any],
+        *,
+        score: float | None = None,
+        mode: Mode = "min",
+        frozen: Set[str] = frozenset(),
+    ) -> None:
+        """Copy the state and return. Hashing, writing and retention go on in the background."""
+        self.wait()
+        if score is None and (earlier := self._records.get(step)) and earlier.mode == mode:
+            score = earlier.score
+        record = Record(step, _comparable(score), mode)
+        past = [old for old in self._records.values() if old.step < step]
+        snapshot = self._camera.take(tree, frozen)
+        kept = set.union(*choose([*past, record], self._settings))
+        self._records = {r.step: r for r in [*past, record] if r.step in kept}
+        # Not a daemon, so that a program's end waits for its last save.
+        self._thread = threading.Thread(
+            target=self._write, args=(record, snapshot), name="truestep-save", daemon=False
+        )
+        self._thread.start()
+
+    def fence(self) -> None:
+        """Call before parameters, averages or optimizer state next change on a GPU."""
+        self._camera.fence()
+
+    def check(self) -> None:
+        """Raise the background writer's error, if it has met one."""
+        if self._error is not None:
+            error, self._error = self._error, None
+            raise error
+
+    def wait(self) -> None:
+        """Return once the last save is committed."""
+        if self._thread is not None:
+            self._thread.join()
+            self._thread = None
+        self.check()
+
+    def close(self) -> None:
+        """Wait, and free the buffers."""
+        try:
+            self.wait()
+        finally:
+            self._camera = Camera(self._world)
+
+    def would_keep(self, score: float | None, mode: Mode) -> bool:
+        """Whether a checkpoint with this score would be among the best that are kept."""
+        step = max(self._records, default=0) + 1
+        ranking = ranked([*self._records.values(), Record(step, _comparable(score), mode)], mode)
+        return step in ranking[: best_count(self._settings)]
+
+    def latest(self) -> Checkpoint | None:
+        """The newest sound checkpoint, or None if the run has never had one."""
+        self.wait()
+        steps = self._world.first(self._resume_points)
+        if steps is None:
+            self._world.first(lambda: self._recover(None, {}))
+            return None
+        try:
+            checkpoint, damaged = first_sound(self._storage, steps, False, self._world)
+        except Damage as damage:
+            # Nothing is moved, so the next attempt finds the same and says the same.
+            raise CheckpointError(
+                f"{damage}\nThe run cannot resume, and will not start afresh over its past. "
+                "Put a sound checkpoint back, or choose another run_dir."
+            ) from None
+        self._world.first(lambda: self._recover(checkpoint.step, damaged))
+        self._writer.sound = checkpoint.files
+        self._camera.retake_frozen()
+        self._records = {s: r for s, r in self._read_records().items() if s <= checkpoint.step}
+        return checkpoint
+
+    def best(self) -> Checkpoint | None:
+        """The weights with the best score, or None if no checkpoint has a score."""
+        self.wait()
+        records = sorted(self._records.values())
+        if not records or not (steps := ranked(records, records[-1].mode)):
+            return None
+        checkpoint, damaged = first_sound(self._storage, steps, True, self._world)
+        for step, damage in damaged.items():
+            warn(f"Step {step} is damaged: {damage}. Step {checkpoint.step} is the next best.")
+        return checkpoint
+
+    @functools.cached_property
+    def _records(self) -> dict[int, Record]:
+        """What the run keeps once the save in flight is done. It is the same on every rank."""
+        return self._read_records()
+
+    def _read_records(self) -> dict[int, Record]:
+        return dict(self._world.first(lambda: self._writer.catalog.records))
+
+    def _resume_points(self) -> list[int] | None:
+        steps, records = committed_steps(self._storage), self._writer.catalog.records
+        if not steps and not set_aside_folders(self._storage):
+            return None
+        return [step for step in steps if step not in records or records[step].resumable]
+
+    def _recover(self, newest: int | None, damaged: dict[int, Damage]) -> None:
+        """Set damage aside, and finish what a killed job left undone."""
+        catalog = self._writer.catalog
+        for step, damage in damaged.items():
+            warn(
+                f"The checkpoint of step {step} is damaged: {damage}. It is now in "
+                f"{catalog.set_aside(step)}, and the run goes on from step {newest}."
+            )
+        if newest is not None and catalog.interrupted:
+            catalog.retain(newest, self._settings)
+        catalog.sweep()
+        catalog.sweep_unmarked()
+
+    def _write(self, record: Record, snapshot: Snapshot) -> None:
+        try:
+            self._writer.write(record, snapshot)
+        except BaseException as error:
+            self._camera.retake_frozen()
+            self._error = error
+
+
+def _comparable(score: float | None) -> float | None:
+    return float(score) if score is not None and math.isfinite(score) else None

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from truestep.config import LossScaleConfig as LossScaleConfig
     from truestep.config import ParallelConfig as ParallelConfig
     from truestep.config import ValidConfig as ValidConfig
+    from truestep.cross_entropy import linear_cross_entropy as linear_cross_entropy
     from truestep.data.mixture import Mixture as Mixture
     from truestep.data.streams import Sharded as Sharded
     from truestep.data.tokens import TokenCollator as TokenCollator
@@ -66,6 +67,7 @@ _HOMES = {
         "ParallelConfig",
         "ValidConfig",
     ],
+    "cross_entropy": ["linear_cross_entropy"],
     "data.mixture": ["Mixture"],
     "data.streams": ["Sharded"],
     "data.tokens": ["TokenCollator"],

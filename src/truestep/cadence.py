@@ -3,9 +3,12 @@
 import re
 import time
 from dataclasses import dataclass
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from truestep.errors import UsageError
+
+if TYPE_CHECKING:
+    from truestep.data.batches import StepData
 
 Unit = Literal["step", "epoch", "second"]
 
@@ -54,8 +57,8 @@ class Cadence:
 class Alarm:
     """Tells when a cadence is due.
 
-    Steps and epochs are the same on every rank. Clocks are not, so each rank only proposes
-    (`rings`), and a timed alarm is due once the ranks have agreed that it rang.
+    Steps and epochs are the same on every rank. Clocks are not, so a timed alarm `rings` on
+    one rank, and is due once all have heard that it rang.
     """
 
     def __init__(self, every: Cadence, after: Cadence | None = None) -> None:
@@ -68,10 +71,15 @@ class Alarm:
         self._deadline = now + max(waits, default=float("inf"))
 
     def rings(self, now: float) -> bool:
-        return now >= self._deadline
+        """True once, when the time has come."""
+        if now < self._deadline:
+            return False
+        self._deadline = float("inf")
+        return True
 
-    def due(self, step: int, epoch: int, epoch_ended: bool, rang: bool) -> bool:
-        every, after = self._every, self._after
+    def due(self, step: int, data: "StepData", rang: bool) -> bool:
+        """Whether it is due after this step."""
+        every, after, epoch = self._every, self._after, data.position.epoch
         if rang:
             self._held = False
             self.restart()
@@ -82,7 +90,7 @@ class Alarm:
         if every.unit == "step":
             return step % every.amount == 0
         if every.unit == "epoch":
-            return epoch_ended and epoch % every.amount == 0
+            return data.ends_epoch and epoch % every.amount == 0
         return rang
 
     def restart(self) -> None:

@@ -1,6 +1,7 @@
 """Every setting of a run. The config reference in the docs is generated from this file."""
 
 import os
+import re
 from collections.abc import Callable
 from typing import Annotated, Any, Literal, Self
 
@@ -11,6 +12,12 @@ from truestep.errors import nearest
 from truestep.settings import Count, Delay, Period, PositiveFloat, PositiveInt, Settings
 
 TRACKERS = ("tensorboard", "wandb", "mlflow")
+_LOWER_IS_BETTER = {"loss", "perplexity", "error", "mse", "rmse", "mae", "nll", "wer", "cer"}
+_HIGHER_IS_BETTER = {
+    *("accuracy", "acc", "f1", "auroc", "auc", "precision", "recall", "iou"),
+    *("bleu", "chrf", "rouge", "mrr", "hits", "reward"),
+}
+_words = re.compile(r"[a-z][a-z0-9]*").findall
 
 
 def _as_text(value: Any) -> Any:
@@ -70,6 +77,20 @@ class ValidConfig(Settings):
     """The least change of score that resets patience."""
     load_best: bool = False
     """Leave the best checkpoint's weights in the model when `fit` returns."""
+
+    @property
+    def direction(self) -> Literal["min", "max"]:
+        """`mode`, or else what the score's name implies."""
+        words = {word for name in self.score for word in _words(name.lower().split("/")[-1])}
+        lower, higher = bool(words & _LOWER_IS_BETTER), bool(words & _HIGHER_IS_BETTER)
+        if self.mode is None and lower == higher:
+            raise ValueError(f"score={self.score} needs mode='min' or 'max'")
+        return self.mode or ("min" if lower else "max")
+
+    @model_validator(mode="after")
+    def _possible(self) -> Self:
+        _ = self.direction
+        return self
 
 
 class CheckpointConfig(Settings):

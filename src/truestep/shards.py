@@ -1,6 +1,7 @@
 """Tensors of which a rank holds only a part: how engines and checkpoints speak of state."""
 
 import math
+import operator
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -39,6 +40,16 @@ class Pieces:
         """The same layout with other contents, such as a clone's."""
         boxes = [(offset, change(box)) for offset, box in self.boxes]
         return Pieces(self.shape, boxes[0][1].dtype if boxes else self.dtype, boxes)
+
+    def fill_from(self, source: "Held") -> None:
+        """Copy in a whole tensor's matching parts, or the boxes of one with the same layout."""
+        if isinstance(source, Tensor) and not is_dtensor(source):
+            whole = source.detach()
+            for offset, box in self.boxes:
+                box.copy_(whole[tuple(map(slice, offset, map(operator.add, offset, box.shape)))])
+        else:
+            for box, theirs in zip(self.tensors, Pieces.of(source).tensors, strict=True):
+                box.copy_(theirs)
 
     @property
     def tensors(self) -> list[Tensor]:

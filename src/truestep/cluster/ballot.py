@@ -1,5 +1,6 @@
 """How one rank's signal, request or clock becomes a decision of all, at the same step."""
 
+import signal
 import time
 from collections.abc import Mapping
 from typing import Any
@@ -13,8 +14,8 @@ from truestep.cluster.signals import STOP_SIGNALS, StopSignals
 
 OUT_OF_TIME = 75
 """The exit code for the time limit: EX_TEMPFAIL, which asks for another try."""
-STOP, SAVE, TIME_LIMIT = "stop", "save", "time limit"
-_EXIT_CODES = {f"signal {int(number)}": 128 + number for number in STOP_SIGNALS}
+STOP, SAVE, TIME_LIMIT = "stop", "save", "max_time"
+_EXIT_CODES = {number.name: 128 + number for number in STOP_SIGNALS}
 _EXIT_CODES[TIME_LIMIT] = OUT_OF_TIME
 
 
@@ -24,23 +25,23 @@ class Ballot:
     On a GPU they are counted a step later, so that the host never waits for the step in flight.
     """
 
-    def __init__(self, world: Ranks, signals: StopSignals, alarms: Mapping[str, Alarm]) -> None:
+    def __init__(
+        self, world: Ranks, signals: StopSignals, requests: set[str], alarms: Mapping[str, Alarm]
+    ) -> None:
         self._world = world
         self._signals = signals
         self._questions = [STOP, SAVE, *dict.fromkeys([*_EXIT_CODES, *alarms])]
         timed = {name: alarm for name, alarm in alarms.items() if alarm.timed}
         self._alarms = timed if world.rank == 0 else {}
-        self._proposed: set[str] = set()
+        self._requests = requests
         self._carried: set[str] = set()
         self._in_flight: list[tuple[Tensor, Any]] = []
         self._landed: list[tuple[Tensor, Any]] = []
+        self.cause: str | None = None
+        """The signal or the time limit, once all ranks know of it."""
         self.exit_code = 0
-        """Set once all ranks know of a signal or the time limit."""
         self.stop = False
         """Set once all ranks know of any reason to stop."""
-
-    def propose(self, question: str) -> None:
-        self._proposed.add(question)
 
     def cast(self) -> tuple[int, ...]:
         """This rank's votes, to be summed over the ranks and given to `receive`."""
@@ -79,9 +80,10 @@ class Ballot:
         return True
 
     def _take_proposals(self) -> set[str]:
-        proposed, self._proposed = self._proposed, set()
+        proposed = set(self._requests)
+        self._requests -= proposed  # another thread may add one meanwhile
         if self._signals.received:
-            proposed.add(f"signal {int(self._signals.received)}")
+            proposed.add(signal.Signals(self._signals.received).name)
         now = time.monotonic()
         for name, alarm in self._alarms.items():
             if alarm.rings(now):
@@ -91,6 +93,6 @@ class Ballot:
     def _carry(self, questions: set[str]) -> None:
         if questions:
             self._carried |= questions
-            codes = [code for name, code in _EXIT_CODES.items() if name in questions]
-            self.exit_code = self.exit_code or next(iter(codes), 0)
+            self.cause = self.cause or next((x for x in _EXIT_CODES if x in questions), None)
+            self.exit_code = _EXIT_CODES.get(self.cause or "", 0)
             self.stop = self.stop or STOP in questions or bool(self.exit_code)

@@ -36,6 +36,12 @@ class StopSignals:
         for number, handler in self._previous.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
+    def release(self) -> None:
+        """Put the earlier handlers back now, and pass them a signal that nobody has acted on."""
+        self.__exit__()
+        if self.received:
+            signal.raise_signal(self.received)
+
     def _note(self, number: int, _: FrameType | None) -> None:
         if os.getpid() != self._process:
             self._in_forked_child(number)

@@ -1,0 +1,1 @@
+"""Engines lay a model out over ranks. The loop never asks which one it has."""

@@ -1,0 +1,76 @@
+"""A linear head and its cross-entropy in one operation, which never holds all the logits."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+# Logits in one chunk: enough rows to keep the matrix products efficient.
+_CHUNK_ON_CPU = 2**25
+_CHUNK_ON_ACCELERATOR = 2**28
+
+
+def linear_cross_entropy(
+    hidden: Tensor, weight: Tensor, targets: Tensor, bias: Tensor | None = None
+) -> Tensor:
+    """`F.cross_entropy(F.linear(hidden, weight, bias), targets, reduction="sum")`, in chunks.
+
+    `hidden` has a row for each target. Leave out the rows that have none beforehand.
+    """
+    device = hidden.device.type
+    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
+    with torch.autocast(device, enabled=False):
+        total: Tensor = _LinearCrossEntropy.apply(
+            hidden, weight, bias, targets, dtype, torch.is_grad_enabled()
+        )
+    return total
+
+
+class _LinearCrossEntropy(torch.autograd.Function):
+    """Takes each chunk's gradients while its logits exist, so that none is computed twice."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        targets: Tensor,
+        dtype: torch.dtype,
+        learning: bool,
+    ) -> Tensor:
+        wide = torch.promote_types(weight.dtype, torch.float32)
+        of_hidden, of_weight, of_bias = (
+            torch.zeros_like(tensor, dtype=wide) if learning and needed and tensor is not None
+            else None
+            for tensor, needed in zip((hidden, weight, bias), ctx.needs_input_grad, strict=False)
+        )  # fmt: skip
+        hidden, weight = hidden.to(dtype), weight.to(dtype)
+        bias = None if bias is None else bias.to(dtype)
+        total = hidden.new_zeros((), dtype=wide)
+        rows = max(1, (_CHUNK_ON_CPU if hidden.is_cpu else _CHUNK_ON_ACCELERATOR) // len(weight))
+        for start in range(0, len(hidden), rows):
+            inputs, wanted = hidden[start : start + rows], targets[start : start + rows, None]
+            scores = F.linear(inputs, weight, bias).log_softmax(1, dtype=wide)
+            picked = scores.gather(1, wanted)
+            total -= picked.sum()
+            if not learning:
+                continue
+            slope = scores.exp_().scatter_(1, wanted, picked.expm1()).to(dtype)
+            if of_hidden is not None:
+                of_hidden[start : start + rows] = slope @ weight
+            if of_weight is not None and dtype == wide:
+                of_weight.addmm_(slope.T, inputs)
+            elif of_weight is not None:
+                of_weight += slope.T @ inputs
+            if of_bias is not None:
+                of_bias += slope.sum(0, dtype=wide)
+        ctx.gradients = (of_hidden, of_weight, of_bias)
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
+        gradients = ctx.gradients
+        del ctx.gradients  # so that autograd can keep them without a copy
+        return *(None if g is None else g.mul_(upstream[0]) for g in gradients), None, None, None

@@ -1,0 +1,46 @@
+"""From settings to an engine."""
+
+import torch
+from torch import nn
+
+from truestep.cluster.ranks import Ranks
+from truestep.config import Config
+from truestep.engines.base import Engine
+from truestep.engines.ddp import DataParallel
+from truestep.engines.modules import adopt_model
+from truestep.errors import UsageError
+from truestep.loss import LossFunction
+
+
+def create_engine(
+    model: nn.Module, loss: LossFunction, config: Config, world: Ranks, device: torch.device
+) -> Engine:
+    """Refuse what cannot work, and set up the engine that the settings ask for."""
+    parallel = config.parallel
+    shared = parallel.tensor * parallel.pipeline * parallel.replicate
+    if world.size % shared:
+        raise UsageError(
+            f"parallel.tensor={parallel.tensor}, pipeline={parallel.pipeline} and replicate="
+            f"{parallel.replicate} need a multiple of {shared} ranks, but the job has "
+            f"{world.size}. Start it with --nproc {shared}, or under torchrun."
+        )
+    kind = _engine_class(config, world)
+    if config.micro_batch_size == "auto" and not kind.recovers_from_out_of_memory:
+        raise UsageError(
+            "micro_batch_size='auto' needs one process or DDP: ranks that share a model cannot "
+            "repeat a step that one of them abandoned. Give a number."
+        )
+    if config.precision == "auto":
+        config = config.model_copy(update={"precision": "bf16" if _has_bf16(device) else "fp32"})
+    return kind(adopt_model(model, config.precision), loss, config, world, device)
+
+
+def _engine_class(config: Config, world: Ranks) -> type[Engine]:
+    """Engines are imported when chosen: some take seconds."""
+    return DataParallel if world.size > 1 else Engine
+
+
+def _has_bf16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return device.type == "cpu" and bool(torch.cpu._is_avx512_bf16_supported())

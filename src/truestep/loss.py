@@ -1,0 +1,208 @@
+"""The contract between a loss function and the trainer: a sum, and a count of what was summed."""
+
+import copy
+import functools
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from truestep.errors import UsageError
+
+Number = Tensor | float
+Metric = Number | tuple[Number, Number]
+
+
+@dataclass(slots=True)
+class Loss:
+    """A micro-batch's loss, summed over its targets.
+
+    The step's gradient is the summed `total` over the summed `count`, across micro-batches and
+    ranks. A metric is a sum over the same targets, or a `(sum, count)` pair. During evaluation,
+    `outputs` are passed to the `update` of each metric of the `Validation`.
+    """
+
+    total: Tensor
+    count: Number
+    metrics: Mapping[str, Metric] | None = None
+    outputs: tuple[Any, ...] | None = None
+
+    def detached(self) -> "Loss":
+        """The numbers alone, holding on to no graph and no outputs."""
+        metrics = self.metrics and {name: _metric(name, m) for name, m in self.metrics.items()}
+        return Loss(self.total.detach(), self.count, metrics)
+
+
+LossFunction = Callable[[Any, Any], Loss | Tensor]
+
+
+def as_loss(result: object, samples: int) -> Loss:
+    """Check what a loss function returned. A bare scalar is a mean over the samples."""
+    if isinstance(result, Loss):
+        result.total = _total(result.total)
+        result.count = _number("Loss.count", result.count)
+        return result
+    return Loss(_total(result) * samples, samples)
+
+
+def _total(value: object) -> Tensor:
+    if not isinstance(value, Tensor):
+        raise UsageError(
+            "The loss must be a scalar tensor or ts.Loss(total, count), "
+            f"not {type(value).__name__}. Return the tensor itself, without .item()."
+        )
+    if value.ndim:
+        value = _squeezed("The loss", value)
+    return value if value.dtype in (torch.float32, torch.float64) else value.float()
+
+
+def _number(what: str, value: Any) -> Number:
+    if isinstance(value, Tensor):
+        value = _squeezed(what, value) if value.ndim else value
+        return value.detach() if value.requires_grad else value  # type: ignore[no-any-return]
+    if type(value) is int or isinstance(value, Real):
+        return float(value)
+    raise UsageError(f"{what} must be a number or a scalar tensor, not {type(value).__name__}.")
+
+
+def _squeezed(what: str, value: Tensor) -> Tensor:
+    if value.numel() != 1:
+        raise UsageError(
+            f"{what} must be a scalar, but has shape {tuple(value.shape)}. Sum it over the targets."
+        )
+    return value.reshape(())
+
+
+def _metric(name: str, value: Metric) -> Metric:
+    what = f"The metric {name!r}"
+    if name == "loss":
+        raise UsageError(f"{what} would hide the loss itself. Give it another name.")
+    if isinstance(value, tuple) and len(value) == 2:
+        return _number(what, value[0]), _number(what, value[1])
+    return _number(what, value)
+
+
+class Supervised:
+    """The loss of `(inputs, targets)` batches: `criterion(model(inputs), targets)`.
+
+    torch's own criteria are counted as they count, `ignore_index` and class weights included.
+    Any other may return a `Loss`, or a mean over the samples. Each of `metrics` is a function of
+    outputs and targets that returns a sum or a `(sum, count)` pair.
+    """
+
+    def __init__(
+        self,
+        criterion: Callable[[Any, Any], Loss | Tensor],
+        metrics: Mapping[str, Callable[[Any, Any], Metric]] | None = None,
+    ) -> None:
+        if isinstance(criterion, type):
+            raise UsageError(f"Supervised needs a criterion, not a class: {criterion.__name__}().")
+        self._metrics = dict(metrics or {})
+        self._criterion: Any = _as_module(criterion)
+        self._counted = type(self._criterion).forward in _COUNTED if self._is_module else False
+        if self._counted:
+            if self._criterion.reduction == "none":
+                raise UsageError("The loss must be a scalar, but its reduction is 'none'.")
+            self._by_class = isinstance(self._criterion, nn.CrossEntropyLoss | nn.NLLLoss)
+            self._by_row = self._criterion.reduction == "batchmean"
+            self._criterion = copy.copy(self._criterion)
+            self._criterion.reduction = "sum" if self._by_class else "none"
+
+    @property
+    def _is_module(self) -> bool:
+        return isinstance(self._criterion, nn.Module)
+
+    def to(self, device: torch.device) -> "Supervised":
+        if self._is_module:
+            self._criterion.to(device)
+        return self
+
+    def __call__(self, model: nn.Module, batch: Any) -> Loss:
+        inputs, targets = self.split(batch)
+        return self.compare(model(inputs), targets)
+
+    @staticmethod
+    def split(batch: Any) -> tuple[Any, Any]:
+        if not isinstance(batch, tuple | list) or len(batch) != 2:
+            size = f" of {len(batch)}" if isinstance(batch, tuple | list) else ""
+            raise UsageError(
+                f"Supervised needs (inputs, targets) batches, not a {type(batch).__name__}{size}. "
+                "For other batches, write a function loss(model, batch)."
+            )
+        return batch[0], batch[1]
+
+    def compare(self, outputs: Any, targets: Any) -> Loss:
+        if not self._counted:
+            result = self._criterion(outputs, targets)
+            loss = as_loss(result, 0 if isinstance(result, Loss) else _rows(targets))
+        elif self._by_class:
+            loss = Loss(self._criterion.forward(outputs, targets), self._class_count(targets))
+        else:
+            each = self._criterion.forward(outputs, targets)
+            loss = Loss(each.sum(dtype=_wide(each)), len(each) if self._by_row else each.numel())
+        if self._metrics:
+            measured = {name: metric(outputs, targets) for name, metric in self._metrics.items()}
+            loss.metrics = {**(loss.metrics or {}), **measured}
+        if loss.outputs is None:
+            loss.outputs = (outputs, targets)
+        return loss
+
+    def _class_count(self, targets: Tensor) -> Number:
+        if targets.is_floating_point():  # probabilities, which the mean does not weight
+            return targets.numel() // targets.shape[min(1, targets.ndim - 1)]
+        counted: Tensor = targets != self._criterion.ignore_index
+        if self._criterion.weight is None:
+            return counted.count_nonzero()
+        weights: Tensor = self._criterion.weight[targets * counted] * counted
+        return weights.sum()
+
+
+_MODULES: dict[Any, type[nn.Module]] = {
+    F.cross_entropy: nn.CrossEntropyLoss,
+    F.nll_loss: nn.NLLLoss,
+    F.mse_loss: nn.MSELoss,
+    F.l1_loss: nn.L1Loss,
+    F.smooth_l1_loss: nn.SmoothL1Loss,
+    F.huber_loss: nn.HuberLoss,
+    F.binary_cross_entropy: nn.BCELoss,
+    F.binary_cross_entropy_with_logits: nn.BCEWithLogitsLoss,
+    F.kl_div: nn.KLDivLoss,
+    F.poisson_nll_loss: nn.PoissonNLLLoss,
+    F.soft_margin_loss: nn.SoftMarginLoss,
+    F.multilabel_soft_margin_loss: nn.MultiLabelSoftMarginLoss,
+    F.multi_margin_loss: nn.MultiMarginLoss,
+}
+_COUNTED = {module.forward for module in _MODULES.values()}
+
+
+def is_criterion(loss: object) -> bool:
+    """Whether this takes outputs and targets, where a model and a batch are needed."""
+    return isinstance(_as_module(loss), nn.modules.loss._Loss)
+
+
+def _as_module(criterion: Any) -> Any:
+    """The module of one of torch's loss functions, whose settings can be read."""
+    function, options = criterion, {}
+    if isinstance(criterion, functools.partial) and not criterion.args:
+        function, options = criterion.func, criterion.keywords
+    for known, module in _MODULES.items():
+        if function is known:
+            return module(**options)
+    return criterion
+
+
+def _wide(values: Tensor) -> torch.dtype:
+    return torch.promote_types(values.dtype, torch.float32)
+
+
+def _rows(targets: Any) -> int:
+    while isinstance(targets, Mapping | tuple | list) and targets:
+        first = next(iter(targets.values() if isinstance(targets, Mapping) else targets))
+        if not isinstance(first, Tensor | Mapping):
+            break
+        targets = first
+    return len(targets)

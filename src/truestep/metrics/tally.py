@@ -1,0 +1,63 @@
+"""Sums and counts. They stay on the device until many can be read at once."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Sums = dict[str, list[float]]
+"""Each name's sum and count."""
+
+
+def read(numbers: list[Any]) -> list[Any]:
+    """The same list with Python numbers for its scalar tensors, in one transfer for each dtype."""
+    numbers = list(numbers)
+    places = defaultdict(list)
+    for place, number in enumerate(numbers):
+        if isinstance(number, Tensor):
+            if number.is_cpu:
+                numbers[place] = number.item()
+            else:
+                places[number.dtype].append(place)
+    for alike in places.values():
+        values = torch.stack([numbers[place] for place in alike]).tolist()
+        for place, value in zip(alike, values, strict=True):
+            numbers[place] = value
+    return numbers
+
+
+def read_sums(groups: list[list[Any]]) -> list[Sums]:
+    """The sums of the loss and the metrics, for each group of `Loss` objects."""
+    sums: list[Sums] = [{} for _ in groups]
+    places, numbers = [], []
+    for each, losses in zip(sums, groups, strict=True):
+        for name, total, count in _terms(losses):
+            places.append(each.setdefault(name, [0.0, 0.0]))
+            numbers += (total, count)
+    values = iter(read(numbers))
+    for place in places:
+        place[0] += next(values)
+        place[1] += next(values)
+    return sums
+
+
+def add(sums: Sums, more: Sums) -> None:
+    for name, (total, count) in more.items():
+        pair = sums.setdefault(name, [0.0, 0.0])
+        pair[0] += total
+        pair[1] += count
+
+
+def means(sums: Sums) -> dict[str, float]:
+    """A metric is averaged over the batches that returned it, and left out if none counted."""
+    return {name: total / count for name, (total, count) in sums.items() if count}
+
+
+def _terms(losses: Iterable[Any]) -> Iterator[tuple[str, Any, Any]]:
+    for loss in losses:
+        yield "loss", loss.total, loss.count
+        if loss.metrics:
+            for name, value in loss.metrics.items():
+                yield (name, *value) if isinstance(value, tuple) else (name, value, loss.count)

@@ -1,0 +1,292 @@
+"""What a checkpoint holds, and what happens when it meets a changed script."""
+
+import math
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
+from functools import cached_property
+from typing import Any, Literal
+
+from torch import is_tensor
+
+from truestep.callbacks.base import Hooks
+from truestep.checkpoint.export import weights_of
+from truestep.checkpoint.reader import Checkpoint, open_checkpoint, restore
+from truestep.checkpoint.tree import check_storable
+from truestep.config import InitConfig
+from truestep.data.batches import Position, StepData
+from truestep.data.feed import Feed
+from truestep.engines.base import Engine
+from truestep.engines.optimizers import EXAMPLE
+from truestep.errors import UsageError
+from truestep.messages import say
+from truestep.metrics.journal import Journal
+from truestep.metrics.redaction import flatten, redact, scrub
+from truestep.metrics.window import Window
+from truestep.scheduling import Schedule
+from truestep.step import Step
+from truestep.validator import Validator
+
+Change = tuple[str, Any, Any]
+"""A setting's name, its saved value and its new one."""
+
+_ORDER = "It decides the order of the samples, so some would be repeated and some missed."
+_IGNORED = ("trainer.run_dir", "trainer.init_from")
+_NEW_RUN = "or start a new run_dir with init_from set to this one"
+
+
+class State:
+    """Everything that the rest of a run depends on."""
+
+    def __init__(
+        self, engine: Engine, feed: Feed | None, hooks: Hooks, validator: Validator, scheduler: Any
+    ) -> None:
+        self.engine, self._feed, self.hooks, self.validator = engine, feed, hooks, validator
+        self._config = config = engine.config
+        self._scheduler = scheduler
+        self.scoring = validator.scoring
+        self.journal = Journal(config, engine.world, engine.device)
+        self.window = Window(engine.world, config.clip_norm)
+        self.step = 0
+        self.position = Position()
+        self.score: float | None = None
+        """Of this step's weights, if they have been validated."""
+        self.unsaved = False
+        self.requests: set[str] = set()
+        self._holds_loaded_weights = False
+        self._trainable_as_built = self._trainable()
+        self._drift_every = config.guard.drift_every if engine.world.size > 1 else None
+
+    @property
+    def feed(self) -> Feed:
+        if self._feed is None:
+            raise UsageError("The trainer has no train_data.")
+        return self._feed
+
+    @cached_property
+    def stepper(self) -> Step:
+        return Step(self.engine, self.feed, self.hooks)
+
+    @cached_property
+    def schedule(self) -> Schedule:
+        """Built once the position is known, on which the number of steps to come depends."""
+        schedule = Schedule(self.engine, self._scheduler, self.total_steps)
+        self.validator.check(schedule.plateaus)
+        return schedule
+
+    @property
+    def total_steps(self) -> int | None:
+        epochs = self._config.max_epochs
+        by_epochs = epochs and self.feed.total_steps(epochs, self.step, self.position)
+        return min((steps for steps in (self._config.max_steps, by_epochs) if steps), default=None)
+
+    @property
+    def finished(self) -> bool:
+        return (
+            self.step >= (self._config.max_steps or math.inf)
+            or self.position.epoch >= (self._config.max_epochs or math.inf)
+            or self.scoring.out_of_patience
+        )
+
+    @property
+    def stopped(self) -> Literal["request", "patience"] | None:
+        if self.scoring.out_of_patience:
+            return "patience"
+        return None if self.finished else "request"
+
+    @property
+    def drift_check_due(self) -> bool:
+        every = self._drift_every
+        return every is not None and (self.step % every == 0 or self.finished)
+
+    def check_can_train(self) -> None:
+        config = self._config
+        self.feed  # noqa: B018 (refuses a trainer with no data)
+        if not self.engine.optimizers:
+            raise UsageError(f"The trainer has no optimizer. Give it {EXAMPLE}.")
+        if not (config.max_steps or config.max_epochs or config.max_time or config.valid.patience):
+            raise UsageError("The run would never end. Set max_steps or max_epochs.")
+        self.validator.check([])
+
+    def advance(self, data: StepData) -> list[Any]:
+        """Count a step. Returns the learning rates that it used."""
+        self.step += 1
+        self.position, self.score, self.unsaved = data.position, None, True
+        return self.schedule.step()
+
+    def describe(self, rates: list[Any]) -> dict[str, Any]:
+        """What a log line says besides the means of its steps."""
+        values = {"train/lr": rates[0]}
+        if len(rates) > 1 and len(set(map(id if is_tensor(rates[0]) else float, rates))) > 1:
+            values |= {f"train/lr_{index}": rate for index, rate in enumerate(rates) if index}
+        values["train/epoch"] = self.position.epoch
+        if self.stepper.loss_scale:
+            values["train/loss_scale"] = self.stepper.loss_scale.value
+        return {name: value for name, value in values.items() if value is not None}
+
+    def validated(self, names: list[str], *, counts: bool) -> None:
+        """Note a validation's score, and if it `counts`, for patience and plateaus too."""
+        self.validator.note_done(names, self.step)
+        self.unsaved = True
+        if (score := self.validator.score) is not None:
+            self.score = None if math.isnan(score) else score
+            if counts:
+                self.scoring.note(score)
+                self.schedule.scored(score)
+
+    def final_weights(self, given: Mapping[str, Any] | None = None) -> AbstractContextManager[None]:
+        """Hold the weights that are to be scored: those given, a callback's, or the live ones."""
+        if given is None and not self._holds_loaded_weights:
+            given = self.hooks.final_weights()
+        return nullcontext() if given is None else self.engine.using(given)
+
+    def load(self, checkpoint: Checkpoint, source: str) -> None:
+        """Put a checkpoint's exported weights in the model."""
+        weights = weights_of(checkpoint)
+        check_weights(self.engine, weights, scrub(source))
+        self.engine.load_weights(weights)
+        self._holds_loaded_weights = True
+
+    def begin(self, settings: Mapping[str, Any]) -> None:
+        """Set up a new run."""
+        if self.step:
+            raise UsageError(
+                f"This trainer has made {self.step} steps that were never saved, and may have "
+                "stopped in the middle of one. Build the model and the trainer again."
+            )
+        check_storable(self.tree(settings, None))
+        if (init := self._config.init_from) is not None:
+            self._start_from(init)
+        self._holds_loaded_weights = False
+
+    def tree(self, settings: Mapping[str, Any], log: Any) -> dict[str, Any]:
+        engine, stepper = self.engine, self.stepper
+        trainable = self._trainable()
+        tree = {
+            "model": engine.weights(),
+            "optimizer": engine.optimizer_state(),
+            "schedule": self.schedule.state(),
+            "data": self.feed.state(self.position),
+            "callbacks": {name: each.state_dict() for name, each in self.hooks.by_name.items()},
+            "loop": {
+                "settings": flatten(redact(settings)),
+                "log": log,
+                "metrics": self.journal.latest,
+                "score": self.score,
+                "window": self.window.state(),
+                "validation": self.validator.state(),
+                "skips": stepper.skips.state(),
+                "loss_scale": stepper.loss_scale and stepper.loss_scale.state(),
+                "frozen": {name: True for name, on in self._trainable_as_built.items() if not on},
+                "toggled": dict(trainable.items() - self._trainable_as_built.items()),
+            },
+        }
+        if (average := self.hooks.final_weights()) is not None:
+            tree["average"] = average
+        return tree
+
+    def frozen(self) -> set[str]:
+        return {name for name, trainable in self._trainable().items() if not trainable}
+
+    def resume(self, checkpoint: Checkpoint, settings: Mapping[str, Any]) -> list[Change]:
+        """Continue from a checkpoint. Returns the changes that apply, and refuses the others."""
+        tree, loop, stepper = checkpoint.tree, restore(checkpoint.tree["loop"]), self.stepper
+        changes = self._changed_settings(loop, flatten(redact(settings)))
+        check_weights(
+            self.engine, tree["model"], "the run's checkpoint", f" Restore it, {_NEW_RUN}."
+        )
+        self.step = checkpoint.step
+        self.position = self.feed.restore(restore(tree["data"]))
+        changes += self.schedule.restore(restore(tree["schedule"]))
+        changes += self._restore_trainable(loop) + self.roll_back(checkpoint)
+        self._holds_loaded_weights = self.unsaved = False
+        self.journal.latest, self.score = loop["metrics"], loop["score"]
+        self.window.restore(loop["window"])
+        self.validator.restore(loop["validation"])
+        stepper.skips.restore(loop["skips"])
+        if stepper.loss_scale and loop["loss_scale"]:
+            stepper.loss_scale.restore(loop["loss_scale"])
+        return changes
+
+    def roll_back(self, checkpoint: Checkpoint) -> list[Change]:
+        """Load what has been learned: weights, optimizer state, and callbacks' state."""
+        tree, callbacks = checkpoint.tree, self.hooks.by_name
+        self.engine.load_weights(tree["model"])
+        self.engine.load_optimizer_state(tree["optimizer"])
+        for name, callback in callbacks.items():
+            if tree["callbacks"].get(name):
+                like = callback.state_dict()
+                callback.load_state_dict(restore(tree["callbacks"][name], like))
+        saved = [name for name, state in tree["callbacks"].items() if state]
+        now = [name for name, callback in callbacks.items() if callback.state_dict()]
+        return [("the callbacks with state", saved, now)] if set(saved) != set(now) else []
+
+    def _start_from(self, init: InitConfig) -> None:
+        checkpoint, source = (
+            open_checkpoint(init.path, weights_only=not init.optimizer, world=self.engine.world),
+            scrub(init.path),
+        )
+        if not init.optimizer:
+            self.load(checkpoint, source)
+        elif "schedule" not in checkpoint.tree:
+            raise UsageError(f"init_from.optimizer is set, but {source} holds weights alone.")
+        else:
+            check_weights(self.engine, checkpoint.tree["model"], source)
+            for name, old, new in self.schedule.restore(restore(checkpoint.tree["schedule"])):
+                say(f"Unlike in {source}, {name} is {new}, not {old}.")
+            self.engine.load_weights(checkpoint.tree["model"])
+            self.engine.load_optimizer_state(checkpoint.tree["optimizer"])
+        say(f"Starting from the weights{' and optimizer state' * init.optimizer} of {source}.")
+
+    def _changed_settings(self, loop: Mapping[str, Any], now: Mapping[str, Any]) -> list[Change]:
+        saved = loop["settings"]
+        refused = {"trainer.seed": _ORDER, "trainer.shuffle": _ORDER}
+        if loop["validation"]["done_at"]:
+            reason = "The saved scores could not be compared with the new ones."
+            refused |= dict.fromkeys(["trainer.valid.score", "trainer.valid.mode"], reason)
+        changes = []
+        for key in saved:  # a setting that a later release added is no change
+            if key in now and saved[key] != now[key] and not key.startswith(_IGNORED):
+                name = key.removeprefix("trainer.")
+                if key in refused:
+                    raise UsageError(
+                        f"{name} was {saved[key]!r} when this run was saved, and is now "
+                        f"{now[key]!r}. {refused[key]} Set it back, {_NEW_RUN}."
+                    )
+                changes.append((name, saved[key], now[key]))
+        return changes
+
+    def _trainable(self) -> dict[str, bool]:
+        return {name: p.requires_grad for name, p in self.engine.parameters().items()}
+
+    def _restore_trainable(self, loop: Mapping[str, Any]) -> list[Change]:
+        """Repeat what callbacks froze or thawed during the run."""
+        for name, parameter in self.engine.parameters().items():
+            if name in loop["toggled"]:
+                parameter.requires_grad_(loop["toggled"][name])
+        built = self._trainable_as_built
+        if moved := [name for name in built if built[name] == (name in loop["frozen"])]:
+            others = f" (one of {len(moved)})" * (len(moved) > 1)
+            return [(f"{moved[0]}.requires_grad{others}", not built[moved[0]], built[moved[0]])]
+        return []
+
+
+def check_weights(
+    engine: Engine, given: Mapping[str, Any], source: str, cure: str = "", *, partial: bool = False
+) -> None:
+    """Refuse weights that are not this model's. One of a tied weight's names is enough."""
+    own = engine.weights()
+    covered = {id(value) for name, value in own.items() if partial or name in given}
+    faults = [f"{name} is missing" for name, value in own.items() if id(value) not in covered]
+    faults += [
+        f"{name} has shape {tuple(given[name].shape)} there and {tuple(value.shape)} here"
+        for name, value in own.items()
+        if hasattr(given.get(name), "shape")
+        if hasattr(value, "shape") and tuple(given[name].shape) != tuple(value.shape)
+    ]
+    ranks = engine.world.gather((list(own), faults))
+    known = {name for names, _ in ranks for name in names}
+    faults = list(dict.fromkeys(fault for _, theirs in ranks for fault in theirs))
+    faults += [f"{name} is not in the model" for name in given if name not in known]
+    if faults:
+        more = f", and {len(faults) - 3} more" * (len(faults) > 3)
+        raise UsageError(f"The model does not match {source}: {'; '.join(faults[:3])}{more}.{cure}")

@@ -1,0 +1,102 @@
+"""Held-out sets, and the score by which a run ranks its checkpoints and stops early."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+from truestep.cadence import Cadence
+from truestep.config import ValidConfig
+from truestep.errors import UsageError, nearest
+from truestep.loss import LossFunction
+
+
+@dataclass(frozen=True, eq=False)
+class Validation:
+    """A data set to evaluate on, with whatever it does not share with training."""
+
+    data: Any
+    _: KW_ONLY
+    every: Cadence | int | str | None = None
+    """Its own cadence, in place of `valid.every`."""
+    loss: LossFunction | None = None
+    metrics: Mapping[str, Any] | None = None
+    """torchmetrics objects by name. Each is updated with every `Loss.outputs`."""
+    max_batches: int | None = None
+    """Evaluate only this many times `batch_size` samples, from the start."""
+    collate: Callable[[list[Any]], Any] | None = None
+
+    def __post_init__(self) -> None:
+        if self.every is not None and not Cadence.parse(self.every).amount:
+            raise UsageError("Validation.every should be more than 0.")
+        if self.max_batches is not None and self.max_batches < 1:
+            raise UsageError(f"Validation.max_batches should be 1 or more, not {self.max_batches}.")
+        if self.metrics is not None and not (
+            hasattr(self.metrics, "items")
+            and all(hasattr(metric, "compute") for _, metric in self.metrics.items())
+        ):
+            raise UsageError(
+                "Validation.metrics must be a dict of objects with update, compute and reset, such "
+                "as torchmetrics'. Metrics that are sums belong in ts.Loss(metrics=...)."
+            )
+
+
+def named_sets(given: Any, default_name: str) -> dict[str, Validation]:
+    """One set or a dict of them, each as data or as a `Validation`."""
+    if given is None:
+        return {}
+    sets = given if isinstance(given, dict) else {default_name: given}
+    for name in sets:
+        if not isinstance(name, str) or "/" in name or name in ("", "train", "perf"):
+            raise UsageError(f"{name!r} cannot name a set: it is the prefix of the set's metrics.")
+    return {
+        name: each if isinstance(each, Validation) else Validation(each)
+        for name, each in sets.items()
+    }
+
+
+class Scoring:
+    """Turns validation metrics into one score, and follows the best so far."""
+
+    def __init__(self, settings: ValidConfig, cadences: Mapping[str, Cadence]) -> None:
+        self._settings = settings
+        self.mode = settings.direction
+        first = next(iter(cadences), "valid")
+        self.keys = [name if "/" in name else f"{first}/{name}" for name in settings.score]
+        self.sets = {key.partition("/")[0] for key in self.keys}
+        self.best: float | None = None
+        """The last score that counted as an improvement."""
+        self.stale = 0
+        """Scores since then."""
+        for name in sorted(self.sets - set(cadences)) if cadences else ():
+            raise UsageError(f"valid.score names the set {name!r}. {nearest(name, cadences)}")
+        if len({cadences.get(name) for name in self.sets}) > 1:
+            raise UsageError("The sets that valid.score averages must have the same cadence.")
+
+    def of(self, metrics: Mapping[str, float]) -> float:
+        for key in self.keys:
+            if key not in metrics:
+                raise UsageError(f"valid.score names the metric {key!r}. {nearest(key, metrics)}")
+        return sum(metrics[key] for key in self.keys) / len(self.keys)
+
+    def better(self, score: float, than: float | None, by: float = 0.0) -> bool:
+        """A NaN is never better."""
+        if than is None or math.isnan(than):
+            return not math.isnan(score)
+        return score < than - by if self.mode == "min" else score > than + by
+
+    def note(self, score: float) -> None:
+        if self.better(score, self.best, self._settings.min_delta):
+            self.best, self.stale = score, 0
+        else:
+            self.stale += 1
+
+    @property
+    def out_of_patience(self) -> bool:
+        return self._settings.patience is not None and self.stale >= self._settings.patience
+
+    def state(self) -> dict[str, Any]:
+        return {"best": self.best, "stale": self.stale}
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        self.best, self.stale = state["best"], state["stale"]

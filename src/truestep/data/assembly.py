@@ -1,5 +1,6 @@
 """From a step's samples to this rank's micro-batches, in the training process or in a worker."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +13,7 @@ from truestep.data.batches import MicroBatch, map_tensors
 from truestep.data.collating import collate_samples
 from truestep.data.loaders import Collate
 from truestep.data.order import Indices
-from truestep.data.seeding import BATCH, seed_generators
+from truestep.data.seeding import BATCH, CPU, seed_generators
 from truestep.data.splitting import Split, split_by_length, split_evenly
 from truestep.data.transfer import pin
 
@@ -64,7 +65,7 @@ class Assembler:
     @property
     def device(self) -> torch.device:
         """The device whose generator the user's data code may draw from."""
-        return self._device if get_worker_info() is None else torch.device("cpu")
+        return self._device if get_worker_info() is None else CPU
 
     def measure(self, samples: Sequence[Any]) -> Indices | None:
         if self.length is None:
@@ -76,7 +77,10 @@ class Assembler:
         rank, ranks = (0, 1) if own else (self.rank, self.ranks)
         if lengths is None:
             return split_evenly(samples, rank, ranks, limit, self.min_passes)
-        return split_by_length(lengths, rank, ranks, limit, self.min_passes, self._pass_cost)
+        cost = self._pass_cost
+        if own and self.ranks > 1 and cost is not None:
+            cost = math.inf  # A further pass on this rank would be filler on the others.
+        return split_by_length(lengths, rank, ranks, limit, self.min_passes, cost)
 
     def seed_batches(self, step: int) -> None:
         seed_generators(self.device, BATCH, self.seed, step, self.rank)

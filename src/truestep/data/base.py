@@ -84,9 +84,3 @@ class Feed(ABC):
     @abstractmethod
     def _repeat(self) -> StepData:
         """The latest step, split anew."""
-
-    def _changed(self, difference: str) -> UsageError:
-        return UsageError(
-            f"{self.name} is not the data that this run was saved with: {difference}. Go back to "
-            "that data, or start a new run_dir with init_from set to this run."
-        )

@@ -12,6 +12,7 @@ import xxhash
 
 from truestep.data.batches import is_record, record_fields
 from truestep.data.order import Indices
+from truestep.errors import UsageError
 
 _TOLERANCE = 1e-3
 """Floats and pixels may round differently on another machine."""
@@ -54,6 +55,8 @@ def sketch(sample: Any) -> Sketch:
                 visit((key, value[key]))
         elif is_record(value):
             visit(record_fields(value))
+        elif isinstance(value, list) and set(map(type, value)) == {int}:
+            digest.update(repr(value).encode())
         elif isinstance(value, list | tuple):
             for item in value:
                 visit(item)
@@ -97,3 +100,10 @@ def difference(old: dict[str, Any], new: dict[str, Any]) -> str | None:
         if not alike(known, new["samples"].get(index)):
             return f"sample {index} is different"
     return None
+
+
+def changed(name: str, difference: str) -> UsageError:
+    return UsageError(
+        f"{name} is not the data that this run was saved with: {difference}. Go back to that "
+        "data, or start a new run_dir with init_from set to this run."
+    )

@@ -9,7 +9,7 @@ import numpy as np
 from truestep.data.assembly import Assembler, Share, share_of
 from truestep.data.base import Feed
 from truestep.data.batches import MicroBatch, Position, StepData
-from truestep.data.fingerprint import difference, fingerprint
+from truestep.data.fingerprint import changed, difference, fingerprint
 from truestep.data.loaders import Source
 from truestep.data.order import Indices, Order, Shuffled
 from truestep.data.reading import Reader, TensorReader, open_reader
@@ -56,6 +56,7 @@ class Loader:
             return share_of(
                 split, [self.reader.batch(_take(indices, rows)) for rows in split.pieces]
             )
+        self.reader.set_epoch(assembler.seed, job.epoch)
         if self.reader.batched:
             assembler.seed_batches(job.step)
         if assembler.length is not None and self.lengths is None:
@@ -79,6 +80,7 @@ class Loader:
     def probe(self, indices: Indices) -> Any:
         """Samples as they are under fixed seeds, whatever the run's."""
         device = self.assembler.device
+        self.reader.set_epoch(0, 0)
         seed_generators(device, SAMPLE)
         return self.reader.samples(indices, 0, 0, indices, device)
 
@@ -149,11 +151,11 @@ class IndexedFeed(Feed):
 
     def restore(self, state: dict[str, Any]) -> Position:
         if "fingerprint" not in state:
-            raise self._changed("that was a stream, and this has indices")
+            raise changed(self.name, "that was a stream, and this has indices")
         if change := difference(state["fingerprint"], self._fingerprint):
-            raise self._changed(change)
+            raise changed(self.name, change)
         if state["order"] != (order := self._schedule.order.describe()):
-            raise self._changed(f"an epoch was {state['order']}, and is now {order}")
+            raise changed(self.name, f"an epoch was {state['order']}, and is now {order}")
         epoch, offset = state["epoch"], state["offset"]
         if next(self._schedule.epoch(epoch, offset), None) is None:
             # Under a new batch_size, drop_last may leave nothing of this epoch.

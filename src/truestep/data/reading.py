@@ -1,8 +1,8 @@
 """Reading samples from an indexed data set, by the quickest way that gives the same batch."""
 
 import sys
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -10,10 +10,8 @@ from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
 from truestep.data.loaders import Collate
 from truestep.data.order import Indices
-from truestep.data.seeding import SAMPLE, next_draws, seed_generators
+from truestep.data.seeding import CPU, ORDER, SAMPLE, next_draws, seed_generators
 from truestep.data.transfer import send
-
-CPU = torch.device("cpu")
 
 
 class Reader:
@@ -24,9 +22,22 @@ class Reader:
     collates = False
     """Whether `batch` can stand in for `samples` and the default collate."""
 
+    _latest: ClassVar[tuple[object, int, int] | None] = None
+    """Which reader set which epoch last. Two may share a data set, through Subsets."""
+
     def __init__(self, data: Any, mapping: Indices | None) -> None:
         self.data = data
         self._mapping = mapping
+        self._epoch_setters = _epoch_setters(data)
+        self._identity = object()
+
+    def set_epoch(self, seed: int, epoch: int) -> None:
+        """Tell a data set that has `set_epoch` which epoch the next reads belong to."""
+        if self._epoch_setters and Reader._latest != (self._identity, seed, epoch):
+            Reader._latest = (self._identity, seed, epoch)
+            for set_epoch in self._epoch_setters:
+                seed_generators(CPU, ORDER, seed, epoch)
+                set_epoch(epoch)
 
     def samples(
         self, indices: Indices, seed: int, epoch: int, draws: Indices, device: torch.device
@@ -142,6 +153,16 @@ def open_reader(data: Any) -> Reader:
     return Reader(data, mapping)
 
 
+def _epoch_setters(data: Any) -> list[Callable[[int], None]]:
+    if hasattr(data, "set_epoch"):
+        return [data.set_epoch]
+    if isinstance(data, Subset):
+        return _epoch_setters(data.dataset)
+    if isinstance(data, ConcatDataset):
+        return [setter for part in data.datasets for setter in _epoch_setters(part)]
+    return []
+
+
 def _plain_tensors(data: Any) -> Sequence[torch.Tensor]:
     """The tensors of a data set that is nothing but dense tensors on one device."""
     if isinstance(data, torch.Tensor):
@@ -154,7 +175,8 @@ def _plain_tensors(data: Any) -> Sequence[torch.Tensor]:
         isinstance(tensor, torch.Tensor) and tensor.layout == torch.strided and not tensor.is_nested
         for tensor in tensors
     )
-    return tensors if dense and len({tensor.device for tensor in tensors}) == 1 else []
+    together = dense and len({tensor.device for tensor in tensors}) == 1
+    return tensors if together and not hasattr(data, "set_epoch") else []
 
 
 def _inherits_reads(data: Any, base: type) -> bool:

@@ -10,6 +10,8 @@ from xxhash import xxh3_64_intdigest, xxh3_128_intdigest
 # draws repeats one whose keys start with the seed.
 ORDER, SAMPLE, BATCH, STREAM = -1, -2, -3, -4
 
+CPU = torch.device("cpu")
+
 _64_BITS = 2**64 - 1
 
 

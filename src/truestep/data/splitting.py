@@ -12,6 +12,9 @@ from truestep.data.order import Indices
 
 Rows = Sequence[int]
 
+_ATTENTION_WIDTH = 4096
+"""The row width at which attention costs as much as the rest of a mid-sized transformer."""
+
 
 @dataclass(frozen=True, slots=True)
 class Split:
@@ -82,6 +85,32 @@ def balance(lengths: Indices, groups: int, limit: int) -> list[Indices]:
         if count + 1 < limit:
             heapq.heappush(lightest, (tokens + length, count + 1, group))
     return [np.array(rows, dtype=np.int64) for rows in sorted(members, key=len, reverse=True)]
+
+
+def pack_rows(lengths: list[int]) -> tuple[list[tuple[int, int]], int, int]:
+    """Each sample's row and first column, the number of rows, and their width.
+
+    One row wastes nothing on padding, but attention's cost grows with the square of its width.
+    """
+    sizes = np.array(lengths, dtype=np.int64)
+
+    def width(rows: list[Indices]) -> int:
+        return max(int(sizes[row].sum()) for row in rows)
+
+    # Rows narrower than the longest sample cannot be had, so more than this only adds padding.
+    most = -(-sum(lengths) // max(*lengths, 1))
+    counts = {max(1, round(most * part)) for part in (1, 0.9, 0.75, 0.5, 0.33, 0.25, 0.12)}
+    rows = min(
+        (balance(sizes, count, len(lengths)) for count in sorted(counts)),
+        key=lambda rows: len(rows) * width(rows) * (_ATTENTION_WIDTH + width(rows)),
+    )
+    places = [(0, 0)] * len(lengths)
+    for number, row in enumerate(rows):
+        start = 0
+        for sample in sorted(row.tolist()):
+            places[sample] = (number, start)
+            start += lengths[sample]
+    return places, len(rows), width(rows)
 
 
 def _cut(

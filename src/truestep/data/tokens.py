@@ -1,0 +1,179 @@
+"""A collate for lists of tokens, which pads or packs them."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from truestep.data.collating import collate_samples
+from truestep.data.splitting import pack_rows
+from truestep.errors import UsageError
+
+IGNORED = -100
+"""The label of a position that is not a target."""
+
+Sample = Mapping[str, Any]
+
+
+class TokenCollator:
+    """Collates dicts that hold `input_ids`, and has each step split by length.
+
+    Every field that is a sequence of numbers is padded to its own longest, so `labels` may be
+    per token, a sequence of another length, or one number. Text and objects stay lists.
+
+    Args:
+        pad_id: The padding of `input_ids` and of other fields named `*input_ids`.
+        pack: Put samples end to end in rows, with `position_ids` that restart, in place of
+            padding and an `attention_mask`. For causal models that keep such samples apart.
+        causal: Give samples that have no `labels` their `input_ids` as labels. `pack` implies it.
+        pad_values: Padding by field. The default is -100 for `labels` and 0 for the rest.
+        multiple: Round widths up to a multiple of this, so that `compile` meets fewer shapes.
+        side: Where padding goes. Generation needs `"left"`.
+        pass_cost: The tokens of padding that a further micro-batch must save. The default
+            suits a transformer on the training device.
+    """
+
+    def __init__(
+        self,
+        pad_id: int = 0,
+        *,
+        pack: bool = False,
+        causal: bool = False,
+        pad_values: Mapping[str, float] | None = None,
+        multiple: int = 1,
+        side: Literal["left", "right"] = "right",
+        pass_cost: float | None = None,
+    ) -> None:
+        if not isinstance(pad_id, int | np.integer):
+            raise UsageError(
+                f"pad_id should be a token's number, not {pad_id!r:.60}. Pass the tokenizer's "
+                "pad_token_id, or its eos_token_id if it has none."
+            )
+        if multiple < 1:
+            raise UsageError(f"multiple should be 1 or more, not {multiple}.")
+        if side not in ("left", "right"):
+            raise UsageError(f"side should be 'left' or 'right', not {side!r}.")
+        self.pad_id = pad_id
+        self.pack = pack
+        self.causal = causal
+        self.pad_values = {"labels": IGNORED, **(pad_values or {})}
+        self.multiple = multiple
+        self.side = side
+        self.pass_cost = pass_cost
+
+    def length(self, sample: Sample) -> int:
+        """A sample's cost in tokens: its `input_ids`, or its `labels` if those are longer."""
+        tokens, labels = _tokens(sample), sample.get("labels")
+        return max(len(tokens), len(labels)) if _is_sequence(labels) else len(tokens)  # type: ignore[arg-type]
+
+    def __call__(self, samples: Sequence[Sample]) -> dict[str, Any]:
+        lengths = [len(_tokens(sample)) for sample in samples]
+        columns = _columns(samples)
+        if self.causal or self.pack:
+            columns.setdefault("labels", columns["input_ids"])
+        return self._packed(columns, lengths) if self.pack else self._padded(columns, lengths)
+
+    def _padded(self, columns: dict[str, list[Any]], lengths: list[int]) -> dict[str, Any]:
+        if "attention_mask" not in columns:
+            columns["attention_mask"] = [np.ones(length, np.int64) for length in lengths]
+        batch = {}
+        for name, column in columns.items():
+            arrays = _as_arrays(column)
+            if arrays is None:
+                batch[name] = _stack(name, column)
+                continue
+            sizes = [len(array) for array in arrays]
+            width = max(sizes)
+            is_target = name == "labels" or name.startswith("decoder_")
+            if sizes == lengths or (is_target and arrays[0].dtype.kind != "f"):
+                width = self._round_up(width)
+            left = self.side == "left" and sizes == lengths
+            places = [(row, width - size if left else 0) for row, size in enumerate(sizes)]
+            batch[name] = self._lay_out(name, arrays, places, len(arrays), width)
+        return batch
+
+    def _packed(self, columns: dict[str, list[Any]], lengths: list[int]) -> dict[str, Any]:
+        if not all(np.all(np.asarray(mask)) for mask in columns.pop("attention_mask", [])):
+            raise UsageError("pack=True needs samples with no padding. Tokenize without it.")
+        columns["position_ids"] = [np.arange(length) for length in lengths]
+        places, rows, width = pack_rows(lengths)
+        batch = {}
+        for name, column in columns.items():
+            arrays = _as_arrays(column)
+            if arrays is not None and [len(array) for array in arrays] == lengths:
+                batch[name] = self._lay_out(name, arrays, places, rows, self._round_up(width))
+            elif name == "labels":
+                raise UsageError("pack=True needs one label for each token. Turn it off.")
+            else:
+                batch[name] = _stack(name, column)
+        # The token before a sample's first belongs to another sample, and must not predict it.
+        batch["labels"][batch["position_ids"] == 0] = self.pad_values["labels"]
+        # Hugging Face models look for restarts in position_ids only when they keep no cache.
+        batch["use_cache"] = False
+        return batch
+
+    def _lay_out(
+        self,
+        name: str,
+        arrays: list[NDArray[Any]],
+        places: list[tuple[int, int]],
+        rows: int,
+        width: int,
+    ) -> torch.Tensor:
+        padding = self.pad_values.get(name, self.pad_id if name.endswith("input_ids") else 0)
+        # An empty list has no type of its own.
+        typed = next((array for array in arrays if array.size), np.empty(0, np.int64))
+        kinds = {array.dtype.kind for array in arrays if array.size}
+        dtype = np.float32 if "f" in kinds else np.bool_ if kinds == {"b"} else np.int64
+        table = np.full((rows, width, *typed.shape[1:]), padding, dtype=dtype)
+        for array, (row, start) in zip(arrays, places, strict=True):
+            if array.size:
+                table[row, start : start + len(array)] = array
+        return torch.from_numpy(table)
+
+    def _round_up(self, width: int) -> int:
+        return -(-max(width, 1) // self.multiple) * self.multiple
+
+
+def _tokens(sample: Sample) -> Any:
+    if not isinstance(sample, Mapping) or "input_ids" not in sample:
+        found = f"keys {list(sample)}" if isinstance(sample, Mapping) else type(sample).__name__
+        raise UsageError(
+            f"ts.TokenCollator needs each sample to be a dict with 'input_ids', and got {found}. "
+            "Tokenize the data first."
+        )
+    return sample["input_ids"]
+
+
+def _columns(samples: Sequence[Sample]) -> dict[str, list[Any]]:
+    names = dict.fromkeys(name for sample in samples for name in sample)
+    try:
+        return {name: [sample[name] for sample in samples] for name in names}
+    except KeyError as error:
+        raise UsageError(f"Only some samples have {error}. Give all the same keys.") from None
+
+
+def _is_sequence(value: Any) -> bool:
+    return isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0
+
+
+def _as_arrays(column: list[Any]) -> list[NDArray[Any]] | None:
+    """A column of sequences of numbers as arrays, and None for any other."""
+    if not all(map(_is_sequence, column)):
+        return None
+    try:
+        arrays = [np.asarray(value) for value in column]
+    except ValueError:  # Nested lists of uneven length.
+        return None
+    return arrays if all(array.dtype.kind in "biuf" for array in arrays) else None
+
+
+def _stack(name: str, column: list[Any]) -> Any:
+    """One value for each sample: a tensor of numbers, or else a list."""
+    if all(isinstance(value, int | float) for value in column):
+        return torch.tensor(column, device="cpu")
+    if all(isinstance(value, np.number | np.ndarray | torch.Tensor) for value in column):
+        return collate_samples(column, f"sample[{name!r}]")
+    return column

@@ -46,8 +46,8 @@ class _Average(Callback):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.count = state["count"]
-        # This also starts the average of any weight that was frozen when the state was saved.
-        self._include([name for name in state["weights"] if name not in self._averages])
+        # Weights that were frozen then and not at the start of this job, or the other way round.
+        self._include(sorted(state["weights"].keys() ^ self._averages.keys()))
         for name, saved in state["weights"].items():
             self._averages[name].fill_from(saved)
 
@@ -166,33 +166,41 @@ class AdaptiveSWA(_Average):
 
     def setup(self, trainer: "Trainer") -> None:
         super().setup(trainer)
-        self._score: float | None = None
-        self._step: int | None = None
+        if not trainer.valid_data:
+            raise UsageError("AdaptiveSWA needs a validation score. Give the trainer valid_data.")
+        self._sets = {name: trainer.valid_data[name] for name in sorted(trainer.scoring.sets)}
+        self._last: dict[str, Any] = {"step": None, "live_score": None, "score": None}
 
     def on_validation_start(self, trainer: "Trainer") -> None:
-        if not trainer.scheduled or trainer.step == self._step:
+        # A validation that a signal cuts short starts again when the run resumes.
+        if not trainer.scheduled or trainer.step == self._last["step"]:
             return
-        self._step = trainer.step
-        live = trainer.rate()
+        scoring = trainer.scoring
+        live = scoring.of(trainer.evaluate(self._sets, weights={}))
         share, score = 1.0, live
         if self.count:
-            extended = {name: pieces.map(torch.clone) for name, pieces in self._averages.items()}
-            self._blend(extended, 1 / (self.count + 1))
-            rated = trainer.rate(self._under_all_names(extended))
-            if not trainer.scoring.better(live, rated):
-                share, score = 1 / (self.count + 1), rated
-        if trainer.scoring.better(score, self._score):
+            trial = {name: pieces.map(torch.clone) for name, pieces in self._averages.items()}
+            self._blend(trial, 1 / (self.count + 1))
+            extended = scoring.of(trainer.evaluate(self._sets, self._under_all_names(trial)))
+            if not scoring.better(live, extended):
+                share, score = 1 / (self.count + 1), extended
+        self._last |= {"step": trainer.step, "live_score": live}
+        if scoring.better(score, self._last["score"]):
+            self._last["score"] = score
             self.count = 0 if share == 1 else self.count
             self._add(share)
-            self._score = score
-        trainer.log({"average/live_score": live, "average/snapshots": self.count})
+
+    def on_validation_end(self, trainer: "Trainer") -> None:
+        if trainer.step == self._last["step"]:
+            live = self._last["live_score"]
+            trainer.log({"average/live_score": live, "average/snapshots": self.count})
 
     def state_dict(self) -> dict[str, Any]:
-        return {**super().state_dict(), "score": self._score, "step": self._step}
+        return {**super().state_dict(), "last": dict(self._last)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
-        self._score, self._step = state["score"], state["step"]
+        self._last = state["last"]
 
 
 def _cadence(owner: Callback, name: str, value: object) -> Cadence:

@@ -26,9 +26,8 @@ _HARMLESS = re.compile(
     r"|(^|_)(text|label|input|output|target|source|sort|metric|image|data|id)_key$"
     r"|(^|_)(forward|backward|single|one|two|first|second|low|high)_pass$"
 )
-_URL_USER = re.compile(
-    r"(?<=://)(?:[^/\s:@]*:[^\s@/]*(?:/[^\s@]*)?|[^/\s]+)@(?=[^\s@]*(?:[/\s]|$))"
-)
+# The second form is a password with a slash in it, which a port and a path are not.
+_URL_USER = re.compile(r'(?<=://)(?:[^/\s"]+|[^/\s":]+:(?!\d+/|//)[^\s"@]{1,200})@')
 _URL_QUERY = re.compile(
     r"(?i)([?&;][\w.-]{0,40}(?:sig|signature|token|key|keyid|secret|password|credential|auth)=)"
     r"[^&\s\"']+"

@@ -130,7 +130,11 @@ def describe(event: dict[str, object]) -> str:
     if event.get("kind") == "rewind":
         lost = duration(float(str(event["seconds"])))
         return f"went back from step {event['reached']:,}, losing {lost}"
-    details = [f"{key}: {value}" for key, value in event.items() if key not in ("step", "time")]
+    details = [
+        f"{key}: {value!s:.200}"
+        for key, value in event.items()
+        if key not in ("step", "time") and value is not None
+    ]
     return ", ".join(details).removeprefix("kind: ")
 
 

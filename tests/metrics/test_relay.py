@@ -1,0 +1,156 @@
+import sys
+import threading
+
+import pytest
+
+import truestep as ts
+from tests.metrics.logs import open_log, write_steps
+from tests.support import Crash, crash_at, make_trainer, read_lines, stop_at, tagged
+from truestep.metrics.trackers import relay
+
+
+@pytest.fixture(autouse=True)
+def _hurry(monkeypatch):
+    monkeypatch.setattr(relay, "PERIOD", 0.01)
+
+
+class Recorder(ts.Tracker):
+    def __init__(self):
+        self.runs, self.lines, self.statuses, self.threads = [], [], [], set()
+
+    def start(self, run):
+        self.runs.append(run)
+
+    def log(self, step, values):
+        self.threads.add(threading.current_thread())
+        self.lines.append((step, values))
+
+    def finish(self, status):
+        self.statuses.append(status)
+
+    @property
+    def steps(self):
+        return [step for step, _ in self.lines]
+
+
+class Down(Recorder):
+    def start(self, run):
+        raise ConnectionError("no route to https://me:hunter2@tracker.example")
+
+
+def test_a_tracker_gets_settings_and_every_kind_of_value_off_the_training_thread():
+    values = {"a": 1.0, "b": ts.Text("b"), "c": ts.Image([[0, 9]]), "d": ts.Table(["x"], [[1]])}
+    log = open_log(trackers=(tracker := Recorder()), config={"lr": 0.1, "token": "hunter2"})
+    log.write(3, values)
+    log.close("finished")
+    assert tracker.runs[0].config == {"lr": 0.1, "token": "***"}
+    assert (tracker.lines, tracker.statuses) == ([(3, values)], ["finished"])
+    assert threading.current_thread() not in tracker.threads
+
+
+def test_what_a_tracker_missed_is_filled_in_on_resume(caplog):
+    log = open_log(trackers=Down())
+    write_steps(log, [1, 2])
+    state = log.state()
+    log.close("stopped")
+    (warning,) = caplog.messages
+    assert "no route" in warning
+    assert "hunter2" not in warning
+
+    log = open_log(trackers=(tracker := Recorder()), state=state, step=2)
+    write_steps(log, [3])
+    log.close("finished")
+    assert tracker.steps == [1, 2, 3]
+
+
+def test_a_run_with_no_checkpoint_continues_unless_its_settings_changed():
+    tracker = Recorder()
+    for lr, last in [(0.1, 2), (0.1, 3), (0.2, 2)]:
+        log = open_log(trackers=tracker, config={"lr": lr})
+        write_steps(log, range(1, last + 1))
+        log.close("failed")
+    first, again, changed = (run.id for run in tracker.runs)
+    assert first == again != changed
+    assert tracker.steps == [1, 2, 3, 1, 2]
+
+
+def test_a_tracker_recovers_from_errors_with_one_warning(caplog):
+    recovered = threading.Event()
+
+    class Flaky(Recorder):
+        failures = 3
+
+        def log(self, step, values):
+            assert step != 2, "a value that it cannot take"
+            super().log(step, values)
+
+        def flush(self):
+            self.failures -= 1
+            assert self.failures < 0, "the server is down"
+            recovered.set()
+
+    log = open_log(trackers=(tracker := Flaky()))
+    write_steps(log, [1, 2, 3])
+    assert recovered.wait(60)
+    write_steps(log, [4])
+    log.close("finished")
+    assert (tracker.steps, tracker.statuses) == ([1, 3, 4], ["finished"])
+    assert len(caplog.messages) == 1
+
+
+@pytest.mark.parametrize("method", ["start", "log", "finish"])
+def test_a_tracker_that_hangs_holds_up_neither_the_run_nor_other_trackers(
+    method, monkeypatch, caplog
+):
+    monkeypatch.setattr(relay, "PATIENCE", 0.5)
+    stuck, healthy, release = ts.Tracker(), Recorder(), threading.Event()
+    setattr(stuck, method, lambda *_: release.wait())
+    result = make_trainer(max_steps=4, log={"every": 1, "trackers": [stuck, healthy]}).fit()
+    release.set()
+    assert (result.step, sorted(set(healthy.steps))) == (4, [1, 2, 3, 4])
+    assert sum("does not answer" in message for message in caplog.messages) == 1
+
+
+def test_a_missing_package_is_refused_before_any_step(monkeypatch):
+    monkeypatch.setitem(sys.modules, "wandb", None)
+    trainer = make_trainer(max_steps=2, log={"trackers": "wandb"})
+    with pytest.raises(ts.UsageError, match=r"pip install 'truestep\[wandb\]'"):
+        trainer.fit()
+    assert trainer.step == 0
+
+
+def test_something_that_is_no_tracker_is_refused():
+    with pytest.raises(ts.UsageError, match=r"subclass of ts\.Tracker"):
+        open_log(trackers=Recorder)
+
+
+def broken_and_unbroken():
+    def fit(run_dir, tracker, *callbacks):
+        settings = {"log": {"every": 1, "trackers": tracker}, "checkpoint": {"every": 4}}
+        make_trainer(
+            run_dir=run_dir, max_steps=12, valid_data=tagged(5), callbacks=callbacks, **settings
+        ).fit()
+
+    fit("whole", whole := Recorder())
+    broken = Recorder()
+    for step in (3, 7):
+        with pytest.raises(Crash):
+            fit("broken", broken, crash_at(step))
+    fit("broken", broken, stop_at(9))
+    fit("broken", broken)
+
+    def values(tracker):
+        flat = [(step, *item) for step, line in tracker.lines for item in line.items()]
+        return [value for value in flat if not value[1].startswith("perf/")]
+
+    return values(whole), values(broken), {run.id for run in broken.runs}, broken.statuses
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_a_run_that_crashes_and_stops_reaches_its_tracker_as_an_unbroken_one(size, ranks):
+    (whole, broken, ids, statuses), *others = ranks(size, broken_and_unbroken)
+    assert len(whole) > 12
+    assert broken == whole
+    assert (len(ids), statuses) == (1, ["failed", "failed", "stopped", "finished"])
+    assert read_lines("broken") == read_lines("whole")
+    assert all(not statuses for *_, statuses in others)

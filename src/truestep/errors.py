@@ -1,7 +1,8 @@
 """What truestep raises. The command line shows these as one message, without a traceback."""
 
 import importlib
-from collections.abc import Iterable
+import inspect
+from collections.abc import Callable, Iterable
 from difflib import get_close_matches
 from types import ModuleType
 
@@ -42,6 +43,17 @@ def nearest(name: str, known: Iterable[str]) -> str:
     if close := get_close_matches(name, known, n=1):
         return f"Did you mean {close[0]!r}?"
     return f"Choose from: {', '.join(known)}."
+
+
+def check_signature(function: Callable[..., object], name: str, *arguments: str) -> None:
+    """Refuse a user's function that cannot be called with these arguments."""
+    try:
+        inspect.signature(function).bind(*arguments)
+    except ValueError:
+        return  # a built-in, whose signature is unknown
+    except TypeError as error:
+        call = f"{name}({', '.join(arguments)})"
+        raise UsageError(f"{name} is called as {call}, which does not fit it: {error}.") from None
 
 
 def require(module: str, extra: str) -> ModuleType:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from truestep.cross_entropy import linear_cross_entropy
 from truestep.engines.modules import evaluating, unwrap
-from truestep.errors import UsageError
+from truestep.errors import UsageError, check_signature
 from truestep.loss import Loss, LossFunction, Supervised, is_criterion
 from truestep.shards import is_dtensor
 
@@ -30,6 +30,7 @@ def choose_loss(loss: Any, model: nn.Module, device: torch.device) -> LossFuncti
         )
     if not callable(loss):
         raise UsageError(f"loss must be a function of the model and a batch, not {loss!r:.80}.")
+    check_signature(loss, "loss", "model", "batch")
     return loss.to(device) if isinstance(loss, Supervised | nn.Module) else loss  # type: ignore[no-any-return]
 
 

@@ -111,7 +111,7 @@ class Run:
         alarms |= {TIME_LIMIT: Alarm(config.max_time)} if config.max_time else {}
         alarms |= self._validator.start_alarms()
         self.ballot = Ballot(self._world, self._signals, self._state.requests, alarms)
-        stepper.ballot, stepper.before_update = self.ballot, self.checkpoints.fence
+        stepper.ballot, self._state.engine.before_write = self.ballot, self.checkpoints.fence
 
     def review(self) -> None:
         """Read the steps made so far from the device, log them, and act on skipped ones."""
@@ -201,6 +201,8 @@ class Run:
             state.unsaved = False
             journal.event("save", state.step, score=state.score)
             self.save_alarm.restart()
+            if self._hooks.may_write_before_update:
+                self.checkpoints.fence()
             self._hooks("on_save_end")
             journal.write_held(state.step)
 

@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from truestep.engines.base import Engine
-from truestep.errors import UsageError
+from truestep.errors import UsageError, check_signature
 
 # Keys of a parameter group that say how it is computed, not what.
 _NOT_SETTINGS = ("params", "param_names", "fused", "foreach", "capturable", "differentiable")
@@ -145,6 +145,7 @@ def _build(source: Any, optimizers: list[Optimizer], total_steps: int | None) ->
 
 
 def _call(source: Any, optimizer: Optimizer, total_steps: int | None) -> Any:
+    check_signature(source, "scheduler", "optimizer", "total_steps")
     try:
         return source(optimizer, total_steps)
     except TypeError as error:

@@ -9,8 +9,7 @@ from typing import Any, Literal
 from torch import is_tensor
 
 from truestep.callbacks.base import Hooks
-from truestep.checkpoint.export import weights_of
-from truestep.checkpoint.reader import Checkpoint, open_checkpoint, restore
+from truestep.checkpoint.reader import Checkpoint, exported, open_checkpoint, restore
 from truestep.checkpoint.tree import check_storable
 from truestep.config import InitConfig
 from truestep.data.batches import Position, StepData
@@ -141,7 +140,7 @@ class State:
 
     def load(self, checkpoint: Checkpoint, source: str) -> None:
         """Put a checkpoint's exported weights in the model."""
-        weights = weights_of(checkpoint)
+        weights = exported(checkpoint)
         check_weights(self.engine, weights, scrub(source))
         self.engine.load_weights(weights)
         self._holds_loaded_weights = True

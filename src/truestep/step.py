@@ -46,13 +46,16 @@ class Step:
         self.skips = Skips(config.guard)
         fp16 = config.precision == "fp16"
         self.loss_scale = LossScale(config.loss_scale, config.batch_size) if fp16 else None
+        # An embedding with max_norm changes its weight in the forward pass.
+        self._passes_write = any(getattr(each, "max_norm", None) for each in engine.model.modules())
         self._constant = functools.cache(self._make_constant)
         self.ballot: Ballot | None = None
-        self.before_update = lambda: None
 
     def run(self, data: StepData, number: int) -> Outcome:
         """Make step `number`, counted from 1."""
         engine, hooks = self._engine, self._hooks
+        if self._passes_write:
+            engine.before_write()
         hooks("on_backward_start")
         if engine.buffers:
             engine.buffers.remember()
@@ -70,7 +73,7 @@ class Step:
         if number == 1:
             self._check_something_learns(passes)
         hooks("on_update_start")
-        self.before_update()
+        engine.before_write()
         engine.update(self._clipped(divisor, norm), skip, lambda: self._reevaluate(data, number))
         engine.discard()
         if engine.buffers:

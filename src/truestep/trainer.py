@@ -1,11 +1,12 @@
 """The trainer and its loop. One step is in `step.py`, and the work around steps in `run.py`."""
 
+import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass
 from os import PathLike, fspath
 from time import perf_counter
-from typing import Any, Literal
+from typing import Any, Literal, Never
 
 from torch import nn
 from torch.optim import Optimizer
@@ -24,7 +25,7 @@ from truestep.data.feed import Feed, open_feed
 from truestep.data.loaders import Collate, adopt_settings
 from truestep.engines.choose import create_engine
 from truestep.engines.optimizers import OptimizerSource
-from truestep.errors import UsageError
+from truestep.errors import UsageError, nearest
 from truestep.guards import check_replicas
 from truestep.loss import LossFunction
 from truestep.model_loss import choose_loss, missing_loss
@@ -77,7 +78,9 @@ class Trainer:
         callbacks: Iterable[Callback] = (),
         config: Config | Mapping[str, Any] | None = None,
         hyperparameters: Mapping[str, Any] | None = None,
+        **misplaced: Never,
     ) -> None:
+        _refuse(misplaced)
         config = adopt_settings(train_data, Config.parse(config))
         self.ranks, self.device = connect(config.device, None)
         self._loss = choose_loss(loss, model, self.device)
@@ -228,7 +231,7 @@ class Trainer:
         which: Literal["newest", "best"] | int = "newest",
     ) -> None:
         """Put a saved run's weights in the model: by default, those of this trainer's run."""
-        source = self.folder.url if path is None else fspath(path)
+        source = fspath(path or self.config.run_dir or self.folder.url)
         self._state.load(
             open_checkpoint(source, which, weights_only=True, world=self.ranks), source
         )
@@ -320,3 +323,11 @@ class Trainer:
         if self._run is None:
             raise UsageError("There is a watchdog only during fit().")
         return self._run.watchdog
+
+
+def _refuse(arguments: Mapping[str, object]) -> None:
+    for name in arguments:
+        known = list(inspect.signature(Trainer).parameters)[:-1]
+        in_config = f"Write config=ts.Config({name}=...)."
+        cure = in_config if name in Config.model_fields else nearest(name, known)
+        raise UsageError(f"The trainer has no argument {name!r}. {cure}")

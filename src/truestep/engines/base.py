@@ -60,6 +60,8 @@ class Engine:
         self.optimizers: list[Optimizer] = []
         self.divisor: Tensor | float = 1.0
         """What turns the gradients now held into the gradient of the mean loss."""
+        self.before_write: Callable[[], None] = lambda: None
+        """Waits for a save that is still copying the weights."""
         self._parameters = list(self.model.parameters())
         self._updaters: list[Updater] = []
 
@@ -188,6 +190,7 @@ class Engine:
 
     def load_weights(self, source: Mapping[str, Any]) -> None:
         """Fill the weights that `source` names, from stored or held tensors."""
+        self.before_write()
         live = {id(tensor) for tensor in (*self.model.parameters(), *self.model.buffers())}
         derived = {}
         for name, target in self.weights().items():

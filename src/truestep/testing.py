@@ -10,6 +10,7 @@ import sys
 import time
 from collections.abc import Callable
 from multiprocessing.connection import Connection, wait
+from multiprocessing.context import ForkServerContext
 from multiprocessing.reduction import recv_handle, send_handle
 from typing import Any, Self, TypeVar
 
@@ -55,11 +56,17 @@ class RankPool:
         self.close()
 
 
+def warm_context() -> ForkServerContext:
+    """Starts processes by forking a server that has already imported what training needs."""
+    context = multiprocessing.get_context("forkserver")
+    # Every optimizer imports dynamo, which takes as long as torch itself.
+    context.set_forkserver_preload([__name__, "torch._dynamo", "truestep.trainer"])
+    return context
+
+
 class _World:
     def __init__(self, size: int) -> None:
-        context = multiprocessing.get_context("forkserver")
-        # Every optimizer imports dynamo, which takes as long as torch itself.
-        context.set_forkserver_preload(["truestep.testing", "torch._dynamo"])
+        context = warm_context()
         self._store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
         self._pipes, self._processes = [], []
         for rank in range(size):

@@ -13,8 +13,10 @@ from pathlib import Path
 
 import cloudpickle
 
+from truestep.testing import warm_context
+
 ROOT = Path(__file__).parents[2]
-PATIENCE = 90
+PATIENCE = 60
 
 
 def free_port():
@@ -44,8 +46,7 @@ class Job:
     """Runs `fn` in a new process for each set of variables, forked from a warm server."""
 
     def __init__(self, fn, variables):
-        context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(["truestep.testing", "torch._dynamo"])
+        context = warm_context()
         self._log = Path(f"output-{time.monotonic_ns()}.txt").absolute()
         call = cloudpickle.dumps(fn)
         self.processes = [

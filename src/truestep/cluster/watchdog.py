@@ -40,7 +40,7 @@ class Watchdog:
         self._moved = True
 
     @contextmanager
-    def patient(self, phase: str) -> Iterator[None]:
+    def patient(self, phase: str | None) -> Iterator[None]:
         """Allow this rank any time for a phase, and the others any time to wait for it."""
         outer, self._phase = self._phase, phase
         try:
@@ -74,7 +74,7 @@ class Watchdog:
             self._thread.join()
             if self._board is not None:
                 failed = isinstance(error, Exception | KeyboardInterrupt)
-                notice = f"rank {self._world.rank} failed with {type(error).__name__}"
+                notice = f"rank {self._world.rank} failed with {error!r:.300}"
                 self._board.leave(notice if failed else None)
 
     def _watch(self) -> None:

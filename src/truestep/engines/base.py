@@ -5,7 +5,7 @@ Gradients are sums throughout: over micro-batches, and after `synchronise` over 
 divided until `update`. Every rank makes every call, so any method may be collective.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Set
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, Literal
 
@@ -22,6 +22,7 @@ from truestep.config import Config
 from truestep.data.batches import MicroBatch
 from truestep.engines import gradients
 from truestep.engines.buffers import Buffers
+from truestep.engines.meta import materialise, refuse_blank
 from truestep.engines.modules import own_name
 from truestep.engines.optimizers import OptimizerSource, Updater, build_optimizers, place_state
 from truestep.loss import Loss, LossFunction, as_loss
@@ -39,6 +40,8 @@ class Engine:
     """The ranks that a step's samples are dealt out to."""
     reports = True
     """Whether this rank's losses count. Of ranks that share samples, only one's do."""
+    blank: Set[str] = frozenset()
+    """The weights from the meta device that have no values until they are loaded."""
     min_micro_batches = 1
     recovers_from_out_of_memory = True
     """Whether a rank can abandon its passes midway and still take part in `synchronise`."""
@@ -69,6 +72,7 @@ class Engine:
 
     def place(self, model: nn.Module) -> nn.Module:
         """Lay the model out over the ranks, and set `data` and `reports` to match."""
+        self.blank = materialise(model, self.device, self.config.seed)
         return model.to(self.device)
 
     def compiled(self, function: Callable[..., Any]) -> Callable[..., Any]:
@@ -118,6 +122,8 @@ class Engine:
 
     def apply(self, function: Callable[[Any, Any], Any], micro_batch: MicroBatch) -> Any:
         """`function(model, batch)` in the run's precision. Used only where `reports` is set."""
+        if self.blank:
+            refuse_blank(self.blank)
         collectives.context.ranks = self.data
         collectives.context.filler = micro_batch.filler
         with self.autocast():
@@ -205,6 +211,10 @@ class Engine:
                 Pieces.of(target).fill_from(value)
         if derived:  # extra state, and whatever else a module computes for its state dict
             self.model.load_state_dict(derived, strict=False)
+        if self.blank:
+            weights = self.weights()
+            loaded = {id(value) for name, value in weights.items() if name in source}
+            self.blank = {name for name in self.blank if id(weights[name]) not in loaded}
         self.weights_changed()
 
     @contextmanager

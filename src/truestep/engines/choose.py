@@ -8,6 +8,7 @@ from truestep.config import Config
 from truestep.engines.base import Engine
 from truestep.engines.ddp import DataParallel
 from truestep.engines.modules import adopt_model
+from truestep.engines.recomputation import recompute_blocks
 from truestep.errors import UsageError
 from truestep.loss import LossFunction
 
@@ -32,7 +33,10 @@ def create_engine(
         )
     if config.precision == "auto":
         config = config.model_copy(update={"precision": "bf16" if _has_bf16(device) else "fp32"})
-    return kind(adopt_model(model, config.precision), loss, config, world, device)
+    model = adopt_model(model, config.precision)
+    if parallel.activation_checkpointing:
+        recompute_blocks(model, parallel.wrap)
+    return kind(model, loss, config, world, device)
 
 
 def _engine_class(config: Config, world: Ranks) -> type[Engine]:

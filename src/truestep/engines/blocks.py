@@ -1,0 +1,55 @@
+"""Finds a model's blocks: the modules that are sharded, or recomputed, one at a time."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+
+from torch import nn
+
+from truestep.errors import UsageError, nearest
+
+Wrap = Callable[..., bool] | list[str] | None
+
+
+def find_blocks(model: nn.Module, wrap: Wrap, smallest: int = 0) -> dict[str, nn.Module]:
+    """The blocks by name, each before any that it contains.
+
+    They are what `wrap` selects, or else what a Hugging Face model declares, or else the members
+    of a list that share a class and have at least `smallest` parameters.
+    """
+    modules = {name: each for name, each in model.named_modules() if name and _is_callable(each)}
+    if callable(wrap):
+        chosen = {module for module in modules.values() if wrap(module)}
+        if not chosen:
+            raise UsageError("parallel.wrap is true for none of the model's submodules.")
+    elif wrap is not None:
+        classes = sorted({type(module).__name__ for module in modules.values()})
+        for name in wrap:
+            if name not in classes:
+                raise UsageError(
+                    f"parallel.wrap names {name!r}, but no submodule is of that class. "
+                    + nearest(name, classes)
+                )
+        chosen = {module for module in modules.values() if type(module).__name__ in wrap}
+    else:
+        declared = {n for m in model.modules() for n in getattr(m, "_no_split_modules", None) or ()}
+        chosen = {m for m in modules.values() if type(m).__name__ in declared and _size(m)}
+        chosen = chosen or {module for module in _repeated(model) if _size(module) >= smallest}
+    return {name: module for name, module in modules.items() if module in chosen}
+
+
+def _repeated(parent: nn.Module) -> Iterator[nn.Module]:
+    listed = isinstance(parent, nn.ModuleList | nn.Sequential)
+    counts = Counter(map(type, parent.children() if listed else ()))
+    for child in parent.children():
+        if counts[type(child)] > 1 and _is_callable(child) and _size(child):
+            yield child
+        else:
+            yield from _repeated(child)
+
+
+def _is_callable(module: nn.Module) -> bool:
+    return type(module).forward is not nn.Module.forward
+
+
+def _size(module: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in module.parameters())

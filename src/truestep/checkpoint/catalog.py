@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 import xxhash
 
 from truestep.checkpoint import retention
+from truestep.checkpoint.lock import PRIVATE
 from truestep.checkpoint.manifest import (
     MANIFEST,
     MAX_BYTES,
@@ -35,7 +36,7 @@ MARKER = ".unfinished"
 _STEP = re.compile(r"step_([0-9]{6}|[1-9][0-9]{6,17})")
 _SET_ASIDE = re.compile(r"damaged_step_([0-9]{6,18})(-[0-9]+)?")
 _TENSORS = re.compile(TENSOR_FILE)
-_PARTIALS = re.compile(f"({TENSOR_FILE}|{re.escape(MANIFEST)}|{re.escape(MARKER)}){PARTIAL}")
+_PARTIALS = re.compile(f"({TENSOR_FILE}|{re.escape(MANIFEST)}){PARTIAL}")
 
 
 def folder_of(step: int) -> str:
@@ -52,11 +53,16 @@ def was_committed(storage: Storage, folder: str) -> bool:
         names = storage.names(folder)
     except Damage:
         return True
-    return MANIFEST in names or (MARKER not in names and holds_tensors(names))
+    return is_checkpoint(names)
 
 
-def holds_tensors(names: Iterable[str]) -> bool:
-    return any(map(_TENSORS.fullmatch, names))
+def is_checkpoint(names: list[str]) -> bool:
+    """Whether a folder with these files has, or once had, a manifest."""
+    return MANIFEST in names or (MARKER not in names and any(map(_TENSORS.fullmatch, names)))
+
+
+def is_run(storage: Storage) -> bool:
+    return PRIVATE in storage.names() or bool(_steps(storage))
 
 
 def set_aside_folders(storage: Storage) -> dict[str, int]:
@@ -102,8 +108,12 @@ class Catalog:
         """The checkpoints whose manifest can be read. No other is ever removed."""
         self._files: dict[str, set[str] | None] = {}
         """The files that each folder's manifest lists, or None if it cannot be read."""
-        self._marked = {s for s in _steps(storage) if MARKER in self._names(folder_of(s))}
-        for step in committed_steps(storage):
+        self._marked: set[int] = set()
+        for step in _steps(storage):
+            names = self._names(folder_of(step))
+            # An empty folder is that of a change killed just before or just after its marker.
+            if MARKER in names or not names:
+                self._marked.add(step)
             self._read(folder_of(step), step)
         for folder in set_aside_folders(storage):
             self._read(folder, None)
@@ -151,13 +161,6 @@ class Catalog:
                 self._storage.remove(f"{folder}/{MARKER}")
                 self._storage.prune(folder)
             self._marked.remove(step)
-
-    def sweep_unmarked(self) -> None:
-        """Clear the folders of saves that were killed before their marker was in place."""
-        for step in _steps(self._storage):
-            if (folder := folder_of(step)) not in self._files and step not in self._marked:
-                self._storage.remove(f"{folder}/{MARKER}{PARTIAL}")
-                self._storage.prune(folder)
 
     def set_aside(self, step: int) -> str:
         taken = set_aside_folders(self._storage)

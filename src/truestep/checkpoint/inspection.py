@@ -4,8 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from truestep.checkpoint import catalog
-from truestep.checkpoint.lock import PRIVATE
-from truestep.checkpoint.manifest import MANIFEST, File
+from truestep.checkpoint.manifest import File
 from truestep.checkpoint.storage import Damage, Location, Storage, open_parent, open_storage
 from truestep.errors import UsageError
 
@@ -31,12 +30,11 @@ class Row:
 def inspect_run(path: Location) -> list[Row]:
     """List and verify a run's checkpoints, oldest first, or the one that `path` names."""
     storage = open_storage(path)
-    names = storage.names()
-    if MANIFEST in names or catalog.holds_tensors(names):
+    if not catalog.is_run(storage):
+        if not catalog.is_checkpoint(storage.names()):
+            raise UsageError(f"There is no run at {storage.url}. Name the folder given as run_dir.")
         parent, folder = open_parent(path)
         return [_Inspector(parent).row(folder, None)]
-    if catalog.ROOT not in names and PRIVATE not in names:
-        raise UsageError(f"There is no run at {storage.url}. Name the folder given as run_dir.")
     inspector, rows = _Inspector(storage), []
     for step in catalog.committed_steps(storage):
         row = inspector.row(folder := catalog.folder_of(step), step)

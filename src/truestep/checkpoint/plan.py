@@ -8,17 +8,15 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple, TypeVar
+from typing import Literal, NamedTuple
 
-import xxhash
-
+from truestep.checkpoint.exchange import gather_distinct
 from truestep.checkpoint.manifest import Box, Layout
 from truestep.checkpoint.tensor_file import DTYPES
 from truestep.cluster.ranks import Ranks
 from truestep.errors import CheckpointError
 from truestep.shards import Offset
 
-T = TypeVar("T")
 Group = Literal["frozen", "weights", "state"]
 Span = tuple[Offset, Offset]
 """A box's offset and size."""
@@ -62,18 +60,6 @@ class Plan:
 
 def file_key(group: Group, rank: int) -> str:
     return f"{group}-{rank:05d}"
-
-
-def gather_distinct(ranks: Ranks, value: T) -> list[tuple[T, list[int]]]:
-    """Each distinct value with the ranks that have it, lowest first. Only one of them sends it."""
-    if ranks.size == 1:
-        return [(value, [0])]
-    digest = xxhash.xxh3_128_digest(ascii(value).encode())
-    holders = defaultdict(list)
-    for rank, theirs in enumerate(ranks.gather(digest)):
-        holders[theirs].append(rank)
-    sent = ranks.gather([value] if holders[digest][0] == ranks.rank else [])
-    return [(sent[group[0]][0], group) for group in holders.values()]
 
 
 def agree(ranks: Ranks, mine: Holdings) -> Plan:

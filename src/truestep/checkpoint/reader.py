@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar
 
 from truestep.checkpoint import catalog
+from truestep.checkpoint.exchange import together
 from truestep.checkpoint.manifest import MANIFEST, Manifest
 from truestep.checkpoint.plain import open_plain
 from truestep.checkpoint.retention import ranked
@@ -49,10 +50,10 @@ def open_checkpoint(
     if which not in ("newest", "best") and type(which) is not int:
         raise UsageError(f"which={which!r} names no checkpoint. Use 'newest', 'best' or a step.")
     storage = open_storage(path)
-    names = world.first(storage.names)
-    if catalog.ROOT in names:
+    if world.first(lambda: catalog.is_run(storage)):
         return _open_in_run(storage, which, weights_only, world)
-    if MANIFEST in names or catalog.holds_tensors(names):
+    names = world.first(storage.names)
+    if catalog.is_checkpoint(names):
         checkpoint = open_verified(*open_parent(path), None, weights_only, world)
     else:
         checkpoint = Checkpoint(storage.url, {"model": open_plain(path, names)})
@@ -100,12 +101,9 @@ def open_verified(
         manifest = manifest.weights_alone()
     files = sorted(manifest.files.values(), key=lambda file: file.size)
     world.each(lambda: catalog.verify(storage, folder, files[world.rank :: world.size]))
-    trees = []
-    world.each(lambda: trees.append(_tree(storage, folder, manifest)))
+    tree = together(world, lambda: _tree(storage, folder, manifest))
     paths = frozenset(file.path(folder) for file in files)
-    return Checkpoint(
-        storage.show(folder), trees[0], manifest.step, manifest.score, resumable, paths
-    )
+    return Checkpoint(storage.show(folder), tree, manifest.step, manifest.score, resumable, paths)
 
 
 def first_sound(

@@ -11,13 +11,13 @@ import torch
 import xxhash
 from torch import Tensor
 
+from truestep.checkpoint.exchange import together
 from truestep.checkpoint.frozen import FrozenWatch
 from truestep.checkpoint.manifest import WEIGHT_SECTIONS, File
 from truestep.checkpoint.plan import Form, Group, Holdings, Plan, Span, Spec, agree, file_key
 from truestep.checkpoint.tensor_file import DTYPE_NAMES, DTYPES, Slot, box_key, lay_out
 from truestep.checkpoint.tree import Flattened, Leaf
 from truestep.cluster.ranks import Ranks
-from truestep.errors import UsageError
 from truestep.shards import Pieces
 
 Boxes = dict[Span, Tensor]
@@ -77,7 +77,7 @@ class Camera:
 
     def take(self, tree: Mapping[str, Any], frozen: Set[str]) -> Snapshot:
         """Collective. The last snapshot must have been written."""
-        flat = self._flatten(tree)
+        flat = together(self._world, lambda: Flattened(tree))
         boxes = {name: _boxes(leaf) for name, leaf in flat.leaves.items()}
         candidates = {
             name: list(boxes[name].values())
@@ -90,7 +90,8 @@ class Camera:
         if self._slots.get("frozen") == self._frozen_taken:
             groups.discard("frozen")
         self._frozen_taken = self._slots.get("frozen")
-        images, copies = [], []
+        images = []
+        copies: list[tuple[Tensor, Tensor, bool]] = []
         for group in sorted(groups):
             share = self._plan.share[group]
             sources = [boxes[name][span] for name, span in share]
@@ -107,19 +108,6 @@ class Camera:
 
     def retake_frozen(self) -> None:
         self._frozen_taken = None
-
-    def _flatten(self, tree: Mapping[str, Any]) -> Flattened:
-        """One rank's refusal is raised by all, at the cost of one small sum."""
-        try:
-            flat = Flattened(tree)
-        except UsageError as error:
-            self._world.add([1])
-            self._world.gather(error)
-            raise
-        if self._world.add([0])[0]:
-            refusals: list[UsageError | None] = self._world.gather(None)
-            raise next(refusal for refusal in refusals if refusal)
-        return flat
 
     def _update_plan(self, holdings: Holdings) -> None:
         if not self._world.add([holdings != self._holdings])[0]:

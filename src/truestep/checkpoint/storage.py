@@ -115,20 +115,14 @@ class Disk(Storage):
         with self.reporting("write", path):
             target = self._locate(path)
             _make_folder(target.parent)
-            partial = target.with_name(target.name + PARTIAL)
-            partial.unlink(missing_ok=True)
-            try:
-                with partial.open("xb") as file:
-                    file.writelines([content] if isinstance(content, bytes) else content)
-                    file.flush()
-                    os.fsync(file.fileno())
-                partial.replace(target)
-            finally:
-                partial.unlink(missing_ok=True)
+            if content:
+                _replace(target, [content] if isinstance(content, bytes) else content)
+            else:
+                target.write_bytes(b"")
             _sync_folder(target.parent)
 
     def remove(self, path: str) -> None:
-        with self.reporting("remove", path), suppress(FileNotFoundError):
+        with self.reporting("remove", path), suppress(FileNotFoundError, NotADirectoryError):
             folder, _, name = path.rpartition("/")
             parent = self._locate(folder)
             (parent / name).unlink()
@@ -182,6 +176,7 @@ class Bucket(Storage):
         return []
 
     def size(self, path: str) -> int:
+        self._open.cache_clear()  # Every reader starts here, and must see the file as it is now.
         with self.reporting("read", path):
             return int(self._files.size(self._locate(path)))
 
@@ -272,6 +267,20 @@ def open_parent(location: Location, *, follow_links: bool = False) -> tuple[Stor
 
 def _chunks(buffer: memoryview) -> Iterator[memoryview]:
     return (buffer[start : start + CHUNK] for start in range(0, len(buffer), CHUNK))
+
+
+def _replace(target: Path, parts: Iterable[bytes | memoryview]) -> None:
+    partial = target.with_name(target.name + PARTIAL)
+    partial.unlink(missing_ok=True)
+    try:
+        with partial.open("xb") as file:
+            file.writelines(parts)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(target)
+    except BaseException:
+        partial.unlink(missing_ok=True)
+        raise
 
 
 def _make_folder(folder: Path) -> None:

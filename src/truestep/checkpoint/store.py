@@ -29,6 +29,8 @@ class Checkpoints:
         channel = split(world, [list(range(world.size))], name="checkpoint")
         self._writer = Writer(folder, settings, channel)
         self._camera = Camera(world)
+        self._step: int | None = None
+        """The step last saved or resumed."""
         self._thread: threading.Thread | None = None
         self._error: BaseException | None = None
 
@@ -46,10 +48,11 @@ class Checkpoints:
         if score is None and (earlier := self._records.get(step)) and earlier.mode == mode:
             score = earlier.score
         record = Record(step, _comparable(score), mode)
-        past = [old for old in self._records.values() if old.step < step]
         snapshot = self._camera.take(tree, frozen)
-        kept = set.union(*choose([*past, record], self._settings))
-        self._records = {r.step: r for r in [*past, record] if r.step in kept}
+        self._records[step], self._step = record, step
+        whole, weights = choose(self._history(), self._settings)
+        for gone in {old.step for old in self._history()} - whole - weights:
+            del self._records[gone]
         # Not a daemon, so that a program's end waits for its last save.
         self._thread = threading.Thread(
             target=self._write, args=(record, snapshot), name="truestep-save", daemon=False
@@ -83,7 +86,7 @@ class Checkpoints:
     def would_keep(self, score: float | None, mode: Mode) -> bool:
         """Whether a checkpoint with this score would be among the best that are kept."""
         step = max(self._records, default=0) + 1
-        ranking = ranked([*self._records.values(), Record(step, _comparable(score), mode)], mode)
+        ranking = ranked([*self._history(), Record(step, _comparable(score), mode)], mode)
         return step in ranking[: best_count(self._settings)]
 
     def latest(self) -> Checkpoint | None:
@@ -104,13 +107,13 @@ class Checkpoints:
         self._world.first(lambda: self._recover(checkpoint.step, damaged))
         self._writer.sound = checkpoint.files
         self._camera.retake_frozen()
-        self._records = {s: r for s, r in self._read_records().items() if s <= checkpoint.step}
+        self._records, self._step = self._read_records(), checkpoint.step
         return checkpoint
 
     def best(self) -> Checkpoint | None:
         """The weights with the best score, or None if no checkpoint has a score."""
         self.wait()
-        records = sorted(self._records.values())
+        records = sorted(self._history())
         if not records or not (steps := ranked(records, records[-1].mode)):
             return None
         checkpoint, damaged = first_sound(self._storage, steps, True, self._world)
@@ -122,6 +125,10 @@ class Checkpoints:
     def _records(self) -> dict[int, Record]:
         """What the run keeps once the save in flight is done. It is the same on every rank."""
         return self._read_records()
+
+    def _history(self) -> list[Record]:
+        """After falling back past damage, later steps count only once the run reaches them."""
+        return [r for r in self._records.values() if self._step is None or r.step <= self._step]
 
     def _read_records(self) -> dict[int, Record]:
         return dict(self._world.first(lambda: self._writer.catalog.records))
@@ -143,7 +150,6 @@ class Checkpoints:
         if newest is not None and catalog.interrupted:
             catalog.retain(newest, self._settings)
         catalog.sweep()
-        catalog.sweep_unmarked()
 
     def _write(self, record: Record, snapshot: Snapshot) -> None:
         try:

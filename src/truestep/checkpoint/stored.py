@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from truestep.checkpoint.manifest import Box, Layout
-from truestep.checkpoint.storage import CHUNK
+from truestep.checkpoint.storage import CHUNK, Damage
 from truestep.checkpoint.tensor_file import Slot, TensorFile, box_key
 from truestep.errors import UsageError
 from truestep.shards import Held, Offset, Pieces
@@ -115,14 +115,18 @@ class Sparse(Stored):
         self._layout, self._coalesced = layout, coalesced
 
     def read(self) -> Tensor:
-        tensor = torch.sparse_coo_tensor(
-            self._indices.read(),
-            self._values.read(),
-            self.shape,
-            device="cpu",
-            check_invariants=True,
-            is_coalesced=self._coalesced,
-        )
+        indices, values = self._indices.read(), self._values.read()
+        try:
+            tensor = torch.sparse_coo_tensor(
+                indices,
+                values,
+                self.shape,
+                device="cpu",
+                check_invariants=True,
+                is_coalesced=self._coalesced,
+            )
+        except (RuntimeError, TypeError) as error:
+            raise Damage(f"{self.name} is not a sound sparse tensor: {error}") from None
         return tensor if self._layout == tensor.layout else tensor.to_sparse(layout=self._layout)
 
     def _fill(self, offset: Offset, target: Tensor) -> None:

@@ -168,6 +168,8 @@ def _decode_array(dtype: str, shape: list[int], memory: Stored) -> Any:
 def _decode_sparse(
     indices: Stored, values: Stored, shape: list[int], layout: str, coalesced: bool
 ) -> Stored:
+    if not isinstance(indices, Stored) or not isinstance(values, Stored):
+        raise TypeError("a sparse tensor's parts must be tensors")
     return Sparse(indices, values, tuple(shape), _SPARSE[layout], coalesced)
 
 

@@ -7,9 +7,10 @@ from typing import TypeVar
 
 from truestep.checkpoint import tree
 from truestep.checkpoint.catalog import Catalog, folder_of
+from truestep.checkpoint.exchange import gather_distinct
 from truestep.checkpoint.folder import RunFolder
 from truestep.checkpoint.manifest import File, Manifest
-from truestep.checkpoint.plan import file_key, gather_distinct
+from truestep.checkpoint.plan import file_key
 from truestep.checkpoint.retention import Record
 from truestep.checkpoint.snapshot import Snapshot
 from truestep.checkpoint.storage import Missing
@@ -105,7 +106,6 @@ class Writer:
             with suppress(CheckpointError):
                 self._folder.confirm()
                 self.catalog.sweep()
-                self.catalog.sweep_unmarked()
 
     def _each(self, work: Callable[[], T]) -> list[T]:
         return self._ranks.each(lambda: self._shareable(work))

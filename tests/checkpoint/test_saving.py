@@ -1,0 +1,214 @@
+import errno
+import os
+import resource
+import signal
+import sys
+import threading
+import tracemalloc
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+import torch
+import xxhash
+
+from tests.checkpoint.support import file_of, listing, opened, resumed_step, save_steps, state_at
+from truestep import CheckpointError, load_weights
+from truestep.checkpoint.frozen import fold
+from truestep.checkpoint.reader import open_checkpoint, restore
+from truestep.checkpoint.snapshot import Camera
+from truestep.checkpoint.storage import Disk
+from truestep.cluster.ranks import Ranks
+
+
+def test_a_save_returns_before_the_write_and_holds_one_steps_values(monkeypatch):
+    go, write = threading.Event(), Disk.write
+    tree = state_at(1) | {"history": [1]}
+    with opened() as checkpoints:
+        monkeypatch.setattr(Disk, "write", lambda *a: go.wait(60) and write(*a))
+        checkpoints.save(1, tree)
+        tree["model"]["weight"].add_(1)
+        tree["optimizer"]["weight"]["momentum"].add_(1)
+        tree["history"].append(2)
+        assert not Path("run/checkpoints").exists()
+        go.set()
+    torch.testing.assert_close(restore(open_checkpoint("run").tree), state_at(1) | {"history": [1]})
+
+
+def test_one_copy_is_all_that_saves_allocate():
+    size = 8 << 20
+    tree = {"model": {"w": torch.zeros(size // 4)}}
+    with opened() as checkpoints:
+        tracemalloc.start()  # It sees NumPy's buffers, and any bytes made from them.
+        for step in range(3):
+            checkpoints.save(step, tree | {"changing": torch.zeros(step)})
+        checkpoints.wait()
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+    assert size < peak < 1.2 * size
+
+
+def test_hashing_lets_other_threads_run():
+    data, state = bytes(64 << 20), []
+
+    def work():
+        for _ in range(5):
+            xxhash.xxh3_64().update(memoryview(data))
+        state.append("done")
+
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(60)  # so that this thread goes on only when the other lets it
+    try:
+        (thread := threading.Thread(target=work)).start()
+        state.append("ran meanwhile")
+        thread.join()
+    finally:
+        sys.setswitchinterval(interval)
+    assert state == ["ran meanwhile", "done"]
+
+
+def test_a_write_that_the_kernel_cuts_short_reaches_the_loop():
+    save_steps([1])
+    before, limits = listing(), resource.getrlimit(resource.RLIMIT_FSIZE)
+    assert signal.getsignal(signal.SIGXFSZ) == signal.SIG_IGN
+    with opened(keep_last=1) as checkpoints:
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, limits[1]))
+        try:
+            checkpoints.save(2, state_at(2) | {"big": torch.zeros(1 << 19)})
+            with pytest.raises(CheckpointError, match=r"Step 2 was not saved.*File too large"):
+                while True:
+                    checkpoints.check()
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert listing() == before
+
+
+@pytest.mark.parametrize("code", [errno.ENOSPC, errno.EACCES])
+@pytest.mark.parametrize("failing", ["frozen-", "weights-", "manifest"])
+def test_a_failed_save_leaves_nothing_and_the_next_one_works(monkeypatch, code, failing):
+    save_steps([1])
+    before, replace = listing(), Path.replace
+
+    def fail(path, target):
+        if path.name.startswith(failing):
+            raise OSError(code, os.strerror(code))
+        return replace(path, target)
+
+    with opened(keep_last=1) as checkpoints:
+        with monkeypatch.context() as patch, pytest.raises(CheckpointError) as raised:
+            patch.setattr(Path, "replace", fail)
+            checkpoints.save(2, state_at(2), frozen={"weight"})
+            checkpoints.wait()
+        assert os.strerror(code) in str(raised.value)
+        assert listing() == before
+        checkpoints.save(2, state_at(2), frozen={"weight"})
+    assert resumed_step() == 2
+
+
+def test_files_and_their_folder_are_synced_before_the_manifest_appears(monkeypatch):
+    synced, fsync = [], os.fsync
+
+    def watched(descriptor):
+        synced.append((os.fstat(descriptor).st_ino, bool(list(Path().glob("**/manifest.json")))))
+        fsync(descriptor)
+
+    monkeypatch.setattr(os, "fsync", watched)
+    save_steps([1])
+    for path in [Path("run/checkpoints"), *Path("run/checkpoints").rglob("*")]:
+        assert (path.stat().st_ino, False) in synced, path
+    assert (file_of(1, "manifest").parent.stat().st_ino, True) in synced
+
+
+def test_saving_a_step_again_replaces_it_and_keeps_its_score():
+    with opened() as checkpoints:
+        checkpoints.save(1, state_at(7), score=0.5)
+        checkpoints.save(1, state_at(1))
+    assert (resumed_step(), open_checkpoint("run").score) == (1, 0.5)
+    assert len(list(file_of(1, "weights").parent.iterdir())) == 3
+
+
+def frozen_files():
+    return {path: path.stat().st_mtime_ns for path in Path("run/checkpoints").glob("frozen/*")}
+
+
+def test_frozen_tensors_are_written_once_a_run_resumes_included():
+    save_steps([1])
+    written = frozen_files()
+    save_steps([2, 3, 4, 5])
+    assert frozen_files() == written
+    assert list(safetensors.torch.load_file(*written)) == ["base"]
+    assert list(safetensors.torch.load_file(file_of(5, "weights"))) == ["weight"]
+    assert resumed_step() == 5
+
+
+def test_frozen_tensors_are_copied_once():
+    camera = Camera(Ranks())
+    taken = [camera.take(state_at(step), {"base"}).images for step in (1, 2)]
+    assert [image.key for image in taken[0]] == ["frozen-00000", "state-00000", "weights-00000"]
+    assert taken[1] == taken[0][1:]
+
+
+@pytest.mark.parametrize("change", ["in place", "through data", "thawed", "between jobs"])
+def test_a_frozen_tensor_that_changes_is_written_again(change):
+    model = {"teacher": torch.zeros(10_000), "base": torch.ones(3)}
+    with opened() as checkpoints:
+        checkpoints.save(1, {"model": model}, frozen=set(model))
+        (model["teacher"] if change == "in place" else model["teacher"].data)[4321] = 1
+        if change != "between jobs":
+            checkpoints.save(2, {"model": model}, frozen={"base"} if change == "thawed" else model)
+    if change == "between jobs":
+        with opened() as checkpoints:
+            checkpoints.latest()
+            checkpoints.save(2, {"model": model}, frozen=set(model))
+    assert load_weights("run", 1)["teacher"].sum() == 0
+    torch.testing.assert_close(load_weights("run", 2), model)
+
+
+def test_a_frozen_file_goes_with_the_last_checkpoint_that_needs_it():
+    with opened() as checkpoints:
+        for step, frozen, left in [(1, {"base"}, 1), (2, set(), 1), (3, set(), 0)]:
+            checkpoints.save(step, state_at(step), frozen=frozen)
+            checkpoints.wait()
+            assert len(frozen_files()) == left
+
+
+def test_a_frozen_file_that_is_lost_during_the_run_is_noticed():
+    with opened() as checkpoints:
+        checkpoints.save(1, state_at(1), frozen={"base"})
+        checkpoints.wait()
+        Path(*frozen_files()).unlink()
+        checkpoints.save(2, state_at(2), frozen={"base"})
+        with pytest.raises(CheckpointError, match=r"frozen-00000.* is gone"):
+            checkpoints.wait()
+        checkpoints.save(3, state_at(3), frozen={"base"})
+    assert resumed_step() == 3
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
+@pytest.mark.parametrize("size", [2, 1000, 4099])
+def test_the_checksum_for_devices_sees_changes_signs_and_moves(dtype, size):
+    tensor = torch.randn(size + 1, generator=torch.Generator().manual_seed(0)).to(dtype)[1:]
+    swapped, last = tensor.clone(), tensor.clone()
+    swapped[[0, size // 2]] = tensor[[size // 2, 0]]
+    last[-1] += 1
+    assert torch.equal(fold(tensor), fold(tensor.clone()))
+    for other in (swapped, last, -tensor, tensor.flip(0)):
+        assert not torch.equal(fold(tensor), fold(other))
+
+
+@pytest.mark.gpu
+def test_a_copy_beside_the_next_step_holds_one_steps_values():
+    weight = torch.nn.Parameter(torch.zeros(64 << 20, device="cuda"))
+    buffer, base = torch.zeros(1 << 20, device="cuda"), torch.ones(999, device="cuda")
+    tree = {"model": {"weight": weight, "buffer": buffer, "base": base}}
+    with opened(keep_last=3) as checkpoints:
+        for step in range(3):
+            checkpoints.save(step, tree, frozen={"base"})
+            buffer.add_(1)
+            checkpoints.fence()
+            weight.data.add_(1)
+            base.data[500] += step
+    for step in range(3):
+        saved = load_weights("run", step)
+        assert (saved["weight"] == step).all() and (saved["buffer"] == step).all()
+        assert saved["base"][500] == (2 if step == 2 else 1)

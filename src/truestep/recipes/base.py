@@ -16,27 +16,40 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, PrivateAttr
+from pydantic import AfterValidator, BeforeValidator, Field, PrivateAttr, model_validator
 
 import truestep as ts
 from truestep.errors import nearest
+from truestep.recipes.files import suffix
 from truestep.recipes.optimizers import OptimizerSettings
 
-
-def anchored(name: str) -> str:
-    """A local path made absolute, so that a saved run works from any directory."""
-    path = Path(name).expanduser()
-    return str(path.absolute()) if name and path.exists() else name
+_TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".json", ".parquet", ".pq")
 
 
-Source = Annotated[str, Field(min_length=1), AfterValidator(anchored)]
+def _absolute(path: str) -> str:
+    """So that a saved run finds its files from any directory."""
+    is_local = "://" not in path and not path.startswith("dataset:")
+    return str(Path(path).expanduser().absolute()) if is_local else path
+
+
+def _absolute_if_found(name: str) -> str:
+    return _absolute(name) if Path(name).expanduser().exists() else name
+
+
+Source = Annotated[str, Field(min_length=1), AfterValidator(_absolute_if_found)]
 """A file or a folder, or else a name on the Hugging Face hub."""
 Files = Annotated[
-    list[Source],
+    list[Annotated[str, Field(min_length=1), AfterValidator(_absolute)]],
     BeforeValidator(lambda value: value if isinstance(value, list) else [value]),
     Field(min_length=1),
 ]
-"""One source or a list of them. Always a list once checked."""
+"""A path, a glob or a URL, or a list of them. Always a list once checked."""
+
+
+def is_table(path: str) -> bool:
+    """Whether a source has rows and columns, and is not plain text."""
+    is_dataset = path.startswith("dataset:") or Path(path).is_dir()
+    return is_dataset or suffix(path) in _TABLE_SUFFIXES
 
 
 class Section(dict[str, Any]):
@@ -63,6 +76,16 @@ class Spec(ts.Settings):
     vars: dict[str, Any] = Field(default_factory=dict)
     """Any values, for the other sections to refer to as `${vars.name}`."""
     _purpose: Purpose = PrivateAttr("train")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_keys_outside_their_section(cls, values: Any) -> Any:
+        for name, section in cls.model_fields.items():
+            given = values.get(name) if isinstance(values.get(name), dict) else ()
+            inside = {*getattr(section.annotation, "model_fields", ()), *given}
+            for key in sorted(inside & (values.keys() - cls.model_fields.keys())):
+                raise ValueError(f"unknown setting {key!r}. Did you mean '{name}.{key}'?")
+        return values
 
     @property
     def purpose(self) -> Purpose:

@@ -142,7 +142,9 @@ class OptimizerSettings(TorchOptimizer):
         name, arguments = self.schedule.name.lower(), self.schedule.arguments
         if name != "plateau":
             return SCHEDULES[name](**arguments)
-        plateau = functools.partial(ReduceLROnPlateau, **({"mode": config.valid.direction} | arguments))
+        plateau = functools.partial(
+            ReduceLROnPlateau, **({"mode": config.valid.direction} | arguments)
+        )
         return lambda optimizer, total_steps: plateau(optimizer)
 
     def callbacks(self) -> list["ts.Callback"]:

@@ -14,6 +14,8 @@ from truestep.errors import nearest
 from truestep.recipes.base import Source
 from truestep.settings import PositiveFloat, PositiveInt
 
+_DEFAULT_CONTEXT = 2048
+
 
 class LoraSettings(ts.Settings):
     """Train low-rank adapters, and leave the model's own weights frozen."""
@@ -83,6 +85,30 @@ def load_model(settings: HubModel, auto_class: str, lora_task: str | None, **con
     if settings.lora is not None:
         model = _with_lora(model, settings.lora, lora_task)
     return model.train()
+
+
+def token_settings(settings: HubModel, tokenizer: Any) -> dict[str, Any]:
+    """What a configuration that is not the tokenizer's own must know about it."""
+    if settings.name is not None and (settings.pretrained or settings.tokenizer is None):
+        return {}
+    names = ("bos_token_id", "eos_token_id", "pad_token_id")
+    return {"vocab_size": len(tokenizer), **{name: getattr(tokenizer, name) for name in names}}
+
+
+def context_of(model: Any, tokenizer: Any, max_length: int | None) -> int:
+    """The most tokens that the model takes. Refuses a tokenizer or a length that it cannot."""
+    config = model.config.get_text_config()
+    if len(tokenizer) > config.vocab_size:
+        raise ts.UsageError(
+            f"The tokenizer has {len(tokenizer):,} tokens, and the model only "
+            f"{config.vocab_size:,}. Use the model's own, or set model.pretrained=false."
+        )
+    limit: int | None = getattr(config, "max_position_embeddings", None)
+    if limit is None:  # Relative positions set no limit.
+        return max_length or min(tokenizer.model_max_length, _DEFAULT_CONTEXT)
+    if (max_length or 0) > limit:
+        raise ts.UsageError(f"data.max_length={max_length} is more than the model's {limit:,}.")
+    return limit
 
 
 def export_model(settings: HubModel, model: Any, tokenizer: Any, folder: Path) -> None:

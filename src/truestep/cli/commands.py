@@ -1,0 +1,136 @@
+"""The commands' arguments and help. Each imports its work when called, so that help is quick."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+import truestep
+
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+Run = Annotated[str, Argument(help="A run's folder or URL, or one of its checkpoints.")]
+Overrides = Annotated[
+    list[str] | None,
+    Argument(metavar="[KEY=VALUE]...", help="Changes to the config, such as optimizer.lr=3e-4."),
+]
+Nproc = Annotated[int, Option(min=1, help="Ranks to start on this host.")]
+Weights = Annotated[
+    str | None,
+    Option(help="newest, best or a step. The default is best if the run sets valid.load_best."),
+]
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(truestep.__version__)  # type: ignore[attr-defined]
+        raise typer.Exit
+
+
+@app.callback()
+def _about(
+    version: Annotated[
+        bool, Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    """A PyTorch trainer whose result does not depend on how it was run."""
+
+
+@app.command()
+def train(
+    config: Annotated[str, Argument(help="A YAML file that names a recipe.")],
+    overrides: Overrides = None,
+    nproc: Nproc = 1,
+    max_restarts: Annotated[int, Option(min=0, help="Restarts after a failure.")] = 0,
+    nnodes: Annotated[int, Option(min=1, help="Hosts, each of which runs this command.")] = 1,
+    node_rank: Annotated[int, Option(min=0, help="This host's number, from 0.")] = 0,
+    rendezvous: Annotated[
+        str | None, Option(metavar="HOST:PORT", help="Where the hosts meet: on node 0.")
+    ] = None,
+) -> None:
+    """Start a run, or resume it."""
+    from truestep.cli import training
+
+    layout = training.Layout(nproc, max_restarts, nnodes, node_rank, rendezvous)
+    training.train(config, overrides or [], layout)
+
+
+@app.command()
+def demo(overrides: Overrides = None, nproc: Nproc = 1) -> None:
+    """Train a small language model, with no download."""
+    from truestep.cli import training
+
+    training.demo(overrides or [], training.Layout(nproc))
+
+
+@app.command()
+def evaluate(
+    run: Run,
+    overrides: Overrides = None,
+    split: Annotated[str | None, Option(help="Score only this set, such as test.")] = None,
+    weights: Weights = None,
+    nproc: Nproc = 1,
+) -> None:
+    """Score a saved run on its validation and test data."""
+    from truestep.cli import saved_runs
+
+    saved_runs.evaluate(run, overrides or [], split, weights, nproc)
+
+
+@app.command()
+def predict(
+    run: Run,
+    inputs: Annotated[
+        list[str] | None,
+        Argument(metavar="[FILE]... [KEY=VALUE]...", help="The default is the run's data.test."),
+    ] = None,
+    out: Annotated[
+        Path | None, Option("--out", "-o", help="A .jsonl, .csv or .tsv file, or else stdout.")
+    ] = None,
+    weights: Weights = None,
+    nproc: Nproc = 1,
+) -> None:
+    """Write a saved run's predictions, a row for each input."""
+    from truestep.cli import saved_runs
+
+    saved_runs.predict(run, inputs or [], out, weights, nproc)
+
+
+@app.command()
+def export(
+    run: Run,
+    out: Annotated[Path, Argument(help="A .safetensors file, or a new folder.")],
+    overrides: Overrides = None,
+    weights: Weights = None,
+) -> None:
+    """Write a saved run's weights, or a folder for from_pretrained."""
+    from truestep.cli import saved_runs
+
+    saved_runs.export(run, out, overrides or [], weights)
+
+
+@app.command()
+def inspect(run: Run) -> None:
+    """List and verify a run's checkpoints. Exits with 1 on damage."""
+    from truestep.cli.listing import show_checkpoints
+
+    raise typer.Exit(0 if show_checkpoints(run) else 1)
+
+
+@app.command()
+def report(
+    runs: Annotated[list[str], Argument(help="Runs to show side by side.")],
+    out: Annotated[Path, Option("--out", "-o", help="The page to write.")] = Path("report.html"),
+) -> None:
+    """Write one HTML page of curves, settings and events."""
+    from truestep.metrics.report import write_report
+
+    write_report(runs, out)
+    truestep.say(f"Wrote {out}")

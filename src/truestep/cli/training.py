@@ -1,0 +1,71 @@
+"""`truestep train` and `truestep demo`."""
+
+import dataclasses
+import json
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import truestep as ts
+from truestep.cli.jobs import load_config
+from truestep.cluster.launching import inside_launcher, launch_command
+from truestep.errors import UsageError
+from truestep.metrics.redaction import flatten
+
+
+@dataclass(frozen=True)
+class Layout:
+    nproc: int = 1
+    max_restarts: int = 0
+    nnodes: int = 1
+    node_rank: int = 0
+    rendezvous: str | None = None
+
+    def hand_over(self, arguments: Sequence[str]) -> None:
+        """If ranks are wanted, run `truestep *arguments` on them, and exit as they do."""
+        if self == Layout():
+            return
+        if inside_launcher() and self.nnodes == 1:  # srun may start one launcher on each host.
+            raise UsageError("A launcher has already started the ranks. Leave out --nproc.")
+        if self.rendezvous is not None and self.nnodes == 1:
+            raise UsageError("--rendezvous is for several hosts. Give their number with --nnodes.")
+        sys.exit(launch_command(["-m", "truestep", *arguments], **dataclasses.asdict(self)))
+
+
+def train(config: str, overrides: Sequence[str], layout: Layout) -> None:
+    recipe = load_config(config, overrides)
+    layout.hand_over(["train", config, *overrides])
+    job = recipe.job()
+    _warn_of_unused(recipe.spec.trainer, job.trainer.config)
+    job.trainer.fit()
+    if job.sample is not None:
+        text = job.sample()
+        if job.trainer.ranks.rank == 0:
+            print(f"\n{text}", flush=True)
+
+
+def demo(overrides: Sequence[str], layout: Layout) -> None:
+    from pydoc_data.topics import topics
+
+    from truestep.metrics.records import replace
+    from truestep.recipes.lm.corpus import cache_home
+
+    text = cache_home() / f"python-{sys.version.split()[0]}-reference.txt"
+    try:
+        text.parent.mkdir(parents=True, exist_ok=True)
+        # Several topics repeat the same section, which would leak into the validation text.
+        paragraphs = dict.fromkeys("\n\n".join(topics.values()).split("\n\n"))
+        replace(text, "\n\n".join(paragraphs).encode())
+    except OSError as error:
+        raise UsageError(f"Cannot write {text}: {error.strerror}. Set XDG_CACHE_HOME.") from None
+    data = f"data.train={json.dumps(str(text), ensure_ascii=False)}"
+    train(str(Path(__file__).with_name("demo.yaml")), [data, *overrides], layout)
+
+
+def _warn_of_unused(given: ts.Config, used: ts.Config) -> None:
+    """A recipe that builds its own `Config` would otherwise drop an override without a word."""
+    actual, defaults = flatten(used.model_dump()), flatten(ts.Config().model_dump())
+    for key, value in flatten(given.model_dump(exclude_unset=True)).items():
+        if value not in (actual.get(key, value), defaults.get(key)):
+            ts.warn(f"trainer.{key} has no effect: the recipe does not pass it to its trainer.")

@@ -1,0 +1,42 @@
+"""How recipes make a model write."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from pydantic import Field
+
+import truestep as ts
+from truestep.settings import PositiveInt
+
+
+class Generation(ts.Settings):
+    max_new_tokens: PositiveInt = 128
+    temperature: float = Field(0.0, ge=0)
+    """0 always takes the likeliest token."""
+    top_k: PositiveInt | None = None
+    beams: PositiveInt = 1
+    """Beam search, for Hugging Face models."""
+
+    def options(self, trainer: "ts.Trainer", room: int) -> dict[str, Any]:
+        """The arguments of transformers' `generate`, for at most `room` new tokens."""
+        sampling = {"do_sample": True, "temperature": self.temperature, "top_k": self.top_k or 0}
+        parallel = trainer.config.parallel
+        return {
+            **(sampling if self.temperature else {"do_sample": False}),
+            "max_new_tokens": min(self.max_new_tokens, room),
+            "num_beams": self.beams,
+            "use_cache": True,
+            # With sharded weights, a rank that has finished must keep serving the others.
+            "synced_gpus": trainer.ranks.size > 1 and parallel.engine != "ddp",
+        }
+
+
+def answer(
+    trainer: "ts.Trainer",
+    inputs: Sequence[Any],
+    write: Callable[[Any, Any], list[str]],
+    collate: Callable[[list[Any]], Any] = list,
+) -> Iterator[str]:
+    """`write(model, batch)` for all the inputs, shared out over the ranks, in order."""
+    for texts in trainer.predict_batches(inputs, write, collate=collate):
+        yield from texts

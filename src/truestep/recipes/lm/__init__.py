@@ -1,0 +1,9 @@
+"""The `lm` recipe: the built-in GPT, or any Hugging Face causal language model."""
+
+from truestep.recipes.base import Job
+from truestep.recipes.lm import built_in, hub
+from truestep.recipes.lm.settings import LmSpec
+
+
+def build(spec: LmSpec) -> Job:
+    return (built_in if spec.model.built_in else hub).build(spec)

@@ -1,0 +1,109 @@
+"""The built-in GPT on running text."""
+
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import truestep as ts
+from truestep.recipes import files
+from truestep.recipes.base import Job
+from truestep.recipes.generation import answer
+from truestep.recipes.lm import convert
+from truestep.recipes.lm.corpus import IGNORED, inputs_and_targets
+from truestep.recipes.lm.gpt import GPT
+from truestep.recipes.lm.settings import LmModel, LmSpec
+from truestep.recipes.lm.splits import corpus, find_format, text_windows
+from truestep.recipes.lm.vocabulary import Characters, Subwords, Vocabulary
+from truestep.recipes.pretrained import load_tokenizer
+
+
+def build(spec: LmSpec) -> Job:
+    settings = spec.model
+    if spec.purpose == "train" and find_format(spec) != "text":
+        raise ts.UsageError("Pairs and chats need a Hugging Face model. Set model.name.")
+    if (spec.data.max_length or 0) > settings.context:
+        raise ts.UsageError(f"data.max_length is more than model.context={settings.context}.")
+    vocabulary = _vocabulary(spec)
+    sets = text_windows(spec, vocabulary, spec.data.max_length or settings.context)
+    if settings.prompt is not None:
+        vocabulary.encode([settings.prompt])  # so that a bad one is refused before training
+    model = GPT(settings, len(vocabulary))
+    loss = ts.Supervised(next_token_loss)
+    loss.perplexity = True  # type: ignore[attr-defined]
+    trainer = spec.make_trainer(
+        model,
+        sets.get("train"),
+        loss=loss,
+        valid_data=sets.get("valid"),
+        test_data=sets.get("test"),
+        collate=inputs_and_targets,
+    )
+
+    def complete(model: Any, prompts: list[str]) -> list[str]:
+        return continue_texts(model, prompts, vocabulary, settings, trainer.device)
+
+    def predict(inputs: list[str]) -> Iterator[dict[str, Any]]:
+        column = spec.data.columns.prompt
+        prompts = files.read_table(inputs, [column]).text(column)
+        for prompt, completion in zip(prompts, answer(trainer, prompts, complete), strict=True):
+            yield {"prompt": prompt, "completion": completion}
+
+    def sample() -> str:
+        return f"{settings.prompt}{next(answer(trainer, [settings.prompt], complete))}"
+
+    def export(folder: Path) -> None:
+        convert.as_transformers_model(model, settings, vocabulary.end).save_pretrained(folder)
+        convert.as_transformers_tokenizer(vocabulary).save_pretrained(folder)
+
+    derived = {"characters": vocabulary.identity} if isinstance(vocabulary, Characters) else {}
+    return Job(trainer, predict, export, sample if settings.prompt else None, derived)
+
+
+def next_token_loss(logits: Tensor, targets: Tensor) -> ts.Loss:
+    total = F.cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="sum")
+    return ts.Loss(total, (targets != IGNORED).count_nonzero())
+
+
+def continue_texts(
+    model: Any, prompts: list[str], vocabulary: Vocabulary, settings: LmModel, device: torch.device
+) -> list[str]:
+    """Always takes the same number of passes, which ranks that share weights rely on."""
+    options, context = settings.generation, settings.context
+    encoded = [torch.from_numpy(tokens[-context:]).long() for tokens in vocabulary.encode(prompts)]
+    starts = torch.tensor([len(tokens) for tokens in encoded], device=device)[:, None]
+    texts = torch.nn.utils.rnn.pad_sequence(encoded, batch_first=True).to(device)
+    longest = texts.shape[1]
+    texts = F.pad(texts, (0, options.max_new_tokens))
+    rows = torch.arange(len(texts), device=device)
+    for written in range(options.max_new_tokens):
+        ends = starts + written
+        firsts = (ends - context).clamp(min=0)
+        places = firsts + torch.arange(min(context, longest + written), device=device)
+        logits = model(texts.gather(1, places))[rows, (ends - firsts - 1).flatten()].float()
+        texts.scatter_(1, ends, _choose(logits, options.temperature, options.top_k))
+    new = texts.gather(1, starts + torch.arange(options.max_new_tokens, device=device)).tolist()
+    ended = (each[: each.index(vocabulary.end)] if vocabulary.end in each else each for each in new)
+    return [vocabulary.decode(tokens) for tokens in ended]
+
+
+def _choose(logits: Tensor, temperature: float, top_k: int | None) -> Tensor:
+    if not temperature:
+        return logits.argmax(-1, keepdim=True)
+    if top_k is not None and top_k < logits.shape[-1]:
+        logits = logits.masked_fill(logits < logits.topk(top_k).values[:, -1:], -math.inf)
+    return torch.multinomial((logits / temperature).softmax(-1), 1)
+
+
+def _vocabulary(spec: LmSpec) -> Vocabulary:
+    if spec.model.tokenizer is not None:
+        return Subwords(load_tokenizer(spec.model))
+    if spec.model.characters is not None:
+        return Characters(spec.model.characters)
+    sources = filter(None, [spec.data.train, spec.data.valid, spec.data.test])
+    found = set().union(*(corpus(spec.data, source).characters() for source in sources))
+    return Characters("".join(sorted(found)))

@@ -1,0 +1,178 @@
+"""Running text as one long array of tokens, and the windows that a model trains on."""
+
+import io
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import islice
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import fsspec
+import numpy as np
+import torch
+import xxhash
+from filelock import FileLock
+from numpy.typing import NDArray
+from torch import Tensor
+
+import truestep as ts
+from truestep.recipes import files
+from truestep.recipes.base import is_table
+from truestep.recipes.lm.vocabulary import Vocabulary
+
+IGNORED = -100
+MOST_BYTES_IN_MEMORY = 2**24
+_PIECE = 2**16
+_PIECES_AT_ONCE = 256
+
+
+def cache_home() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "truestep")
+
+
+class Corpus:
+    """Plain text files, each one document, and tables with a document in each row.
+
+    What is worked out from a large corpus is kept in files, and mapped into memory from there.
+    """
+
+    def __init__(self, source: Sequence[str], column: str, cache: str | None) -> None:
+        self._paths = files.expand(source)
+        self._column = column
+        self._cache = cache
+
+    def characters(self) -> set[str]:
+        def write(file: BinaryIO) -> None:
+            found: set[str] = set()
+            for text, _ in self._pieces("\n"):
+                found.update(text)
+            file.write(np.array(sorted(map(ord, found)), np.uint32).tobytes())
+
+        return set(map(chr, self._computed("characters", np.uint32, write)))
+
+    def tokens(self, vocabulary: Vocabulary) -> NDArray[Any]:
+        dtype = np.min_scalar_type(len(vocabulary) - 1)
+        end = np.array([] if vocabulary.end is None else [vocabulary.end], dtype).tobytes()
+
+        def write(file: BinaryIO) -> None:
+            pieces = self._pieces("" if end else "\n")
+            while group := list(islice(pieces, _PIECES_AT_ONCE)):
+                encoded = vocabulary.encode([text for text, _ in group])
+                for numbers, (_, ends_document) in zip(encoded, group, strict=True):
+                    file.write(numbers.astype(dtype).tobytes() + end * ends_document)
+
+        return self._computed(f"tokens {vocabulary.identity}", dtype, write)
+
+    def _pieces(self, after_row: str) -> Iterator[tuple[str, bool]]:
+        """Text of a size that is cheap to tokenize, and whether a document ends with it."""
+        for path in self._paths:
+            if is_table(path):
+                for place, row in files.read_rows(path, [self._column], skip_incomplete=True):
+                    if not isinstance(text := row[self._column], str):
+                        raise ts.UsageError(f"{place[0]} {place[1]}: {text!r:.60} is not text.")
+                    yield text + after_row, True
+            else:
+                yield from _joined(files.read_lines(path))
+
+    def _computed(self, what: str, dtype: Any, write: Callable[[BinaryIO], None]) -> NDArray[Any]:
+        facts = [fact for path in self._paths for fact in _facts(path)]
+        if self._cache is None and sum(fact["size"] for fact in facts) <= MOST_BYTES_IN_MEMORY:
+            write(buffer := io.BytesIO())
+            return np.frombuffer(buffer.getbuffer(), dtype)
+        key = xxhash.xxh3_128_hexdigest(ascii([what, self._column, facts]).encode())
+        path = Path(self._cache or cache_home()).expanduser() / f"{key}.bin"
+        try:
+            if not path.exists():
+                _write_once(path, write)
+        except OSError as error:
+            raise ts.UsageError(
+                f"Cannot write tokens to {path.parent}: {error.strerror}. "
+                "Set data.cache to a folder that has room for them."
+            ) from None
+        return np.memmap(path, dtype, "r") if path.stat().st_size else np.empty(0, dtype)
+
+
+class Windows:
+    """A window of `length + 1` tokens has `length` targets, so neighbours share one token.
+
+    For evaluation the windows hold every target once, and the last is padded. For training the
+    tokens form a ring, and each epoch cuts it in new places.
+    """
+
+    def __init__(self, tokens: NDArray[Any], length: int, *, training: bool) -> None:
+        self._tokens = tokens
+        self._length = length
+        self._training = training
+        self._shift = 0
+
+    def __len__(self) -> int:
+        return -((1 - len(self._tokens)) // self._length)
+
+    def set_epoch(self, epoch: int) -> None:
+        if self._training:
+            # Multiples of the golden ratio keep clear of the earlier ones.
+            self._shift = int(epoch * 0.6180339887 % 1 * self._length)
+
+    def __getitem__(self, index: int) -> Tensor:
+        return self.__getitems__([index])[0]
+
+    def __getitems__(self, indices: Sequence[int]) -> Tensor:
+        starts = np.asarray(indices, np.int64)[:, None] * self._length + self._shift
+        places = starts + np.arange(self._length + 1)
+        windows = self._tokens[places % len(self._tokens)].astype(np.int64)
+        if not self._training:
+            windows[places >= len(self._tokens)] = IGNORED
+        return torch.from_numpy(windows)
+
+
+def inputs_and_targets(windows: Tensor | list[Tensor]) -> tuple[Tensor, Tensor]:
+    windows = _stacked(windows)
+    return windows[:, :-1].clamp(min=0), windows[:, 1:].contiguous()
+
+
+def input_ids_and_labels(windows: Tensor | list[Tensor]) -> dict[str, Tensor]:
+    windows = _stacked(windows)
+    return {"input_ids": windows.clamp(min=0), "labels": windows}
+
+
+def _stacked(windows: Tensor | list[Tensor]) -> Tensor:
+    return windows if isinstance(windows, Tensor) else torch.stack(windows)
+
+
+def _joined(lines: Iterable[str]) -> Iterator[tuple[str, bool]]:
+    """Cut before a line that starts with a word, where tokenizers cut too."""
+    held: list[str] = []
+    size = 0
+    for line in lines:
+        if size > (4 * _PIECE if line[0].isspace() else _PIECE):
+            yield "".join(held), False
+            held, size = [], 0
+        held.append(line)
+        size += len(line)
+    yield "".join(held), True
+
+
+def _facts(path: str) -> list[dict[str, Any]]:
+    """What changes when a source's content does. A data set on the hub is known by its name."""
+    if path.startswith("dataset:"):
+        return [{"name": path, "size": float("inf")}]
+    system, inner = fsspec.url_to_fs(path)
+    return [
+        {"name": name, "size": system.size(name), "version": system.ukey(name)}
+        for name in sorted(system.find(inner))
+    ]
+
+
+def _write_once(path: Path, write: Callable[[BinaryIO], None]) -> None:
+    """One process writes while the others wait. The file has its name only once it is whole."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_suffix(".partial")
+    with FileLock(path.with_suffix(".lock")):
+        if path.exists():
+            return
+        ts.say(f"Reading the corpus once, into {path}")
+        with partial.open("wb") as file:
+            write(file)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)

@@ -1,0 +1,135 @@
+"""Prompts with completions, and chats, as samples with a loss on the answers only."""
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+import truestep as ts
+from truestep.recipes import files
+from truestep.recipes.lm.corpus import IGNORED
+from truestep.recipes.lm.settings import Format, LmData
+
+Sample = dict[str, NDArray[Any]]
+Chat = list[dict[str, Any]]
+
+_PLAIN_CHAT = (
+    "{% for message in messages %}{{ message.role }}:\n{{ message.content }}"
+    "{% if message.role == 'assistant' %}{{ eos_token }}{% endif %}{{ '\\n' }}{% endfor %}"
+    "{% if add_generation_prompt %}{{ 'assistant:\\n' }}{% endif %}"
+)
+_MARKS_ANSWERS = re.compile(r"\{%-?\s*generation\s*-?%\}")
+
+
+class Dialogues:
+    def __init__(self, settings: LmData, tokenizer: Any, max_length: int, kind: Format) -> None:
+        self._settings = settings
+        self._tokenizer = tokenizer
+        self._max_length = max_length
+        self._chat = kind == "chat"
+        self._template = settings.template if kind == "pairs" else "{prompt}"
+        if self._chat and not (settings.chat_template or tokenizer.chat_template):
+            ts.say("The tokenizer has no chat template, so each turn starts with its role.")
+        if self._chat:
+            tokenizer.chat_template = (
+                settings.chat_template or tokenizer.chat_template or _PLAIN_CHAT
+            )
+
+    def read(self, source: Sequence[str], name: str) -> list[Sample]:
+        samples, rows, cut = [], 0, 0
+        for tokens, labels in self._chats(source) if self._chat else self._pairs(source):
+            rows += 1
+            kept = np.array(labels[: self._max_length], np.int32)
+            if (kept[1:] != IGNORED).any():
+                cut += len(tokens) > len(kept)
+                samples.append(
+                    {"input_ids": np.array(tokens[: len(kept)], np.int32), "labels": kept}
+                )
+        limit = f"{self._max_length:,} tokens (data.max_length)"
+        if not samples:
+            raise ts.UsageError(f"{name}: no row has an answer within {limit}.")
+        if cut:
+            ts.warn(f"{name}: cut {cut:,} of {rows:,} rows short at {limit}.")
+        if left_out := rows - len(samples):
+            ts.warn(
+                f"{name}: left out {left_out:,} of {rows:,} rows with no answer within {limit}."
+            )
+        return samples
+
+    def encode_prompt(self, prompt: str | Chat) -> list[int]:
+        """The tokens that an answer follows, just as in training."""
+        if self._chat:
+            chat = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+            return self._encode(self._render(chat, add_generation_prompt=True))
+        text = self._template.rstrip(" ").replace("{prompt}", str(prompt))
+        start = self._tokenizer.bos_token_id
+        wants_start = self._tokenizer("")["input_ids"][:1] == [start]
+        return [start] * wants_start + self._encode(text)
+
+    def _pairs(self, source: Sequence[str]) -> Iterator[tuple[list[int], list[int]]]:
+        columns, template = self._settings.columns, self._template
+        table = files.read_table(source, [columns.prompt, columns.completion], skip_incomplete=True)
+        # Tokenizers join a space to the word after it.
+        space = template[len(template.rstrip(" ")) :]
+        end = [] if self._tokenizer.eos_token_id is None else [self._tokenizer.eos_token_id]
+        pairs = zip(table.text(columns.prompt), table.text(columns.completion), strict=True)
+        for prompt, completion in pairs:
+            asked, answer = self.encode_prompt(prompt), self._encode(space + completion) + end
+            yield asked + answer, [IGNORED] * len(asked) + answer
+
+    def _chats(self, source: Sequence[str]) -> Iterator[tuple[list[int], list[int]]]:
+        column = self._settings.columns.messages
+        refusal = ts.require("jinja2", "recipes").TemplateError
+        for place, row in files.read_rows(source, [column], skip_incomplete=True):
+            chat = as_chat(row[column], place)
+            try:
+                tokens, answers = self._find_answers(chat)
+            except (refusal, ts.UsageError) as error:
+                raise ts.UsageError(f"{place[0]} {place[1]}: chat template: {error}") from None
+            yield tokens, np.where(answers, tokens, IGNORED).tolist()
+
+    def _find_answers(self, chat: Chat) -> tuple[list[int], Any]:
+        if _MARKS_ANSWERS.search(self._tokenizer.get_chat_template()):
+            marked = self._tokenizer.apply_chat_template(
+                chat, return_dict=True, return_assistant_tokens_mask=True
+            )
+            return marked["input_ids"], marked["assistant_masks"]
+        text = self._render(chat)
+        encoded = self._tokenizer(
+            text, add_special_tokens=False, return_offsets_mapping=True, verbose=False
+        )
+        ends = np.array([end for _, end in encoded["offset_mapping"]])
+        answers = np.zeros(len(ends), bool)
+        for turn in (i for i in range(1, len(chat)) if chat[i]["role"] == "assistant"):
+            before = self._render(chat[:turn], add_generation_prompt=True)
+            through = self._render(chat[: turn + 1])
+            if not (text.startswith(through) and through.startswith(before)):
+                raise ts.UsageError(
+                    "it rewrites earlier turns, so the answers cannot be found. "
+                    "Set data.chat_template to one that marks them with {% generation %}."
+                )
+            answers |= (len(before) < ends) & (ends <= len(through))
+        return encoded["input_ids"], answers
+
+    def _render(self, chat: Chat, **options: bool) -> str:
+        return str(self._tokenizer.apply_chat_template(chat, tokenize=False, **options))
+
+    def _encode(self, text: str) -> list[int]:
+        return list(self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
+
+
+def as_chat(value: Any, place: tuple[str, int]) -> Chat:
+    """A list of messages, which a CSV file holds as JSON text."""
+    try:
+        chat: Chat = json.loads(value) if isinstance(value, str) else value
+        if chat and all(isinstance(turn["role"], str) and "content" in turn for turn in chat):
+            return chat
+    except (ValueError, TypeError, KeyError):
+        pass
+    raise ts.UsageError(
+        f"{place[0]} {place[1]}: a chat is a list such as "
+        f'[{{"role": "user", "content": "Hello"}}], not {value!r:.80}.'
+    )

@@ -1,0 +1,85 @@
+"""The `model` and `data` sections of the `lm` recipe."""
+
+from typing import Literal, Self
+
+from pydantic import Field, model_validator
+
+import truestep as ts
+from truestep.recipes.base import Files, Spec
+from truestep.recipes.generation import Generation
+from truestep.recipes.lm.gpt import Shape
+from truestep.recipes.pretrained import HubModel
+from truestep.settings import PositiveInt
+
+Format = Literal["text", "pairs", "chat"]
+
+
+class LmModel(HubModel, Shape):
+    """A Hugging Face causal model if `name` or `config` is set, and else the built-in one."""
+
+    characters: str | None = None
+    """The built-in model's vocabulary when it has no tokenizer. The default is the data's."""
+    format: Format | None = None
+    """What the model reads. The default goes by the first training file's columns."""
+    generation: Generation = Field(default_factory=Generation)
+    prompt: str | None = None
+    """What the sample at the end of training starts from. Without it there is no sample."""
+
+    @property
+    def built_in(self) -> bool:
+        return self.name is None and not self.config
+
+    @model_validator(mode="after")
+    def _one_kind(self) -> Self:
+        if self.built_in:
+            idle = HubModel.model_fields.keys() - {"tokenizer", "config"}
+            reason = "needs a Hugging Face model. Set model.name"
+        else:
+            idle = {*Shape.model_fields, "characters"}
+            reason = "is for the built-in model. Use model.config or data.max_length"
+        for key in sorted(idle):
+            if getattr(self, key) != type(self).model_fields[key].default:
+                raise ValueError(f"{key} {reason}.")
+        if self.built_in and self.generation.beams > 1:
+            raise ValueError(f"generation.beams {reason}.")
+        return self
+
+
+class Columns(ts.Settings):
+    text: str = "text"
+    prompt: str = "prompt"
+    completion: str = "completion"
+    messages: str = "messages"
+
+
+class LmData(ts.Settings):
+    train: Files
+    valid: Files | None = None
+    """The default is the end of the training data."""
+    test: Files | None = None
+    hold_out: float = Field(0.1, ge=0, lt=1)
+    """The part of the training data to validate on when `valid` is not set."""
+    columns: Columns = Field(default_factory=Columns)
+    template: str = "{prompt}\n"
+    """The text before a pair's completion."""
+    chat_template: str | None = None
+    """A Jinja chat template, in place of the tokenizer's own."""
+    max_length: PositiveInt | None = None
+    """Tokens in a sample. The default is the model's context, or at most 1,024 for running text."""
+    pack: bool = True
+    """Put several short samples in one row, where that gives the model's own result."""
+    cache: str | None = None
+    """Where tokens are kept. By default only a large corpus is, under `~/.cache/truestep`."""
+
+    @model_validator(mode="after")
+    def _possible(self) -> Self:
+        if "{prompt}" not in self.template:
+            raise ValueError(f"template {self.template!r} has no {{prompt}} in it")
+        if self.max_length == 1:
+            raise ValueError("max_length=1 leaves no token to predict")
+        return self
+
+
+class LmSpec(Spec):
+    model: LmModel
+    data: LmData

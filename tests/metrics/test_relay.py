@@ -80,6 +80,10 @@ def test_a_tracker_recovers_from_errors_with_one_warning(caplog):
     class Flaky(Recorder):
         failures = 3
 
+        def start(self, run):
+            super().start(run)
+            assert len(self.runs) > 1, "the network is not up yet"
+
         def log(self, step, values):
             assert step != 2, "a value that it cannot take"
             super().log(step, values)

@@ -30,7 +30,7 @@ class Page(HTMLParser):
         self.tags.append((tag, dict(attributes)))
 
     def handle_data(self, data):
-        self.texts.append(data)
+        self.texts.append(data.strip())
 
     def find(self, name, style=None):
         return [

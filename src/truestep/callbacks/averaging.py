@@ -168,20 +168,18 @@ class AdaptiveSWA(_Average):
         super().setup(trainer)
         if not trainer.valid_data:
             raise UsageError("AdaptiveSWA needs a validation score. Give the trainer valid_data.")
-        self._sets = {name: trainer.valid_data[name] for name in sorted(trainer.scoring.sets)}
         self._last: dict[str, Any] = {"step": None, "live_score": None, "score": None}
 
     def on_validation_start(self, trainer: "Trainer") -> None:
         # A validation that a signal cuts short starts again when the run resumes.
         if not trainer.scheduled or trainer.step == self._last["step"]:
             return
-        scoring = trainer.scoring
-        live = scoring.of(trainer.evaluate(self._sets, weights={}))
+        scoring, live = trainer.scoring, trainer.rate()
         share, score = 1.0, live
         if self.count:
             trial = {name: pieces.map(torch.clone) for name, pieces in self._averages.items()}
             self._blend(trial, 1 / (self.count + 1))
-            extended = scoring.of(trainer.evaluate(self._sets, self._under_all_names(trial)))
+            extended = trainer.rate(self._under_all_names(trial))
             if not scoring.better(live, extended):
                 share, score = 1 / (self.count + 1), extended
         self._last |= {"step": trainer.step, "live_score": live}

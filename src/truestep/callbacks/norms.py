@@ -13,7 +13,8 @@ from truestep.errors import UsageError
 if TYPE_CHECKING:
     from truestep.trainer import Trainer
 
-_UP_TO_AN_INDEX = re.compile(r"(?:[^.]+\.)*?\d+(?=\.)")
+# Up to the first index, as in `layers.3`, or else the first numbered part, as in `block3`.
+_BLOCK = re.compile(r"(?:[^.]+\.)*?\d+(?=\.)|.*?\d(?=\.)")
 
 
 class Norms(Callback):
@@ -58,5 +59,5 @@ class Norms(Callback):
         owner = parameter.rpartition(".")[0] or parameter
         if self._depth is not None:
             return ".".join(owner.split(".")[: self._depth]) or "all"
-        block = _UP_TO_AN_INDEX.match(parameter)
+        block = _BLOCK.match(parameter)
         return block[0] if block else owner

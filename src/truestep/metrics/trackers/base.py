@@ -45,7 +45,7 @@ class Tracker:
     """When the values that `log` is being given were logged, in seconds since 1970."""
 
     def start(self, run: Run) -> None:
-        """Open the run, or continue the one that has this `run.id`."""
+        """Open the run, or continue the one that has this `run.id`. Called again if it raises."""
 
     def resume(self, sent: dict[str, int]) -> dict[str, int]:
         """Return the last step of each name that the tracker holds. It is given only later ones.

@@ -101,11 +101,23 @@ class _Relay(threading.Thread):
             self.join(left)
 
     def run(self) -> None:
+        if not self._connect():
+            return
+        with self._guard(), (self._run.folder / records.METRICS).open("rb") as file:
+            self._follow(file)
         with self._guard():
-            self._tracker.start(self._run)
-            with self._guard(), (self._run.folder / records.METRICS).open("rb") as file:
-                self._follow(file)
             self._tracker.finish(self._status)
+
+    def _connect(self) -> bool:
+        """Start the tracker, trying less and less often until the run ends."""
+        pause = 10 * PERIOD
+        while True:
+            with self._guard():
+                self._tracker.start(self._run)
+                return True
+            if self._ending.wait(pause):
+                return False
+            pause *= 2
 
     def _follow(self, file: BinaryIO) -> None:
         sent = json.loads(self._ledger.read_bytes()) if self._ledger.exists() else {}

@@ -2,6 +2,7 @@
 
 import html
 import io
+import os
 import struct
 import sys
 from collections.abc import Iterator
@@ -50,7 +51,9 @@ class WandB(Tracker):
             # Neither the terminal's output nor the command line has been cleared of credentials.
             console="off",
             x_disable_meta=any(scrub(word) != word or _names_secret(word) for word in sys.argv),
-            finish_timeout=0.75 * PATIENCE,
+            # Python's exit waits for W&B's own process, so that must give up by itself.
+            init_timeout=float(os.environ.get("WANDB_INIT_TIMEOUT", 1.5 * PATIENCE)),
+            finish_timeout=float(os.environ.get("WANDB_FINISH_TIMEOUT", 0.75 * PATIENCE)),
             quiet=True,
             symlink=False,
         )

@@ -16,7 +16,9 @@ def hold_out(groups: Sequence[str], share: float, what: str) -> tuple[list[int],
 
     The run's seed plays no part, so runs that differ in it are validated on the same rows.
     """
-    shuffled = sorted(set(groups), key=lambda group: xxhash.xxh3_64_intdigest(ascii(group)))
+    shuffled = sorted(
+        set(groups), key=lambda group: xxhash.xxh3_64_intdigest(ascii(group).encode())
+    )
     held = set(shuffled[: round(share * len(shuffled))])
     if not 0 < len(held) < len(shuffled):
         raise ts.UsageError(

@@ -34,7 +34,8 @@ class Names:
         self.relations = sorted(set[str]().union(*(table.names("relation") for table in tables)))
 
     def hash(self) -> str:
-        return "xxh64:" + xxhash.xxh64_hexdigest(json.dumps([self.entities, self.relations]))
+        text = json.dumps([self.entities, self.relations])
+        return "xxh64:" + xxhash.xxh64_hexdigest(text.encode())
 
     def number(self, table: Table, *, questions: bool = False) -> Numbers:
         """Rows of (head, relation, tail). With `questions`, an entity may be `?`, which is -1."""

@@ -1,0 +1,73 @@
+"""The `model` and `data` sections of the `classify` recipe."""
+
+from typing import Annotated, Literal
+
+from pydantic import BeforeValidator, Field, field_validator
+
+import truestep as ts
+from truestep.recipes.base import Files, Spec
+from truestep.recipes.held_out import HeldOutShare
+from truestep.recipes.pretrained import HubModel
+from truestep.settings import PositiveInt
+
+Share = Annotated[float, Field(ge=0, lt=1)]
+
+
+class CnnSettings(ts.Settings):
+    widths: list[PositiveInt] = Field([16, 32, 64], min_length=1)
+    """The channels of each stage. A stage is two convolutions, and then halves the image."""
+    dropout: Share = 0.1
+    shape: tuple[Literal[1, 3], PositiveInt, PositiveInt] | None = None
+    """Channels, height and width. The default is the first image's, at most 64 a side."""
+
+
+class ModelSettings(HubModel):
+    """`name: cnn` is the built-in network for images."""
+
+    cnn: CnnSettings = Field(default_factory=CnnSettings)
+    input: Literal["text", "image"] | None = None
+    """By default, told from `data`."""
+    labels: list[Annotated[str, BeforeValidator(str)]] | None = Field(None, min_length=2)
+    """The classes in order. The default is the training data's, sorted."""
+    label_smoothing: Share = 0.0
+
+    @field_validator("labels")
+    @classmethod
+    def _distinct(cls, labels: list[str] | None) -> list[str] | None:
+        if labels and len(set(labels)) < len(labels):
+            raise ValueError("names a class twice")
+        return labels
+
+
+class Augmentation(ts.Settings):
+    """The largest random change to a training image."""
+
+    rotate: float = Field(0.0, ge=0, le=180)
+    """In degrees."""
+    shift: Share = 0.0
+    zoom: Share = 0.0
+    flip: bool = False
+    """Mirror half of the images, left to right."""
+
+
+class DataSettings(ts.Settings):
+    train: Files
+    valid: Files | None = None
+    test: Files | None = None
+    hold_out: HeldOutShare | None = None
+    """Without `valid`, the share of `train` to validate on."""
+    text: str | None = None
+    """The column of texts. The default is `text` or `sentence`."""
+    text_pair: str | None = None
+    """A column of second texts."""
+    image: str | None = None
+    """For a table of images, their column."""
+    label: str = "label"
+    max_length: PositiveInt | None = None
+    """In tokens. The default is the model's limit."""
+    augment: Augmentation | None = None
+
+
+class ClassifySpec(Spec):
+    model: ModelSettings
+    data: DataSettings

@@ -1,0 +1,48 @@
+"""Encoders with a head, and texts or pairs of texts as their inputs."""
+
+from typing import Any
+
+import truestep as ts
+from truestep.recipes.pretrained import HubModel, context_of, load_model, token_settings
+
+Tokens = dict[str, list[int]]
+
+_CHUNK = 4096
+
+
+def token_limit(model: Any, tokenizer: Any, max_length: int | None) -> int:
+    """`max_length`, or else the most that the model takes."""
+    context = context_of(model, tokenizer, max_length)
+    # RoBERTa has two more positions than it can use, which only its tokenizer tells.
+    limit: int = min(max_length or context, tokenizer.model_max_length)
+    if limit <= tokenizer.num_special_tokens_to_add(pair=True):
+        raise ts.UsageError(f"data.max_length={limit} leaves room for special tokens alone.")
+    return limit
+
+
+def load_classifier(settings: HubModel, tokenizer: Any, outputs: list[str]) -> Any:
+    """A text model with a head that has these outputs."""
+    config = token_settings(settings, tokenizer) | {"pad_token_id": tokenizer.pad_token_id}
+    config |= named_head(outputs)
+    return load_model(settings, "AutoModelForSequenceClassification", "SEQ_CLS", **config)
+
+
+def named_head(outputs: list[str]) -> dict[str, Any]:
+    numbers = {name: number for number, name in enumerate(outputs)}
+    return {"id2label": dict(enumerate(outputs)), "label2id": numbers}
+
+
+def encode(tokenizer: Any, columns: list[list[str]], limit: int, what: str) -> list[Tokens]:
+    """The tokens of one column, or of two as pairs. Those cut to `limit` are counted in the log."""
+    options = {"return_attention_mask": False, "verbose": False}
+    samples: list[Tokens] = []
+    for start in range(0, len(columns[0]), _CHUNK):
+        chunk = tokenizer(*(column[start : start + _CHUNK] for column in columns), **options)
+        samples += (dict(zip(chunk, row, strict=True)) for row in zip(*chunk.values(), strict=True))
+    long = [row for row, sample in enumerate(samples) if len(sample["input_ids"]) > limit]
+    for row in long:
+        texts = (column[row] for column in columns)
+        samples[row] = dict(tokenizer(*texts, truncation=True, max_length=limit, **options))
+    if long:
+        ts.warn(f"{what}: cut {len(long):,} of {len(samples):,} texts to {limit} tokens.")
+    return samples

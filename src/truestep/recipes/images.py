@@ -1,0 +1,67 @@
+"""Pictures in files, in tables and in arrays."""
+
+import io
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+import truestep as ts
+from truestep.recipes.files import Table
+from truestep.recipes.pretrained import HubModel, loading, transformers
+
+Pixels = NDArray[np.uint8]
+"""Height, width, and 1 or 3 channels."""
+Picture = Path | bytes | Pixels
+
+
+def pixels_of(picture: Picture) -> Pixels:
+    if isinstance(picture, np.ndarray):
+        return picture
+    pillow, operations = ts.require("PIL.Image", "recipes"), ts.require("PIL.ImageOps", "recipes")
+    try:
+        with pillow.open(picture if isinstance(picture, Path) else io.BytesIO(picture)) as image:
+            upright = operations.exif_transpose(image)
+    except OSError as error:
+        name = picture if isinstance(picture, Path) else "An image in a table"
+        raise ts.UsageError(f"{name} cannot be read as an image: {error}") from None
+    if upright.mode.startswith("I;16"):  # converting would clip these, not scale them
+        return np.atleast_3d(np.asarray(upright) >> 8).astype(np.uint8)
+    return np.atleast_3d(np.array(upright.convert("L" if upright.mode in ("1", "L") else "RGB")))
+
+
+def pictures_in(table: Table, column: str) -> list[Picture]:
+    """Each cell is an encoded image, or a path that starts from the table's own folder."""
+    pictures: list[Picture] = []
+    for row, cell in enumerate(table[column]):
+        if isinstance(cell, dict):  # how Hugging Face data sets hold an image
+            cell = cell.get("bytes") or cell.get("path")
+        if not isinstance(cell, bytes):
+            cell = Path(table.file(row)).parent / str(cell).strip()
+            if not cell.is_file():
+                raise table.fault(
+                    row, f"{column} names the image {str(cell)!r:.200}, which is missing."
+                )
+        pictures.append(cell)
+    return pictures
+
+
+class Processor:
+    """A Hugging Face model's own resizing and normalising."""
+
+    def __init__(self, settings: HubModel) -> None:
+        name = settings.tokenizer or settings.name
+        if name is None:
+            raise ts.UsageError("model.name is not set. Name a Hugging Face model or a folder.")
+        with loading(f"the image processor of {name!r}"):
+            self._processor = transformers().AutoImageProcessor.from_pretrained(name)
+
+    def __call__(self, pictures: list[Picture]) -> Any:
+        images = [pixels_of(picture) for picture in pictures]
+        colour = [image.repeat(3 // image.shape[2], axis=2) for image in images]
+        batch = self._processor(colour, input_data_format="channels_last", return_tensors="pt")
+        return batch["pixel_values"]
+
+    def save_pretrained(self, folder: Path) -> None:
+        self._processor.save_pretrained(folder)

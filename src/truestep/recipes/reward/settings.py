@@ -1,0 +1,63 @@
+"""The `model` and `data` sections of the `reward` recipe."""
+
+from typing import Literal, Self
+
+from pydantic import model_validator
+
+import truestep as ts
+from truestep.recipes.base import Files, Spec
+from truestep.recipes.held_out import HeldOutShare
+from truestep.recipes.pretrained import HubModel
+from truestep.settings import Period, PositiveFloat, PositiveInt
+
+
+class ModelSettings(HubModel):
+    kind: Literal["scalar", "towers", "clip"] = "scalar"
+    """One encoder over prompt and answer, a text encoder for each, or a text and an image one."""
+    in_batch_negatives: bool = True
+    """With `towers` or `clip`, set each answer against those of the step's other prompts too."""
+    shared: bool = True
+    """With `towers`, whether the two have the same weights."""
+    scale: PositiveFloat = 20.0
+    """With `towers`, what cosine similarity is multiplied by."""
+
+    @model_validator(mode="after")
+    def _possible(self) -> Self:
+        if not self.shared and self.kind != "towers":
+            raise ValueError(f"shared is a setting of towers, not of {self.kind}")
+        return self
+
+
+class DataSettings(ts.Settings):
+    train: Files
+    valid: Files | None = None
+    test: Files | None = None
+    hold_out: HeldOutShare | None = None
+    """Without `valid`, the share of the training prompts to validate on."""
+    out_of_domain: Files | None = None
+    """A second validation set, which has no say in which checkpoint is best."""
+    out_of_domain_every: Period | None = None
+    by_prompt: bool = False
+    """Make a prompt with all its comparisons one sample, which scores each answer once."""
+    max_length: PositiveInt | None = None
+    """In tokens. The default is the model's limit."""
+    prompt: str = "prompt"
+    chosen: str = "chosen"
+    rejected: str = "rejected"
+    tie: str | None = None
+    """A column that is true where neither answer is better: by default `tie`, if it is there."""
+    weight: str | None = None
+    """The default is `weight`, if it is there."""
+
+
+class RewardSpec(Spec):
+    model: ModelSettings
+    data: DataSettings
+
+    @model_validator(mode="after")
+    def _possible(self) -> Self:
+        if self.data.by_prompt and self.model.kind != "scalar":
+            raise ValueError(f"data.by_prompt is for model.kind=scalar, not {self.model.kind}")
+        if self.data.out_of_domain_every and not self.data.out_of_domain:
+            raise ValueError("data.out_of_domain_every is set, but data.out_of_domain is not")
+        return self

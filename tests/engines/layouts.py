@@ -39,6 +39,11 @@ TENSOR = {
 LAYOUTS = [
     Layout("single", 1),
     Layout("ddp", 2),
+    Layout("fsdp", 3, FSDP),
+    Layout("hybrid", 4, FSDP | {"replicate": 2, "activation_checkpointing": True}),
+    Layout("tensor", 2, TENSOR),
+    Layout("tensor-ddp", 4, TENSOR),
+    Layout("tensor-fsdp", 4, TENSOR | FSDP),
 ]
 
 BY_NAME = {layout.name: layout for layout in LAYOUTS}

@@ -120,13 +120,30 @@ def test_a_nan_in_one_micro_batch_skips_the_update_on_every_rank(ranks, layout):
     assert_close(ts.load_weights("run"), expected, TOLERANCE)
 
 
+def start_from_the_meta_device(parallel):
+    """One step on a new model, and the next on another that loads the first's checkpoint."""
+    for steps in (1, 2):
+        with torch.device("meta"):
+            model = tagger(tied=True)
+        trainer_on(parallel, model, max_steps=steps).fit()
+
+
+@every_layout
+def test_a_meta_model_starts_and_resumes_with_the_same_weights(ranks, layout):
+    layout.run(ranks, start_from_the_meta_device)
+    with torch.device("meta"):
+        model = tagger(tied=True)
+    expected = plain_loop(trainer_on({}, model).model, tagged(21), 10, 2, clip_norm=0.5)
+    assert_close(ts.load_weights("run"), expected, TOLERANCE)
+
+
 def train_until(parallel, step):
     model, stop = tagger(tied=True, frozen=True), support.stop_at(step)
     options = {"scheduler": support.decay, "callbacks": [stop], "max_steps": 2 * len(JOURNEY)}
     return trainer_on(parallel, model, **options).fit().step
 
 
-JOURNEY = ["single", "ddp"]
+JOURNEY = ["single", "fsdp", "tensor", "ddp"]
 
 
 def test_one_run_moves_through_every_engine(ranks):

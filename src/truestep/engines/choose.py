@@ -11,6 +11,7 @@ from truestep.engines.modules import adopt_model
 from truestep.engines.recomputation import recompute_blocks
 from truestep.errors import UsageError
 from truestep.loss import LossFunction
+from truestep.shards import is_dtensor
 
 
 def create_engine(
@@ -34,6 +35,11 @@ def create_engine(
     if config.precision == "auto":
         config = config.model_copy(update={"precision": "bf16" if _has_bf16(device) else "fp32"})
     model = adopt_model(model, config.precision)
+    if any(map(is_dtensor, model.parameters())):
+        raise UsageError(
+            "The model is sharded already, by another trainer or by hand. "
+            "Build it anew, and let `parallel` say how to shard it."
+        )
     if parallel.activation_checkpointing:
         recompute_blocks(model, parallel.wrap)
     return kind(model, loss, config, world, device)
@@ -41,7 +47,18 @@ def create_engine(
 
 def _engine_class(config: Config, world: Ranks) -> type[Engine]:
     """Engines are imported when chosen: some take seconds."""
-    return DataParallel if world.size > 1 else Engine
+    parallel = config.parallel
+    if world.size == 1:
+        return Engine
+    if world.size == parallel.tensor:
+        from truestep.engines.sharded import Sharded
+
+        return Sharded
+    if parallel.engine == "fsdp" or parallel.tensor > 1:
+        from truestep.engines.fsdp import FullySharded
+
+        return FullySharded
+    return DataParallel
 
 
 def _has_bf16(device: torch.device) -> bool:

@@ -39,6 +39,8 @@ class Feed(ABC):
             limit if isinstance(limit, int) else -(-config.batch_size // ranks.size)
         )
         """The most samples in a forward pass."""
+        self._halved: int | None = None
+        self._data = source.data
         self._target = None if device.type == "cpu" else device
         self._worker_options = {**source.worker_options, "pin_memory": device.type == "cuda"}
         self._assembler = Assembler(
@@ -62,24 +64,34 @@ class Feed(ABC):
         """The step at which `max_epochs` epochs are done, if that can be known."""
 
     @abstractmethod
-    def state(self, position: Position) -> dict[str, Any]:
-        """What to save with a checkpoint. Collective, and the same on every rank."""
-
-    @abstractmethod
-    def restore(self, state: dict[str, Any]) -> Position:
-        """The position to continue from. Data that cannot continue the run is refused."""
-
-    @abstractmethod
     def close(self) -> None:
         """End the workers. A later `steps` starts new ones."""
+
+    def state(self, position: Position) -> dict[str, Any]:
+        """What to save with a checkpoint. Collective, and the same on every rank."""
+        place = {"epoch": position.epoch, "offset": position.offset}
+        return {**place, "ranks": self.ranks.size, "halved": self._halved, **self._state(position)}
+
+    def restore(self, state: dict[str, Any]) -> Position:
+        """The position to continue from. Data that cannot continue the run is refused."""
+        automatic = self.config.micro_batch_size == "auto"
+        if automatic and state["halved"] and state["ranks"] == self.ranks.size:
+            self.micro_batch_size = self._halved = state["halved"]
+        return self._restore(state)
 
     def halve(self, data: StepData) -> StepData | None:
         """The latest step again, and all later ones, in micro-batches half the size. Collective."""
         largest = max(self.ranks.gather(max(micro.size for micro in data.micro_batches)))
         if largest == 1:
             return None
-        self.micro_batch_size = -(-largest // 2)
+        self.micro_batch_size = self._halved = -(-largest // 2)
         return self._repeat()
+
+    @abstractmethod
+    def _state(self, position: Position) -> dict[str, Any]: ...
+
+    @abstractmethod
+    def _restore(self, state: dict[str, Any]) -> Position: ...
 
     @abstractmethod
     def _repeat(self) -> StepData:

@@ -61,8 +61,8 @@ class Cursor:
         self._name = name
         self._keys = keys
         self._shard = shard
-        self._stateful = hasattr(stream, "state_dict") and hasattr(stream, "load_state_dict")
-        self._unread = copy.copy(stream) if self._stateful else stream
+        self._stateful = _has_state(stream)
+        self._unread = set_aside(stream)
         self._opened = False
         self._samples: Iterator[Any] | None = None
         self._opening: Landmark | None = None
@@ -90,11 +90,10 @@ class Cursor:
 
     def seek(self, mark: Bookmark, device: torch.device) -> None:
         self._samples = self._pending = None
-        if self._opened and self._stateful:
-            self._stream = copy.copy(self._unread)
         start = self._reopen(mark, device)
         self._opening, self._latest = mark.opening, mark.latest
         if start is None or (start.state is None and start.epoch < mark.epoch):
+            self._rewind()
             self.epoch, self.count, self._samples = mark.epoch, 0, None
         # A stream with state may carry some from one epoch into the next, so none is skipped.
         while self.epoch < mark.epoch:
@@ -117,9 +116,7 @@ class Cursor:
             seen = self._look(landmark, device)
             if _agree(seen, landmark.witnesses):
                 return landmark
-            if self._stateful:
-                self._stream = copy.copy(self._unread)
-        if not is_one_shot(self._stream):
+        if self._stateful or not isinstance(self._stream, Iterator):
             if _agree(seen, self._look(landmark, device)):
                 raise changed(self._name, "its samples are different")
             landmark = mark.latest or landmark
@@ -132,9 +129,15 @@ class Cursor:
         return landmark
 
     def _look(self, landmark: Landmark, device: torch.device) -> list[Sketch | None]:
+        self._rewind()
         self._open(landmark, device)
         pairs = zip(landmark.witnesses, self._samples or (), strict=False)
         return [sketch(sample) for _, sample in pairs]
+
+    def _rewind(self) -> None:
+        """Forget what was read or loaded: a stream with state may go on from there."""
+        if self._opened:
+            self._stream = set_aside(self._unread)
 
     def _open(self, landmark: Landmark, device: torch.device) -> None:
         if self._opened and is_one_shot(self._stream):
@@ -207,6 +210,20 @@ class IndexedStream:
 
     def load_state_dict(self, state: dict[str, int]) -> None:
         self._start = state["count"]
+
+
+def _has_state(stream: Any) -> bool:
+    return hasattr(stream, "state_dict") and hasattr(stream, "load_state_dict")
+
+
+def set_aside(stream: Any) -> Any:
+    """A stream with state, copied so that reading one does not move the other."""
+    if not _has_state(stream):
+        return stream
+    clone = copy.copy(stream)
+    if hasattr(clone, "__dict__"):  # A `__setstate__` may have adopted the original's.
+        clone.__dict__ = dict(vars(clone))
+    return clone
 
 
 def _agree(seen: list[Sketch | None], known: list[Sketch | None]) -> bool:

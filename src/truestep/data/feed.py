@@ -18,6 +18,7 @@ from truestep.data.mixture import Chained, MixedOrder, MixedStream, Mixture
 from truestep.data.order import Order, Shuffled
 from truestep.data.seeding import derive
 from truestep.data.streams import Sharded, StreamFeed
+from truestep.data.tokens import TokenCollator
 from truestep.errors import UsageError
 
 __all__ = ["Feed", "open_feed"]
@@ -33,9 +34,12 @@ def open_feed(
     training: bool,
     name: str,
     min_micro_batches: int = 1,
+    predicting: bool = False,
 ) -> Feed:
     """The feed of `data` over the data-parallel ranks. Collective; bad data is refused here."""
     source = unwrap(data, collate, config.seed, name)
+    if predicting and isinstance(source.collate, TokenCollator):
+        source.collate = source.collate.unpacked()
     if not training:
         config = _for_evaluation(config, source, data, ranks)
     arguments = (config, ranks, device, training, name, min_micro_batches)

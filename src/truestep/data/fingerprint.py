@@ -76,9 +76,9 @@ def alike(one: Sketch | None, other: Sketch | None) -> bool:
     )
 
 
-def fingerprint(read: Callable[[Indices], Any], size: int) -> dict[str, Any]:
+def fingerprint(read: Callable[[Indices], Any], size: int, probes: int) -> dict[str, Any]:
     """A data set's size and sketches of a few samples. `read` reads under fixed seeds."""
-    indices = sorted({0, size // 3, 2 * size // 3, size - 1})
+    indices = sorted({(size - 1) * probe // (probes - 1) for probe in range(probes)})
 
     def look(index: int) -> Sketch | None:
         try:

@@ -1,5 +1,6 @@
 """The feed of a data set that has `__len__` and `__getitem__`."""
 
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -14,7 +15,7 @@ from truestep.data.loaders import Source
 from truestep.data.order import Indices, Order, Shuffled
 from truestep.data.reading import Reader, TensorReader, open_reader
 from truestep.data.schedule import Schedule
-from truestep.data.seeding import SAMPLE, seed_generators
+from truestep.data.seeding import SAMPLE, preserved_generators, seed_generators
 from truestep.data.splitting import Rows
 from truestep.data.transfer import deliver
 from truestep.data.workers import Workers, run_in_worker
@@ -141,15 +142,13 @@ class IndexedFeed(Feed):
             return None
         return step + self._schedule.count_until(max_epochs, position.epoch, position.offset)
 
-    def state(self, position: Position) -> dict[str, Any]:
+    def _state(self, position: Position) -> dict[str, Any]:
         return {
-            "epoch": position.epoch,
-            "offset": position.offset,
             "order": self._schedule.order.describe(),
             "fingerprint": self._fingerprint,
         }
 
-    def restore(self, state: dict[str, Any]) -> Position:
+    def _restore(self, state: dict[str, Any]) -> Position:
         if "fingerprint" not in state:
             raise changed(self.name, "that was a stream, and this has indices")
         if change := difference(state["fingerprint"], self._fingerprint):
@@ -179,7 +178,9 @@ class IndexedFeed(Feed):
         if self._worker_count == 0:
             return self._loader[job]
         if self._workers is None:
-            self._workers = Workers(self._loader, self._worker_count, self._worker_options)
+            self._workers = Workers(
+                self._loader, self._data, self._worker_count, self._worker_options
+            )
         if self._prefetched != (job.epoch, job.offset, job.step, job.limit):
             self._workers.start(self._jobs(job.epoch, job.offset, job.step))
         self._prefetched = None
@@ -207,7 +208,8 @@ class IndexedFeed(Feed):
         """The data's fingerprint, which must be the same on every rank."""
         if not self.training and self.ranks.size == 1:
             return {}
-        own: dict[str, Any] = self._away(fingerprint, self._loader.probe, self._size)
+        probes = 16 if self._loader.reader.collates else 4  # The user's own reads may be slow.
+        own: dict[str, Any] = self._away(fingerprint, self._loader.probe, self._size, probes)
         prints = self.ranks.gather(own)
         for rank, other in enumerate(prints):
             if change := difference(prints[0], other):
@@ -239,8 +241,9 @@ class IndexedFeed(Feed):
     def _away(self, work: Any, *arguments: Any) -> Any:
         """Run `work` where samples are read: a file that a data set opens must not be forked."""
         if self._worker_count == 0:
-            return work(*arguments)
-        return run_in_worker(work, arguments, self._worker_options)
+            with preserved_generators(self._assembler.device):
+                return work(*arguments)
+        return run_in_worker(functools.partial(work, *arguments), self._data, self._worker_options)
 
 
 def _position_after(job: Job) -> Position:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from truestep.data.cursor import Bookmark, Cursor
+from truestep.data.cursor import Bookmark, Cursor, set_aside
 from truestep.data.order import Indices, Order, permute, permute_endlessly, uniform
 from truestep.data.seeding import CPU, ORDER, derive
 from truestep.errors import UsageError
@@ -132,7 +132,7 @@ class MixedStream:
     def _open(self) -> list[Cursor]:
         return [
             Cursor(stream, f"part {part} of {self._name}", (self._seed, -1, part), self._shard)
-            for part, stream in enumerate(self._streams)
+            for part, stream in enumerate(map(set_aside, self._streams))
         ]
 
     def _endless(self, part: int) -> Iterator[Any]:

@@ -21,10 +21,13 @@ _ROUNDS = 8
 
 def random_bits(key: int, counters: Indices) -> NDArray[np.uint64]:
     """64 random bits for each counter: the SplitMix64 sequence that starts at `key`."""
-    bits = counters.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15) + np.uint64(key)
+    bits: NDArray[np.uint64] = counters.astype(np.uint64) * np.uint64(
+        0x9E3779B97F4A7C15
+    ) + np.uint64(key)
     bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return bits ^ (bits >> np.uint64(31))
+    bits ^= bits >> np.uint64(31)
+    return bits
 
 
 def uniform(key: int, counters: Indices) -> NDArray[np.float64]:
@@ -118,7 +121,7 @@ class Drawn(Order):
         self._population = population
         self._replace = replace
         self._weights = None if weights is None else np.asarray(weights, dtype=np.float64)
-        self._bounds = None if weights is None else np.cumsum(weights)
+        self._bounds: NDArray[np.float64] | None = None if weights is None else np.cumsum(weights)
         self._ranking: tuple[int, Indices] | None = None
 
     def at(self, epoch: int, places: Indices) -> Indices:

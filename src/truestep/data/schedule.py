@@ -67,7 +67,7 @@ class Schedule:
                 if tokens is not None:
                     budget = self._budget + (tokens[start - 1] if start else 0)  # type: ignore[operator]
                     fitting = int(tokens.searchsorted(budget, "right"))
-                    if fitting < count or tokens[-1] == budget:
+                    if fitting < count or (end == size and tokens[-1] == budget):
                         # A sample that is over the budget by itself gets a step of its own.
                         stop = min(stop, max(fitting, start + 1))
                 if stop > count:

@@ -1,6 +1,8 @@
 """Randomness derived from keys, so that there is no generator state to save or lose."""
 
 import random
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
 import torch
@@ -34,6 +36,18 @@ def seed_generators(device: torch.device, *keys: int) -> None:
         torch.cuda.default_generators[index].manual_seed(bits >> 64)
     elif kind not in ("cpu", "meta"):
         torch.get_device_module(device).manual_seed(bits >> 64)
+
+
+@contextmanager
+def preserved_generators(device: torch.device) -> Iterator[None]:
+    """Afterwards the global generators are as they were."""
+    states = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng([device] if device.type == "cuda" else []):
+            yield
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])
 
 
 def next_draws() -> tuple[float, ...]:

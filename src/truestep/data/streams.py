@@ -36,7 +36,7 @@ class Sharded(IterableDataset[Any]):
         self.stream = stream
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self.stream)
+        yield from self.stream
 
 
 class StreamFeed(Feed):
@@ -85,17 +85,15 @@ class StreamFeed(Feed):
         left = self._steps_after(mark.count if mark.epoch == position.epoch else self._size or 0)
         return step + (left or 0) + (max_epochs - position.epoch - 1) * self.steps_per_epoch
 
-    def state(self, position: Position) -> dict[str, Any]:
+    def _state(self, position: Position) -> dict[str, Any]:
         mark = asdict(_bookmark(position))
         return {
-            "epoch": position.epoch,
-            "offset": position.offset,
             "order": self._layout,
             "shards": self._shards,
             "bookmarks": self.ranks.gather(mark) if self._own else [self.ranks.broadcast(mark)],
         }
 
-    def restore(self, state: dict[str, Any]) -> Position:
+    def _restore(self, state: dict[str, Any]) -> Position:
         if "bookmarks" not in state:
             raise changed(self.name, "that had indices, and this is a stream")
         if state["order"] != self._layout:
@@ -149,7 +147,7 @@ class StreamFeed(Feed):
             chunk = self._chunker.again(limit) if again else self._chunker[job]
         else:
             if self._workers is None:
-                self._workers = Workers(self._chunker, 1, self._worker_options)
+                self._workers = Workers(self._chunker, self._data, 1, self._worker_options)
             if ready is None or not _same_place(ready[0], mark) or ready[1] != limit:
                 later = itertools.repeat((None, limit))
                 self._workers.start(itertools.chain([(mark, limit)], later))

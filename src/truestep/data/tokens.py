@@ -1,7 +1,8 @@
 """A collate for lists of tokens, which pads or packs them."""
 
+import copy
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import numpy as np
 import torch
@@ -24,7 +25,7 @@ class TokenCollator:
     per token, a sequence of another length, or one number. Text and objects stay lists.
 
     Args:
-        pad_id: The padding of `input_ids` and of other fields named `*input_ids`.
+        pad: The token that pads fields named `*input_ids`, or a tokenizer that has one.
         pack: Put samples end to end in rows, with `position_ids` that restart, in place of
             padding and an `attention_mask`. For causal models that keep such samples apart.
         causal: Give samples that have no `labels` their `input_ids` as labels. `pack` implies it.
@@ -37,7 +38,7 @@ class TokenCollator:
 
     def __init__(
         self,
-        pad_id: int = 0,
+        pad: Any = 0,
         *,
         pack: bool = False,
         causal: bool = False,
@@ -46,16 +47,11 @@ class TokenCollator:
         side: Literal["left", "right"] = "right",
         pass_cost: float | None = None,
     ) -> None:
-        if not isinstance(pad_id, int | np.integer):
-            raise UsageError(
-                f"pad_id should be a token's number, not {pad_id!r:.60}. Pass the tokenizer's "
-                "pad_token_id, or its eos_token_id if it has none."
-            )
         if multiple < 1:
             raise UsageError(f"multiple should be 1 or more, not {multiple}.")
         if side not in ("left", "right"):
             raise UsageError(f"side should be 'left' or 'right', not {side!r}.")
-        self.pad_id = pad_id
+        self.pad_id = _pad_id(pad)
         self.pack = pack
         self.causal = causal
         self.pad_values = {"labels": IGNORED, **(pad_values or {})}
@@ -74,6 +70,12 @@ class TokenCollator:
         if self.causal or self.pack:
             columns.setdefault("labels", columns["input_ids"])
         return self._packed(columns, lengths) if self.pack else self._padded(columns, lengths)
+
+    def unpacked(self) -> Self:
+        """This collator with one row for each sample, as predictions need."""
+        clone = copy.copy(self)
+        clone.pack, clone.causal = False, self.causal or self.pack
+        return clone
 
     def _padded(self, columns: dict[str, list[Any]], lengths: list[int]) -> dict[str, Any]:
         if "attention_mask" not in columns:
@@ -99,7 +101,7 @@ class TokenCollator:
             raise UsageError("pack=True needs samples with no padding. Tokenize without it.")
         columns["position_ids"] = [np.arange(length) for length in lengths]
         places, rows, width = pack_rows(lengths)
-        batch = {}
+        batch: dict[str, Any] = {}
         for name, column in columns.items():
             arrays = _as_arrays(column)
             if arrays is not None and [len(array) for array in arrays] == lengths:
@@ -127,7 +129,7 @@ class TokenCollator:
         typed = next((array for array in arrays if array.size), np.empty(0, np.int64))
         kinds = {array.dtype.kind for array in arrays if array.size}
         dtype = np.float32 if "f" in kinds else np.bool_ if kinds == {"b"} else np.int64
-        table = np.full((rows, width, *typed.shape[1:]), padding, dtype=dtype)
+        table: NDArray[Any] = np.full((rows, width, *typed.shape[1:]), padding, dtype=dtype)
         for array, (row, start) in zip(arrays, places, strict=True):
             if array.size:
                 table[row, start : start + len(array)] = array
@@ -135,6 +137,19 @@ class TokenCollator:
 
     def _round_up(self, width: int) -> int:
         return -(-max(width, 1) // self.multiple) * self.multiple
+
+
+def _pad_id(pad: Any) -> int:
+    if isinstance(pad, int | np.integer):
+        return int(pad)
+    if not hasattr(pad, "pad_token_id"):
+        raise UsageError(
+            f"ts.TokenCollator pads with a token's number, not {pad!r:.60}. Pass one, or the "
+            "tokenizer itself."
+        )
+    # Padding is masked, so any token will do for a tokenizer that has none set aside.
+    known = (pad.pad_token_id, getattr(pad, "eos_token_id", None), 0)
+    return int(next(token for token in known if token is not None))
 
 
 def _tokens(sample: Sample) -> Any:

@@ -12,13 +12,10 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, get_worker_info
 
-# A terminal or a scheduler sends these to every process of a job. The training process then
-# finishes its step and saves, which it cannot do if its workers have died.
-_STOP_SIGNALS = [
-    getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)
-]
+from truestep.cluster.signals import STOP_SIGNALS
+
 _POLL_SECONDS = 0.1
 
 
@@ -34,13 +31,13 @@ class _Jobs:
 class Workers:
     """Processes that compute `loader[job]` for a sequence of jobs, ahead of need and in order."""
 
-    def __init__(self, loader: Any, count: int, options: dict[str, Any]) -> None:
+    def __init__(self, loader: Any, data: Any, count: int, options: dict[str, Any]) -> None:
         closing = multiprocessing.RawValue(ctypes.c_bool, False)
         # Also runs when this object is collected, and before exit waits for child processes.
         self._announce_close = multiprocessing.util.Finalize(
             self, setattr, (closing, "value", True), exitpriority=0
         )
-        prepare = functools.partial(_prepare, closing, options.get("worker_init_fn"))
+        prepare = functools.partial(_prepare, closing, data, options.get("worker_init_fn"))
         self._sampler = _Jobs()
         self._results: Any = None
         self._loader = DataLoader(
@@ -57,11 +54,11 @@ class Workers:
     def start(self, jobs: Iterator[Any]) -> None:
         """Work on these jobs, dropping any earlier ones."""
         self._sampler.jobs = jobs
-        if self._results is not None or not hasattr(signal, "pthread_sigmask"):
-            self._results = iter(self._loader)
-            return
-        # New processes inherit the mask, which covers them until they ignore the signals.
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
+        # New workers inherit the mask, which covers them until they ignore the signals. A fork
+        # server would pass it on to every process that it ever starts.
+        method = (self._loader.multiprocessing_context or multiprocessing).get_start_method()
+        blocked = STOP_SIGNALS if self._results is None and method != "forkserver" else ()
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, blocked)
         try:
             self._results = iter(self._loader)
         finally:
@@ -77,39 +74,47 @@ class Workers:
             self._results._shutdown_workers()
 
 
-def run_in_worker(work: Callable[..., Any], arguments: Any, options: dict[str, Any]) -> Any:
+def run_in_worker(work: Callable[[], Any], data: Any, options: dict[str, Any]) -> Any:
     """The result of one call, made in a process of its own."""
-    workers = Workers(_Call(work), 1, {**options, "pin_memory": False, "timeout": 0})
+    workers = Workers(_Call(work), data, 1, {**options, "pin_memory": False, "timeout": 0})
     try:
-        workers.start(iter([arguments]))
+        workers.start(iter([0]))
         return workers.take()
     finally:
         workers.close()
 
 
 class _Call:
-    def __init__(self, work: Callable[..., Any]) -> None:
+    def __init__(self, work: Callable[[], Any]) -> None:
         self._work = work
 
-    def __getitem__(self, arguments: Any) -> Any:
-        return self._work(*arguments)
+    def __getitem__(self, job: int) -> Any:
+        return self._work()
 
 
 def _unchanged(result: Any) -> Any:
     return result
 
 
-def _prepare(closing: Any, users_init: Callable[[int], None] | None, worker: int) -> None:
-    for number in _STOP_SIGNALS:
+def _prepare(
+    closing: Any, data: Any, users_init: Callable[[int], None] | None, worker: int
+) -> None:
+    # A terminal or a scheduler signals every process of a job. The training process then
+    # finishes its step and saves, which it cannot do if its workers have died.
+    for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     threading.Thread(target=_exit_with_parent, args=(os.getppid(), closing), daemon=True).start()
+    # The user's code looks for its own data set there, not for our loader.
+    object.__setattr__(get_worker_info(), "dataset", data)
     if users_init is not None:
         users_init(worker)
 
 
-def _exit_with_parent(parent: int, closing: Any) -> None:
+def _exit_with_parent(parent_id: int, closing: Any) -> None:
     """End this worker, even in the middle of a slow read, once it is of no more use."""
-    while os.getppid() == parent and not closing.value:
+    # Either sign can fail: a fork server outlives the parent, and siblings hold the parent's pipe.
+    parent: Any = multiprocessing.parent_process()
+    while os.getppid() == parent_id and parent.is_alive() and not closing.value:
         time.sleep(_POLL_SECONDS)
     time.sleep(2 * _POLL_SECONDS)  # An orderly exit comes first, if the worker is free to make it.
     os._exit(0)

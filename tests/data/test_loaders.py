@@ -1,0 +1,126 @@
+import collections
+
+import pytest
+import torch
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    DistributedSampler,
+    RandomSampler,
+    SubsetRandomSampler,
+    WeightedRandomSampler,
+)
+
+import truestep as ts
+from tests.data.feeds import Noisy, feed_of, joined, stored, take
+from truestep.data.batches import Position
+from truestep.data.loaders import adopt_settings
+
+DATA = list(range(10))
+
+
+def adopted(loader, **settings):
+    config = adopt_settings(loader, ts.Config(**settings))
+    return config.batch_size, config.shuffle, config.drop_last, config.num_workers
+
+
+def test_a_loaders_settings_become_the_configs():
+    assert adopted(DataLoader(DATA, 4, True, num_workers=1, drop_last=True)) == (4, True, True, 1)
+    assert adopted(DataLoader(DATA, 4), batch_size=4, num_workers=2) == (4, False, False, 2)
+    batches = BatchSampler(RandomSampler(DATA), 3, drop_last=True)
+    assert adopted(DataLoader(DATA, batch_sampler=batches)) == (3, True, True, 0)
+
+
+def test_a_distributed_samplers_batch_size_is_one_ranks_and_its_padding_is_left_out():
+    loader = DataLoader(DATA, 2, sampler=DistributedSampler(DATA, 3, rank=1, shuffle=False))
+    assert joined(take(feed_of(loader), 2)) == [DATA[:6], DATA[6:]]
+    with pytest.raises(ts.UsageError, match="batch_size=6 over the ranks of its Distributed"):
+        adopted(loader, batch_size=2)
+
+
+def test_torchdatas_loader_is_taken_apart_too():
+    module = pytest.importorskip("torchdata.stateful_dataloader")
+    assert adopted(module.StatefulDataLoader(DATA, 4, shuffle=True)) == (4, True, False, 0)
+
+
+def test_its_collate_and_worker_init_are_used():
+    class Offset(Noisy):
+        def __getitem__(self, index):
+            return index + self.offset
+
+    def prepare(worker):
+        torch.utils.data.get_worker_info().dataset.offset = 100
+
+    def collate(samples):
+        return -torch.tensor(samples)
+
+    loader = DataLoader(Offset(2), 2, collate_fn=collate, num_workers=1, worker_init_fn=prepare)
+    assert joined(take(feed_of(loader), 1)) == [[-100, -101]]
+
+
+def test_for_evaluation_its_batch_size_is_one_forward_pass():
+    loader = DataLoader(DATA, 3, shuffle=True, drop_last=True)
+    steps = [take(feed_of(loader, training=False, rank=rank, size=2)) for rank in range(2)]
+    assert joined(*steps) == [DATA[:6], DATA[6:]]
+    assert [micro.size for micro in steps[1][0].micro_batches] == [3]
+
+
+def test_subset_samplers_choose_their_samples():
+    loader = DataLoader(DATA, 9, sampler=SubsetRandomSampler([1, 3, 5, 7, 9]))
+    first, second = joined(take(feed_of(loader), 2))
+    assert sorted(first) == sorted(second) == [1, 3, 5, 7, 9]
+    assert first != second
+    assert joined(take(feed_of(DataLoader(DATA, 9, sampler=[4, 2])), 1)) == [[4, 2]]
+
+
+def test_a_random_sampler_keeps_its_number_of_samples():
+    loader = DataLoader(DATA, 99, sampler=RandomSampler(DATA, num_samples=20))
+    assert sorted(joined(take(feed_of(loader), 1))[0]) == sorted(DATA * 2)
+
+
+def weighted(weights, samples=200):
+    return DataLoader(Noisy(3), 100, sampler=WeightedRandomSampler(weights, samples))
+
+
+def test_weighted_draws_are_the_same_on_any_layout_and_augmented_apart():
+    steps = joined(take(feed_of(weighted([1, 0, 9])), 2))
+    counts = collections.Counter(sample[0] for step in steps for sample in step)
+    assert counts[1] == 0 < counts[0] < 40
+    assert len({sample[1] for step in steps for sample in step}) == 200
+    feeds = [feed_of(weighted([1, 0, 9]), rank=rank, size=2) for rank in range(2)]
+    assert joined(*(take(feed, 1, Position(0, 100), 1) for feed in feeds)) == steps[1:]
+    with pytest.raises(ts.UsageError, match="by weights"):
+        feed_of(weighted([9, 0, 1])).restore(stored(feeds[0], Position(0, 100)))
+
+
+class OwnSampler(RandomSampler):
+    def __iter__(self):
+        return iter([0])
+
+
+class OwnLoader(DataLoader):
+    def __iter__(self):
+        return iter([])
+
+
+@pytest.mark.parametrize(
+    ("loader", "settings", "message"),
+    [
+        (
+            DataLoader(DATA, 4),
+            {"batch_size": 8},
+            "batch_size=8, but the DataLoader has batch_size=4",
+        ),
+        (DataLoader(DATA, 4), {"shuffle": True}, "shuffle=True, but"),
+        (DataLoader(DATA, sampler=OwnSampler(DATA)), {}, "OwnSampler"),
+        (DataLoader(DATA, batch_sampler=[[0, 1]]), {}, "batch_sampler"),
+        (DataLoader(DATA, batch_size=None), {}, "batch_size=None"),
+        (DataLoader(DATA, collate_fn=list), {"collate": tuple}, "Keep one"),
+        (OwnLoader(DATA), {}, "OwnLoader with an `__iter__`"),
+        (weighted([1, 2]), {}, "2 weights for 3 samples"),
+        (weighted([0, 0, 0]), {}, "0 weights above zero"),
+    ],
+)
+def test_what_cannot_be_honoured_is_refused_by_name(loader, settings, message):
+    with pytest.raises(ts.UsageError, match=message):
+        feed_of(loader, **settings)

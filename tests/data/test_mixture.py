@@ -1,0 +1,76 @@
+import collections
+import itertools
+
+import pytest
+import torch
+
+import truestep as ts
+from tests.data.feeds import Noisy, feed_of, joined, stored, take
+from truestep.data.batches import Position
+
+SMALL, LARGE = torch.arange(4), torch.arange(100, 136)
+
+
+def flat(steps):
+    return list(itertools.chain(*joined(steps)))
+
+
+def test_each_epoch_has_the_proportions_and_parts_are_read_through_before_they_repeat():
+    feed = feed_of(ts.Mixture([SMALL, LARGE], [2, 3], size=20), batch_size=20)
+    epochs = joined(take(feed, 3))
+    for epoch in epochs:
+        assert sorted(n for n in epoch if n < 100) == [0, 0, 1, 1, 2, 2, 3, 3]
+        assert epoch != sorted(epoch, key=lambda n: n >= 100)
+    assert sorted(n for epoch in epochs for n in epoch if n >= 100) == LARGE.tolist()
+
+
+def test_a_mixture_resumes_on_another_layout_with_the_same_augmentation():
+    def open_feed(**layout):
+        return feed_of(ts.Mixture([Noisy(2), Noisy(9)], [1, 1]), batch_size=4, **layout)
+
+    steps = take(open_feed(), 7)
+    assert len({sample[1] for sample in flat(steps)}) == 26
+    feeds = [open_feed(rank=rank, size=3) for rank in range(3)]
+    state = stored(open_feed(), steps[1].position)
+    assert joined(*(take(feed, 5, feed.restore(state), 2) for feed in feeds)) == joined(steps[2:])
+
+
+def test_a_mixture_with_a_stream_has_no_end_and_follows_its_weights():
+    steps = take(
+        feed_of(ts.Mixture([itertools.count(100), range(4), [-1]], [3, 1, 0]), batch_size=100), 10
+    )
+    assert not any(step.ends_epoch for step in steps)
+    streamed = [n for n in flat(steps) if n >= 100]
+    assert streamed == list(range(100, 100 + len(streamed)))
+    assert 700 < len(streamed) < 800
+    counts = collections.Counter(n for n in flat(steps) if n < 100)
+    assert set(counts) == {0, 1, 2, 3}
+    assert max(counts.values()) - min(counts.values()) <= 1
+
+
+@pytest.mark.parametrize("second", [range(4, 6), {4: None, 5: None}.keys()])
+def test_evaluation_takes_each_sample_once(second):
+    mixture = ts.Mixture([range(4), second], [1, 9])
+    assert flat(take(feed_of(mixture, training=False))) == list(range(6))
+
+
+@pytest.mark.parametrize("part", [SMALL, {1, 2}])
+def test_changed_weights_are_refused(part):
+    old, new = (feed_of(ts.Mixture([part, LARGE], [1, weight])) for weight in (1, 3))
+    with pytest.raises(ts.UsageError, match=r"0\.5, 0\.5.*0\.25, 0\.75"):
+        new.restore(stored(old, Position()))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (([SMALL], [1, 2]), "one weight for each"),
+        (([SMALL, LARGE], [1, -1]), "0 or more"),
+        (([SMALL, []], [1, 1]), "Part 1 of data is empty"),
+        (([SMALL, LARGE], [1, 1000]), "Part 0 of the Mixture gets no sample"),
+        (([ts.Sharded(SMALL)], [1]), "around the whole Mixture"),
+    ],
+)
+def test_a_mixture_that_cannot_work_is_refused(arguments, message):
+    with pytest.raises(ts.UsageError, match=message):
+        feed_of(ts.Mixture(*arguments))

@@ -43,7 +43,10 @@ class Flattened:
         self.leaves: dict[str, Leaf] = {}
         self._names: dict[int, str] = {}
         model = tree.get("model", {})
-        self._parameters = {k for k, v in model.items() if isinstance(v, torch.nn.Parameter)}
+        # Not frozen parameters: a forward pass may move those, as it does a momentum teacher.
+        self._trained = {
+            k for k, v in model.items() if isinstance(v, torch.nn.Parameter) and v.requires_grad
+        }
         # A tensor is named by its first path, which must be a weight's if it has one.
         weights = {key: tree[key] for key in WEIGHT_SECTIONS if key in tree}
         self.state = self._encode_dict({**weights, **tree}, ())
@@ -106,7 +109,7 @@ class Flattened:
         if isinstance(value, Tensor) and (value.is_meta or value.is_nested):
             raise _refusal(path, f"it is a {'meta' if value.is_meta else 'nested'} tensor")
         if isinstance(value, Pieces) or value.layout == torch.strided:
-            weight = path[0] in WEIGHT_SECTIONS and path[-1] in self._parameters
+            weight = path[0] in WEIGHT_SECTIONS and path[-1] in self._trained
             return self._add(value, path, steady=weight or path[0] == "optimizer")
         if value.layout not in _SPARSE_NAMES:
             raise _refusal(path, f"it is a tensor with layout {value.layout}")

@@ -16,7 +16,7 @@ import cloudpickle
 from truestep.testing import warm_context
 
 ROOT = Path(__file__).parents[2]
-PATIENCE = 60
+PATIENCE = 150
 
 
 def free_port():

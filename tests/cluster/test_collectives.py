@@ -21,7 +21,7 @@ FILLER = None  # in a list of shares, a rank that has only a copy of others' sam
 @contextmanager
 def share_of(samples, shares, device):
     """This rank's samples and the weight of its loss, as an engine would set them up."""
-    context.ranks, device = connect(device, None)
+    context.ranks, device = connect(device)
     context.filler = shares[context.ranks.rank] is FILLER
     own = samples.split([share or 0 for share in shares])[context.ranks.rank]
     try:

@@ -105,7 +105,7 @@ def test_launch_runs_a_closure_restarts_it_and_returns_rank_0s_result(capfd):
     gradient = weights.grad
 
     def work(scale):
-        world, _ = connect("cpu", None)
+        world, _ = connect("cpu")
         if world.rank == 1 and restart_count() == 0:
             raise KeyError("the cause")
         return world.gather(scale * world.rank * gradient)

@@ -29,6 +29,13 @@ def test_a_second_ctrl_c_interrupts_but_an_echo_of_the_first_does_not(monkeypatc
             signal.raise_signal(signal.SIGINT)
 
 
+def test_release_passes_on_a_signal_that_nobody_acted_on():
+    with StopSignals() as stop:
+        signal.raise_signal(signal.SIGINT)
+        with pytest.raises(KeyboardInterrupt):
+            stop.release()
+
+
 def test_another_thread_handles_nothing():
     def handler_inside():
         with StopSignals():

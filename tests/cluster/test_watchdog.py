@@ -24,7 +24,7 @@ LONG = 1.5 * TIMEOUT
 def watched(work, timeout=TIMEOUT):
     """A rank that calls `work(dog, world)` between two collectives."""
     watchdog._GRACE_SECONDS = 0.5
-    world, _ = connect("cpu", None)
+    world, _ = connect("cpu")
     with Watchdog(world, timeout) as dog:
         world.gather(None)
         dog.beat()

@@ -64,7 +64,7 @@ def test_slurm_jobs_and_steps_on_one_host_meet_at_different_ports(variables):
 def test_ranks_with_nowhere_to_meet_are_refused(variables):
     variables(OPEN_MPI)
     with pytest.raises(UsageError, match="one of 4 ranks, but MASTER_ADDR"):
-        connect("cpu", None)
+        connect("cpu")
 
 
 def test_job_id_survives_a_requeue_but_tells_commands_apart(variables, monkeypatch):
@@ -79,7 +79,7 @@ def test_job_id_survives_a_requeue_but_tells_commands_apart(variables, monkeypat
 
 
 def test_one_process_starts_no_group():
-    assert connect("auto", None) == (Ranks(), torch.device("cpu"))
+    assert connect("auto") == (Ranks(), torch.device("cpu"))
     assert not dist.is_initialized()
 
 
@@ -88,14 +88,14 @@ def test_one_process_starts_no_group():
 )
 def test_a_missing_device_is_refused(device, message):
     with pytest.raises(UsageError, match=message):
-        connect(device, None)
+        connect(device)
 
 
 def subgroups():
-    world, _ = connect("cpu", 60)
+    world, _ = connect("cpu")
     groups = [[0, 2], [1, 3]]
     part = split(world, groups)
-    assert connect("auto", None)[0] is world
+    assert connect("auto")[0] is world
     assert split(world, groups) is part
     assert split(world, groups, "writer").host_group is not part.host_group
     total = torch.tensor(world.rank)
@@ -110,7 +110,7 @@ def test_an_existing_group_is_adopted_and_split(ranks):
 def test_ranks_meet_under_srun_and_share_the_cores(monkeypatch):
     def work():
         torch.set_num_threads(os.cpu_count())
-        world, _ = connect("cpu", 60)
+        world, _ = connect("cpu")
         assert world.gather(os.environ["RANK"]) == ["0", "1"]
         assert torch.get_num_threads() == max(1, len(os.sched_getaffinity(0)) // 2)
 
@@ -121,9 +121,15 @@ def test_ranks_meet_under_srun_and_share_the_cores(monkeypatch):
         assert job.exit_codes() == [0, 0]
 
 
+def test_a_rank_that_never_comes_is_an_error():
+    with Job(lambda: connect("cpu", timeout=0.1), by_hand(2)[:1]) as job:
+        assert job.exit_codes() == [1]
+        assert "Rank 0 of 2 could not meet the others at 127.0.0.1" in job.output
+
+
 def test_a_refusal_by_all_ranks_is_shown_once():
     def work():
-        world, _ = connect("cpu", 60)
+        world, _ = connect("cpu")
         try:
             world.gather(None)
             raise UsageError("the " + "cause")
@@ -138,6 +144,6 @@ def test_a_refusal_by_all_ranks_is_shown_once():
 
 @pytest.mark.gpu
 def test_one_process_takes_the_gpu():
-    assert connect("auto", None)[1] == torch.device("cuda", 0)
+    assert connect("auto")[1] == torch.device("cuda", 0)
     with pytest.raises(UsageError, match="sees only"):
-        connect("cuda:99", None)
+        connect("cuda:99")

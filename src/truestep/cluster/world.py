@@ -19,23 +19,22 @@ from truestep.messages import warn
 # A collective cannot tell a rank that is stuck from one that compiles or saves. The watchdog can.
 COLLECTIVE_TIMEOUT = timedelta(days=7)
 # Ranks may prepare data for a long while before they reach the trainer.
-_LEAST_ARRIVAL_TIMEOUT = timedelta(minutes=30)
+_ARRIVAL_SECONDS = 3600
 
 _backends: dict[dist.ProcessGroup | None, tuple[str, str]] = {}
 
 
-def connect(device: str, timeout: float | None) -> tuple[Ranks, torch.device]:
+def connect(device: str, timeout: float | None = None) -> tuple[Ranks, torch.device]:
     """All the job's ranks, and this one's device. Starts the process group if nobody has.
 
-    `timeout` extends the wait for ranks that have not started yet. None waits without end.
+    Where no elastic agent vouches for the others, they have `timeout` seconds, or an hour, to come.
     """
     size = dist.get_world_size() if dist.is_initialized() else placement().size
     chosen = _choose_device(device, size)
     if size == 1:
         return Ranks(), chosen
     if not dist.is_initialized():
-        wait = COLLECTIVE_TIMEOUT if timeout is None else timedelta(seconds=timeout)
-        _start_process_group(chosen, max(wait, _LEAST_ARRIVAL_TIMEOUT))
+        _start_process_group(chosen, timedelta(seconds=timeout or _ARRIVAL_SECONDS))
     return _world(dist.group.WORLD, chosen), chosen
 
 

@@ -186,7 +186,8 @@ def test_augmentation_moves_pixels_as_its_settings_say():
     torch.testing.assert_close(warped([0.0, 0, 1, 0, 0], shift=0.25)[:, :6], image[:, 2:])
 
 
-def test_a_hugging_face_image_model_gets_a_new_head_and_exports():
+@pytest.mark.parametrize("lora", [None, {"rank": 2, "merge": True}])
+def test_a_hugging_face_image_model_gets_a_new_head_and_exports(lora):
     transformers, image = pytest.importorskip("transformers"), pytest.importorskip("PIL.Image")
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
     config = transformers.ViTConfig(
@@ -195,10 +196,11 @@ def test_a_hugging_face_image_model_gets_a_new_head_and_exports():
     transformers.ViTForImageClassification(config).save_pretrained("vit")
     processor = {"image_processor_type": "ViTImageProcessor", "size": {"height": 8, "width": 8}}
     Path("vit/preprocessor_config.json").write_text(json.dumps(processor))
-    run_cli("train", configure_images({"name": "vit"}, train=save_folders()))
+    run_cli("train", configure_images({"name": "vit", "lora": lora}, train=save_folders()))
     run_cli("export", "run", "out")
 
     model = transformers.AutoModelForImageClassification.from_pretrained("out")
+    assert model.classifier.bias.any(), "the new head starts at zero, and must be trained"
     picture = image.open("pictures/1/01.PNG").convert("RGB")
     inputs = transformers.AutoImageProcessor.from_pretrained("out")(picture, return_tensors="pt")
     expected = model(**inputs).logits.softmax(1)

@@ -1,11 +1,15 @@
 """Encoders with a head, and texts or pairs of texts as their inputs."""
 
+from collections.abc import Iterable
 from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 import truestep as ts
 from truestep.recipes.pretrained import HubModel, context_of, load_model, token_settings
 
-Tokens = dict[str, list[int]]
+Tokens = dict[str, NDArray[np.int32]]
 
 _CHUNK = 4096
 
@@ -38,11 +42,16 @@ def encode(tokenizer: Any, columns: list[list[str]], limit: int, what: str) -> l
     samples: list[Tokens] = []
     for start in range(0, len(columns[0]), _CHUNK):
         chunk = tokenizer(*(column[start : start + _CHUNK] for column in columns), **options)
-        samples += (dict(zip(chunk, row, strict=True)) for row in zip(*chunk.values(), strict=True))
+        samples += (_compact(chunk, row) for row in zip(*chunk.values(), strict=True))
     long = [row for row, sample in enumerate(samples) if len(sample["input_ids"]) > limit]
     for row in long:
         texts = (column[row] for column in columns)
-        samples[row] = dict(tokenizer(*texts, truncation=True, max_length=limit, **options))
+        cut = tokenizer(*texts, truncation=True, max_length=limit, **options)
+        samples[row] = _compact(cut, cut.values())
     if long:
         ts.warn(f"{what}: cut {len(long):,} of {len(samples):,} texts to {limit} tokens.")
     return samples
+
+
+def _compact(names: Iterable[str], fields: Iterable[list[int]]) -> Tokens:
+    return {name: np.array(field, np.int32) for name, field in zip(names, fields, strict=True)}

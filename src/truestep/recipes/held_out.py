@@ -1,14 +1,21 @@
 """Validation data taken from the training data, and keeping the checkpoint that does best on it."""
 
 from collections.abc import Sequence
-from typing import Annotated
+from typing import Annotated, TypeVar
 
 import xxhash
 from pydantic import Field
 
 import truestep as ts
+from truestep.recipes.base import Spec
 
 HeldOutShare = Annotated[float, Field(gt=0, lt=1)]
+Section = TypeVar("Section", bound=ts.Settings)
+
+
+def needs_training_files(spec: Spec) -> bool:
+    """To train on, or for the validation data that is held out of them."""
+    return spec.purpose == "train" or bool(spec.data.hold_out and not spec.data.valid)
 
 
 def hold_out(groups: Sequence[str], share: float, what: str) -> tuple[list[int], list[int]]:
@@ -32,12 +39,11 @@ def hold_out(groups: Sequence[str], share: float, what: str) -> tuple[list[int],
 
 def keeping_best(config: ts.Config, score: str) -> ts.Config:
     """The config, with defaults that keep the checkpoint with the best `score` and end with it."""
-
-    def by_default(section: ts.Settings, **defaults: object) -> ts.Settings:
-        unset = defaults.keys() - section.model_fields_set
-        return section.model_copy(update={key: defaults[key] for key in unset})
-
-    checkpoint = by_default(config.checkpoint, keep_best=1)
-    kept = config.checkpoint.keep_best > 0 or "keep_best" not in config.checkpoint.model_fields_set
-    valid = by_default(config.valid, score=[score], load_best=kept)
+    checkpoint = _by_default(config.checkpoint, keep_best=1)
+    valid = _by_default(config.valid, score=[score], load_best=checkpoint.keep_best > 0)
     return config.model_copy(update={"checkpoint": checkpoint, "valid": valid})
+
+
+def _by_default(section: Section, **defaults: object) -> Section:
+    unset = defaults.keys() - section.model_fields_set
+    return section.model_copy(update={key: defaults[key] for key in unset})

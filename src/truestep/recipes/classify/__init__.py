@@ -14,7 +14,7 @@ from truestep.recipes.classify.picture_files import holds_pictures
 from truestep.recipes.classify.pictures import Augmented, Pictures
 from truestep.recipes.classify.settings import ClassifySpec, DataSettings
 from truestep.recipes.classify.texts import Texts
-from truestep.recipes.held_out import hold_out
+from truestep.recipes.held_out import hold_out, needs_training_files
 from truestep.recipes.pretrained import export_model
 
 Inputs = Texts | Pictures
@@ -22,17 +22,17 @@ Inputs = Texts | Pictures
 
 def build(spec: ClassifySpec) -> Job:
     kind = _kind_of_input(spec)
-    examples = {} if spec.purpose == "use" else _read_sets(spec.data, kind)
-    classes = spec.model.labels or examples["train"].classes()
+    examples, classes = _read_sets(spec, kind)
     labels = {split: each.numbers(classes) for split, each in examples.items()}
     inputs = kind(spec, classes, examples.get("train"))
     sets: dict[str, Any] = {}
     for split, each in examples.items():
         samples = zip(inputs.samples(each, f"data.{split}"), labels[split], strict=True)
         sets[split] = [sample | {"label": label} for sample, label in samples]
+    train = sets.get("train")
     trainer = spec.make_trainer(
         inputs.model,
-        Augmented(sets["train"]) if sets and spec.data.augment else sets.get("train"),
+        Augmented(train) if train and spec.data.augment else train,
         loss=functools.partial(_loss, smoothing=spec.model.label_smoothing),
         valid_data=sets.get("valid"),
         test_data=sets.get("test"),
@@ -58,18 +58,24 @@ def _kind_of_input(spec: ClassifySpec) -> type[Inputs]:
     return Texts
 
 
-def _read_sets(data: DataSettings, kind: type[Inputs]) -> dict[str, Examples]:
+def _read_sets(spec: ClassifySpec, kind: type[Inputs]) -> tuple[dict[str, Examples], list[str]]:
+    """The sets that this command needs, and the classes."""
+    data, classes = spec.data, spec.model.labels
+    if classes and spec.purpose == "use":
+        return {}, classes
+    splits = ["train", "valid", "test"] if needs_training_files(spec) else ["valid", "test"]
     sets = {
         split: kind.read(files, data, labelled=True)
-        for split in ("train", "valid", "test")
+        for split in splits
         if (files := getattr(data, split))
     }
+    classes = classes or sets["train"].classes()
     if data.hold_out and not data.valid:
         whole = sets["train"]
         identities = [kind.identity(each) for each in whole.inputs]
         sides = hold_out(identities, data.hold_out, "distinct training inputs")
         sets["train"], sets["valid"] = map(whole.take, sides)
-    return sets
+    return sets, classes
 
 
 def _logits(model: nn.Module, batch: dict[str, Tensor]) -> Tensor:

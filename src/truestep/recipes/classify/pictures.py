@@ -39,7 +39,9 @@ class Pictures:
         else:
             self.preprocessor = Processor(spec.model)
             head = named_head(classes)
-            self.model = load_model(spec.model, "AutoModelForImageClassification", None, **head)
+            self.model = load_model(
+                spec.model, "AutoModelForImageClassification", "SEQ_CLS", **head
+            )
         self.collate = PictureCollator(self.preprocessor or Resize(cnn["shape"]), spec.data.augment)
 
     @staticmethod

@@ -1,8 +1,8 @@
 """The `model` and `data` sections of the `classify` recipe."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import BeforeValidator, Field, field_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 import truestep as ts
 from truestep.recipes.base import Files, Spec
@@ -14,7 +14,7 @@ Share = Annotated[float, Field(ge=0, lt=1)]
 
 
 class CnnSettings(ts.Settings):
-    widths: list[PositiveInt] = Field([16, 32, 64], min_length=1)
+    widths: list[PositiveInt] = Field(default=[16, 32, 64], min_length=1)
     """The channels of each stage. A stage is two convolutions, and then halves the image."""
     dropout: Share = 0.1
     shape: tuple[Literal[1, 3], PositiveInt, PositiveInt] | None = None
@@ -27,7 +27,7 @@ class ModelSettings(HubModel):
     cnn: CnnSettings = Field(default_factory=CnnSettings)
     input: Literal["text", "image"] | None = None
     """By default, told from `data`."""
-    labels: list[Annotated[str, BeforeValidator(str)]] | None = Field(None, min_length=2)
+    labels: list[Annotated[str, BeforeValidator(str)]] | None = Field(default=None, min_length=2)
     """The classes in order. The default is the training data's, sorted."""
     label_smoothing: Share = 0.0
 
@@ -37,6 +37,12 @@ class ModelSettings(HubModel):
         if labels and len(set(labels)) < len(labels):
             raise ValueError("names a class twice")
         return labels
+
+    @model_validator(mode="after")
+    def _possible(self) -> Self:
+        if self.name == "cnn" and (self.lora or self.config):
+            raise ValueError("lora and config are for Hugging Face models. cnn takes model.cnn")
+        return self
 
 
 class Augmentation(ts.Settings):

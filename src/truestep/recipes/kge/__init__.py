@@ -49,7 +49,7 @@ def build(spec: KgeSpec) -> Job:
     facts = {split: names.both_ways(rows) for split, rows in triples.items()}
     known = Answers(np.concatenate(list(facts.values())), names)
     held_out = {
-        f"{split}_data": ts.Validation(Samples(rows), loss=ranking_loss, collate=known)
+        split: ts.Validation(Samples(rows), loss=ranking_loss, collate=known)
         for split, rows in facts.items()
         if split != "train"
     }
@@ -61,7 +61,8 @@ def build(spec: KgeSpec) -> Job:
         loss=CrossEntropy(spec.model),
         collate=collate,
         config=keeping_best(spec.trainer, "mrr") if "valid" in facts else spec.trainer,
-        **held_out,
+        valid_data=held_out.get("valid"),
+        test_data=held_out.get("test"),
     )
     return Job(
         trainer,
@@ -114,8 +115,8 @@ def _predict(
     """The best entities for a `?`. A whole triple gets its score, and the best tails."""
     table = read_triples(files)
     triples = names.number(table, questions=True)
-    for row in np.flatnonzero((triples[:, ::2] < 0).all(1)):
-        raise table.fault(int(row), "head and tail are both '?'. Name one of them.")
+    if (empty := (triples[:, ::2] < 0).all(1)).any():
+        raise table.fault(int(empty.argmax()), "head and tail are both '?'. Name one of them.")
     forwards, backwards = np.split(names.both_ways(triples), 2)
     queries = np.where(triples[:, :1] < 0, backwards, forwards)
     found = trainer.predict(Samples(queries), functools.partial(best_answers, top=top))
@@ -134,7 +135,7 @@ def _export(model: Keci, names: Names, folder: Path) -> None:
     tensors = dict(zip(("relations", "inverse_relations"), tables, strict=False))
     tensors["entities"] = model.entities.weight.detach()
     save_file({key: value.clone() for key, value in tensors.items()}, folder / "model.safetensors")
-    about = {"model": model.settings.name, "p": model.p, "q": model.q}
+    about: dict[str, Any] = {"model": model.settings.name, "p": model.p, "q": model.q}
     about |= {"entities": names.entities, "relations": names.relations}
     text = json.dumps(about, ensure_ascii=False, indent=1)
     (folder / "names.json").write_text(text, encoding="utf-8")

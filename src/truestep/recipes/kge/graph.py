@@ -18,7 +18,11 @@ from truestep.recipes.files import Source, Table, read_table
 
 Numbers = NDArray[np.int64]
 UNKNOWN = "?"
-COLUMNS = (("head", "subject"), ("relation", "predicate"), ("tail", "object"))
+COLUMNS = (
+    ("head", "subject", "source", "head entity"),
+    ("relation", "predicate", "rel"),
+    ("tail", "object", "target", "tail entity"),
+)
 
 
 def read_triples(source: Source) -> Table:
@@ -83,7 +87,7 @@ class Samples:
         return self._rows[index]  # type: ignore[no-any-return]
 
     def __getitems__(self, indices: Sequence[int]) -> Numbers:
-        return self._rows[np.asarray(indices)]
+        return self._rows.take(indices, axis=0)
 
 
 def with_own_answer(samples: Sequence[Numbers]) -> Batch:

@@ -64,7 +64,7 @@ class CrossEntropy:
 
 def normaliser(queries: Tensor, candidates: Tensor, *, softmax: bool) -> Tensor:
     """The sum of each row's logsumexp, or else of every softplus, of `queries @ candidates.T`."""
-    return _Normaliser.apply(queries, candidates, softmax)  # type: ignore[no-any-return]
+    return _Normaliser.apply(queries, candidates, softmax)  # type: ignore[no-any-return, no-untyped-call]
 
 
 def blocks(

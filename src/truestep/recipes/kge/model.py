@@ -57,7 +57,7 @@ class Keci(nn.Module):
         return self.p + self.q > 1
 
     def _parts(self, embeddings: Tensor) -> Tensor:
-        return embeddings.unflatten(1, (1 + self.p + self.q, -1))
+        return embeddings.view(len(embeddings), 1 + self.p + self.q, -1)
 
     def _for_tails(self, h: Tensor, r: Tensor) -> Tensor:
         """The product `h r`, with the sum of its bivector parts as a last column."""

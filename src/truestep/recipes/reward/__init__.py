@@ -9,7 +9,7 @@ from torch import nn
 import truestep as ts
 from truestep.recipes.base import Job
 from truestep.recipes.files import read_table
-from truestep.recipes.held_out import hold_out, keeping_best
+from truestep.recipes.held_out import hold_out, keeping_best, needs_training_files
 from truestep.recipes.reward.comparisons import (
     Comparison,
     answers_in,
@@ -50,9 +50,10 @@ def build(spec: RewardSpec) -> Job:
 
 def _read_sets(spec: RewardSpec) -> dict[str, list[Comparison]]:
     data = spec.data
+    names = ["train"] if needs_training_files(spec) else []
     sets = {
         name: read_comparisons(files, data, images=spec.model.kind == "clip")
-        for name in ("train", "valid", "out_of_domain", "test")
+        for name in (*names, "valid", "out_of_domain", "test")
         if (files := getattr(data, name))
     }
     if data.hold_out and not data.valid:

@@ -109,7 +109,7 @@ class TwoTowers:
 
     def scores(self, model: nn.Module, batch: dict[str, Any]) -> Tensor:
         prompts, answers = (each.float() for each in model(batch["prompts"], batch["answers"]))
-        own = (prompts[:, None] * answers.unflatten(0, (-1, 2))).sum(2)
+        own: Tensor = (prompts[:, None] * answers.view(len(prompts), 2, -1)).sum(2)
         # Evaluation leaves other prompts out, so that its loss does not depend on the batches.
         if not (model.training and self._settings.in_batch_negatives):
             return own

@@ -26,5 +26,5 @@ optimizer:
 trainer:
   run_dir: runs/shakespeare
   batch_size: 12
-  max_steps: 360
+  max_steps: 320
   clip_norm: 1.0

@@ -60,7 +60,8 @@ def load_config(path: str, overrides: Sequence[str] = ()) -> Recipe:
 
 def check(file: ConfigFile, purpose: Purpose, beside: Path | None = None) -> Recipe:
     # A heading with nothing under it is an empty section.
-    values = {"model": {}, "data": {}} | {k: v for k, v in file.values.items() if v is not None}
+    values: dict[str, Any] = {"model": {}, "data": {}}
+    values |= {key: value for key, value in file.values.items() if value is not None}
     function, values["recipe"] = _find_recipe(values, beside)
     try:
         spec = _spec_class(function).parse(values)
@@ -80,6 +81,7 @@ def _find_recipe(values: dict[str, Any], beside: Path | None) -> tuple[Callable[
     folder, module_name = Path(location).parent, Path(location).name.removesuffix(".py")
     top = module_name.partition(".")[0]
     if name not in BUILT_IN:
+        sys.path.append(str(Path.cwd()))
         for home in [(beside or Path()) / folder, folder, Path()]:
             if (home / f"{top}.py").is_file() or (home / top).is_dir():
                 sys.path.insert(0, str(home.absolute()))
@@ -103,11 +105,13 @@ def _find_recipe(values: dict[str, Any], beside: Path | None) -> tuple[Callable[
 
 
 def _spec_class(function: Callable[..., Any]) -> type[Spec]:
-    signature = inspect.signature(function, eval_str=True)
+    signature = inspect.signature(function)
     try:
         (first,) = signature.bind(None).arguments
     except TypeError:
         raise UsageError(f"recipe: {function.__name__} should take just the config.") from None
     kind = signature.parameters[first].annotation
+    if isinstance(kind, str):  # Other annotations may name what only a type checker imports.
+        kind = getattr(inspect.getmodule(function), kind, None)
     declared = isinstance(kind, type) and issubclass(kind, Spec) and kind is not Spec
     return kind if declared else OpenSpec  # type: ignore[no-any-return]

@@ -100,7 +100,9 @@ def export(run: str, out: Path, overrides: Sequence[str], weights: str | None) -
         raise UsageError(f"{out} already exists. Name a new folder, or a .safetensors file.")
     job = None
     if "recipe" in saved.values:
-        job = saved.recipe(["trainer.device=cpu", *overrides], "use").job()
+        job = saved.recipe(
+            ["trainer.device=cpu", "trainer.precision=fp32", *overrides], "use"
+        ).job()
     with contextlib.ExitStack() as stack:
         try:
             out.parent.mkdir(parents=True, exist_ok=True)

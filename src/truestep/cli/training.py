@@ -39,7 +39,7 @@ def train(config: str, overrides: Sequence[str], layout: Layout) -> None:
     job = recipe.job()
     _warn_of_unused(recipe.spec.trainer, job.trainer.config)
     job.trainer.fit()
-    if job.sample is not None:
+    if job.sample is not None and job.trainer.config.parallel.pipeline == 1:
         text = job.sample()
         if job.trainer.ranks.rank == 0:
             print(f"\n{text}", flush=True)

@@ -11,7 +11,7 @@ from truestep.settings import PositiveInt
 
 class Generation(ts.Settings):
     max_new_tokens: PositiveInt = 128
-    temperature: float = Field(0.0, ge=0)
+    temperature: float = Field(default=0.0, ge=0)
     """0 always takes the likeliest token."""
     top_k: PositiveInt | None = None
     beams: PositiveInt = 1

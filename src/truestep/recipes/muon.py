@@ -13,7 +13,7 @@ class Muon(torch.optim.Muon):
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
         if closure is not None or not self.param_groups[0]["params"][0].is_cpu:
-            return super().step(closure)
+            return super().step(closure)  # type: ignore[no-untyped-call]
         for group in self.param_groups:
             weights: list[Tensor] = []
             gradients: list[Tensor] = []
@@ -40,15 +40,20 @@ def _orthogonalise(matrix: Tensor, group: dict[str, Any]) -> Tensor:
     if matrix.shape[0] > matrix.shape[1]:
         return _orthogonalise(matrix.T, group).T
     a, b, c = group["ns_coefficients"]
+
+    def polynomial(gram: Tensor) -> Tensor:
+        terms = torch.addmm(gram, gram, gram, beta=b, alpha=c)
+        terms.diagonal().add_(a)
+        return terms
+
     matrix = matrix.float() / matrix.norm().clamp(min=group["eps"])
     # Rounding errors grow with each step on the Gram matrix, so it is formed anew every five.
     for done in range(0, group["ns_steps"], 5):
-        gram, product = matrix @ matrix.T, None
-        for left in reversed(range(min(5, group["ns_steps"] - done))):
-            factor = torch.addmm(gram, gram, gram, beta=b, alpha=c)
-            factor.diagonal().add_(a)
-            product = factor if product is None else factor @ product
-            if left:
-                gram = factor @ gram @ factor
+        gram = matrix @ matrix.T
+        product = factor = polynomial(gram)
+        for _ in range(min(5, group["ns_steps"] - done) - 1):
+            gram = factor @ gram @ factor
+            factor = polynomial(gram)
+            product = factor @ product
         matrix = product @ matrix
     return matrix

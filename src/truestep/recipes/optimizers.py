@@ -1,6 +1,5 @@
 """The `optimizer` section of a config file: optimizer, schedule and weight averaging."""
 
-import functools
 import inspect
 from collections.abc import Callable, Collection, Iterable
 from typing import Any, Literal, Self
@@ -142,10 +141,8 @@ class OptimizerSettings(TorchOptimizer):
         name, arguments = self.schedule.name.lower(), self.schedule.arguments
         if name != "plateau":
             return SCHEDULES[name](**arguments)
-        plateau = functools.partial(
-            ReduceLROnPlateau, **({"mode": config.valid.direction} | arguments)
-        )
-        return lambda optimizer, total_steps: plateau(optimizer)
+        arguments.setdefault("mode", config.valid.direction)
+        return lambda optimizer, total_steps: ReduceLROnPlateau(optimizer, **arguments)
 
     def callbacks(self) -> list["ts.Callback"]:
         return [self.average.kind(**self.average.arguments)] if self.average else []

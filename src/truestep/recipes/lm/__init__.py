@@ -6,4 +6,4 @@ from truestep.recipes.lm.settings import LmSpec
 
 
 def build(spec: LmSpec) -> Job:
-    return (built_in if spec.model.built_in else hub).build(spec)
+    return built_in.build(spec) if spec.model.built_in else hub.build(spec)

@@ -57,8 +57,8 @@ def as_transformers_model(model: GPT, shape: Shape, end: int | None) -> Any:
     theirs = transformers().AutoModelForCausalLM.from_config(config)
     with torch.no_grad():
         for name, weight in model.named_parameters():
-            name, weight = _converted(name.removesuffix(".weight"), weight, shape)
-            theirs.get_submodule(name).weight.copy_(weight)
+            module, laid_out = _converted(name.removesuffix(".weight"), weight, shape)
+            theirs.get_submodule(module).weight.copy_(laid_out)
     return theirs
 
 

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator, Sequence
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from truestep.recipes.lm.settings import Format, LmData
 Sample = dict[str, NDArray[Any]]
 Chat = list[dict[str, Any]]
 
+_ROWS_AT_ONCE = 4096
 _PLAIN_CHAT = (
     "{% for message in messages %}{{ message.role }}:\n{{ message.content }}"
     "{% if message.role == 'assistant' %}{{ eos_token }}{% endif %}{{ '\\n' }}{% endfor %}"
@@ -59,15 +61,15 @@ class Dialogues:
             )
         return samples
 
-    def encode_prompt(self, prompt: str | Chat) -> list[int]:
-        """The tokens that an answer follows, just as in training."""
+    def encode_prompts(self, prompts: Sequence[Any]) -> Iterator[list[int]]:
+        """The tokens that each answer follows, just as in training. A prompt may be a chat."""
         if self._chat:
-            chat = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-            return self._encode(self._render(chat, add_generation_prompt=True))
-        text = self._template.rstrip(" ").replace("{prompt}", str(prompt))
-        start = self._tokenizer.bos_token_id
-        wants_start = self._tokenizer("")["input_ids"][:1] == [start]
-        return [start] * wants_start + self._encode(text)
+            chats = ([{"role": "user", "content": p}] if isinstance(p, str) else p for p in prompts)
+            return self._encode(self._render(chat, add_generation_prompt=True) for chat in chats)
+        first = self._tokenizer.bos_token_id
+        start = [first] if self._tokenizer("")["input_ids"][:1] == [first] else []
+        texts = (self._template.rstrip(" ").replace("{prompt}", prompt) for prompt in prompts)
+        return (start + tokens for tokens in self._encode(texts))
 
     def _pairs(self, source: Sequence[str]) -> Iterator[tuple[list[int], list[int]]]:
         columns, template = self._settings.columns, self._template
@@ -75,10 +77,10 @@ class Dialogues:
         # Tokenizers join a space to the word after it.
         space = template[len(template.rstrip(" ")) :]
         end = [] if self._tokenizer.eos_token_id is None else [self._tokenizer.eos_token_id]
-        pairs = zip(table.text(columns.prompt), table.text(columns.completion), strict=True)
-        for prompt, completion in pairs:
-            asked, answer = self.encode_prompt(prompt), self._encode(space + completion) + end
-            yield asked + answer, [IGNORED] * len(asked) + answer
+        prompts = self.encode_prompts(table.text(columns.prompt))
+        answers = self._encode(space + text for text in table.text(columns.completion))
+        for asked, answer in zip(prompts, answers, strict=True):
+            yield asked + answer + end, [IGNORED] * len(asked) + answer + end
 
     def _chats(self, source: Sequence[str]) -> Iterator[tuple[list[int], list[int]]]:
         column = self._settings.columns.messages
@@ -117,8 +119,9 @@ class Dialogues:
     def _render(self, chat: Chat, **options: bool) -> str:
         return str(self._tokenizer.apply_chat_template(chat, tokenize=False, **options))
 
-    def _encode(self, text: str) -> list[int]:
-        return list(self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
+    def _encode(self, texts: Iterator[str]) -> Iterator[list[int]]:
+        while some := list(islice(texts, _ROWS_AT_ONCE)):
+            yield from self._tokenizer(some, add_special_tokens=False, verbose=False)["input_ids"]
 
 
 def as_chat(value: Any, place: tuple[str, int]) -> Chat:

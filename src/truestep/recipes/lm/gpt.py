@@ -92,8 +92,8 @@ class Block(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         x = x + self.dropout(self.mix(self._attend(self.attention_norm(x))))
-        x = x + self.dropout(self.down(F.gelu(self.up(self.mlp_norm(x)))))
-        return x  # noqa: RET504
+        change = self.down(F.gelu(self.up(self.mlp_norm(x))))
+        return x + self.dropout(change)  # type: ignore[no-any-return]
 
     def _attend(self, x: Tensor) -> Tensor:
         q, k, v = self.qkv(x).unflatten(-1, (3, self.heads, -1)).unbind(2)

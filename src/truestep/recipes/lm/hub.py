@@ -63,7 +63,7 @@ def build(spec: LmSpec) -> Job:
         return list(tokenizer.batch_decode(new, skip_special_tokens=True))
 
     def completions(prompts: list[Any]) -> Iterator[str]:
-        encoded, room = [dialogues.encode_prompt(each) for each in prompts], context - new_tokens
+        encoded, room = list(dialogues.encode_prompts(prompts)), context - new_tokens
         if cut := sum(len(tokens) > room for tokens in encoded):
             ts.warn(f"Cut {cut:,} of {len(encoded):,} prompts to their last {room:,} tokens.")
         return answer(trainer, [tokens[-room:] for tokens in encoded], complete)

@@ -56,7 +56,9 @@ class Buffers:
         groups = defaultdict(list)
         for buffers, name in self._places:
             buffer = buffers[name]
-            if buffer is not None and buffer.layout == torch.strided and buffer.numel():
+            if buffer is None or buffer.is_meta:  # another pipeline stage's is on the meta device
+                continue
+            if buffer.layout == torch.strided and buffer.numel():
                 groups[buffer.dtype].append(local(buffer).detach())
         return groups
 

@@ -7,7 +7,7 @@ from truestep.cluster.ranks import Ranks
 from truestep.config import Config
 from truestep.engines.base import Engine
 from truestep.engines.ddp import DataParallel
-from truestep.engines.modules import adopt_model
+from truestep.engines.modules import adopt_model, refuse_reuse
 from truestep.engines.recomputation import recompute_blocks
 from truestep.errors import UsageError
 from truestep.loss import LossFunction
@@ -18,6 +18,10 @@ def create_engine(
     model: nn.Module, loss: LossFunction, config: Config, world: Ranks, device: torch.device
 ) -> Engine:
     """Refuse what cannot work, and set up the engine that the settings ask for."""
+    if config.parallel.engine == "deepspeed":
+        from truestep.engines.deepspeed.choose import configure
+
+        config = configure(config, world, device)
     parallel = config.parallel
     shared = parallel.tensor * parallel.pipeline * parallel.replicate
     if world.size % shared:
@@ -26,7 +30,7 @@ def create_engine(
             f"{parallel.replicate} need a multiple of {shared} ranks, but the job has "
             f"{world.size}. Start it with --nproc {shared}, or under torchrun."
         )
-    kind = _engine_class(config, world)
+    kind = _engine_class(config, world, device)
     if config.micro_batch_size == "auto" and not kind.recovers_from_out_of_memory:
         raise UsageError(
             "micro_batch_size='auto' needs one process or DDP: ranks that share a model cannot "
@@ -36,18 +40,33 @@ def create_engine(
         config = config.model_copy(update={"precision": "bf16" if _has_bf16(device) else "fp32"})
     model = adopt_model(model, config.precision)
     if any(map(is_dtensor, model.parameters())):
-        raise UsageError(
-            "The model is sharded already, by another trainer or by hand. "
-            "Build it anew, and let `parallel` say how to shard it."
-        )
+        refuse_reuse()
     if parallel.activation_checkpointing:
         recompute_blocks(model, parallel.wrap)
     return kind(model, loss, config, world, device)
 
 
-def _engine_class(config: Config, world: Ranks) -> type[Engine]:
+def _engine_class(config: Config, world: Ranks, device: torch.device) -> type[Engine]:
     """Engines are imported when chosen: some take seconds."""
     parallel = config.parallel
+    if parallel.engine == "deepspeed":
+        from truestep.engines.deepspeed.choose import engine_class
+
+        return engine_class(config)
+    if parallel.pipeline > 1:
+        if parallel.engine == "fsdp" or parallel.tensor > 1:
+            raise UsageError(
+                "A pipeline's stages can be replicated, but not sharded by FSDP or tensor "
+                "parallelism. To shard their optimizer state, set parallel.engine='deepspeed'."
+            )
+        from truestep.engines.pipeline.native import Pipeline
+
+        return Pipeline
+    waits = config.precision == "fp16" or config.guard.spike or config.micro_batch_size == "auto"
+    if world.size == 1 and device.type == "cuda" and config.compile and not waits:
+        from truestep.engines.replay import Replaying
+
+        return Replaying
     if world.size == 1:
         return Engine
     if world.size == parallel.tensor:

@@ -90,8 +90,9 @@ class Reducer:
     did not use, so a small model's whole step is one collective.
     """
 
-    def __init__(self, model: nn.Module, replicas: Ranks) -> None:
-        self._replicas = replicas
+    def __init__(self, model: nn.Module, replicas: Ranks, channel: Ranks | None = None) -> None:
+        """Replicas that are not the whole world must bring a second `channel` between them."""
+        self._replicas, self._channel = replicas, channel
         self._names: dict[Tensor, str] = {p: name for name, p in model.named_parameters()}
         embeddings = (m for m in model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag))
         self._sparse = list(dict.fromkeys(m.weight for m in embeddings if m.sparse))
@@ -153,7 +154,8 @@ class Reducer:
         _remove(self._hooks)
         if self._early:
             # A channel of their own keeps buckets in order with a loss's own collectives.
-            self._group = split(self._replicas, [list(range(self._replicas.size))], "buckets").group
+            everyone = [list(range(self._replicas.size))]
+            self._group = (self._channel or split(self._replicas, everyone, "buckets")).group
         for index, group in enumerate(groups):
             hook = functools.partial(_on_gradient, weakref.ref(self), index)
             self._hooks += [p.register_post_accumulate_grad_hook(hook) for p in group]

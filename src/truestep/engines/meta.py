@@ -34,12 +34,17 @@ def materialise(
     wanted = set(blank.values() if only is None else only)
     targets = {name: tensor for name, tensor in blank.items() if tensor in wanted}
     for tensor in targets.values():
-        new = torch.empty_like(tensor, device=device)
-        if isinstance(tensor, nn.Parameter):
-            new = nn.Parameter(new, tensor.requires_grad)
-        vars(new).update(vars(tensor))
-        torch.utils.swap_tensors(tensor, new)
+        allocate(tensor, device)
     return initialise(model, targets, seed) if targets else set()
+
+
+def allocate(tensor: Tensor, device: torch.device) -> None:
+    """Give a tensor on the meta device memory, but no values."""
+    new = torch.empty_like(tensor, device=device)
+    if isinstance(tensor, nn.Parameter):
+        new = nn.Parameter(new, tensor.requires_grad)
+    vars(new).update(vars(tensor))
+    torch.utils.swap_tensors(tensor, new)
 
 
 def blank_tensors(model: nn.Module) -> dict[str, Tensor]:

@@ -1,8 +1,9 @@
 """What every engine needs to know about, and do to, the user's modules."""
 
-from collections.abc import Iterator
+import weakref
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import nn
@@ -12,6 +13,7 @@ from truestep.messages import say
 
 _HALF = (torch.float16, torch.bfloat16)
 _WRAPPER_NAMES = ("_orig_mod", "_checkpoint_wrapped_module")
+_on_reuse: weakref.WeakKeyDictionary[nn.Module, Callable[[], Any]] = weakref.WeakKeyDictionary()
 
 
 def own_name(name: str) -> str:
@@ -29,6 +31,8 @@ def adopt_model(model: Any, precision: str) -> nn.Module:
         raise UsageError(f"The model must be a torch.nn.Module, not {type(model).__name__}.")
     if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
         model = model.module
+    if unwrap(model) in _on_reuse:
+        _on_reuse[unwrap(model)]()
     for name, parameter in model.named_parameters():
         if nn.parameter.is_lazy(parameter):
             raise UsageError(f"{name} has no shape yet. Call the model once before training it.")
@@ -40,6 +44,18 @@ def adopt_model(model: Any, precision: str) -> nn.Module:
         for parameter in widened:
             parameter.data = parameter.data.float()
     return model  # type: ignore[no-any-return]
+
+
+def on_reuse(model: nn.Module, action: Callable[[], Any]) -> None:
+    """Have `action` called if another trainer is given this model."""
+    _on_reuse[unwrap(model)] = action
+
+
+def refuse_reuse() -> NoReturn:
+    raise UsageError(
+        "The model is sharded already, by another trainer or by hand. "
+        "Build it anew, and let `parallel` say how to shard it."
+    )
 
 
 def enter_training_mode(model: nn.Module) -> None:

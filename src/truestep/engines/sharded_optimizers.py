@@ -49,8 +49,7 @@ class ShardUpdater(Updater):
                 "or parallel.engine='ddp' without tensor parallelism."
             )
         super().__init__(optimizer, clip_value)
-        self._elementwise = next(c for c in kind.__mro__ if _defines_step(c)) in _ELEMENTWISE
-        self._by_matrix = any(each.__name__ in _BY_MATRIX for each in kind.__mro__)
+        self._elementwise, self._by_matrix = is_elementwise(optimizer), works_by_matrix(optimizer)
 
     def step(self, divisor: Tensor, skip: Tensor, reevaluate: Callable[[], Tensor]) -> None:
         self.optimizer._opt_called = True  # type: ignore[attr-defined]
@@ -97,6 +96,14 @@ class ShardUpdater(Updater):
                         state[parameter][key] = wrap(value, parameter)
         finally:
             optimizer.param_groups, optimizer.state = groups, state
+
+
+def is_elementwise(optimizer: Optimizer) -> bool:
+    return next(kind for kind in type(optimizer).__mro__ if _defines_step(kind)) in _ELEMENTWISE
+
+
+def works_by_matrix(optimizer: Optimizer) -> bool:
+    return any(kind.__name__ in _BY_MATRIX for kind in type(optimizer).__mro__)
 
 
 def _defines_step(kind: type) -> bool:

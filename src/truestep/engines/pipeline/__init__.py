@@ -1,0 +1,1 @@
+"""Pipeline parallelism: each rank holds one stage of the model."""

@@ -40,6 +40,20 @@ class Loss:
 LossFunction = Callable[[Any, Any], Loss | Tensor]
 
 
+def lean(function: LossFunction) -> LossFunction:
+    """The function without its `outputs` in training, so that a compiler need not produce them."""
+
+    def loss(*arguments: Any) -> Loss | Tensor:
+        result = function(*arguments)
+        if isinstance(result, Loss) and torch.is_grad_enabled():
+            return Loss(result.total, result.count, result.metrics)
+        return result
+
+    loss.__code__ = loss.__code__.replace()  # Dynamo limits recompiles for each code object
+    loss.perplexity = getattr(function, "perplexity", False)  # type: ignore[attr-defined]
+    return loss
+
+
 def as_loss(result: object, samples: int) -> Loss:
     """Check what a loss function returned. A bare scalar is a mean over the samples."""
     if isinstance(result, Loss):

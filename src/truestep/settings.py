@@ -59,7 +59,9 @@ class Settings(pydantic.BaseModel):
         if isinstance(values, Mapping) and cls.model_config.get("extra") == "forbid":
             for key in values:
                 if key not in cls.model_fields:
-                    raise ValueError(f"unknown setting {key!r}. {nearest(str(key), cls._keys())}")
+                    nested = [known for known in cls._keys() if known.endswith(f".{key}")]
+                    offer = nearest(nested[0] if nested else str(key), cls._keys())
+                    raise ValueError(f"unknown setting {key!r}. {offer}")
         return values
 
     @classmethod

@@ -18,7 +18,7 @@ from truestep.cluster.ballot import Ballot
 from truestep.data.batches import StepData
 from truestep.data.feed import Feed
 from truestep.data.seeding import seed_generators
-from truestep.engines.base import Engine
+from truestep.engines.base import Engine, Learned
 from truestep.errors import TrainingError, UsageError
 from truestep.guards import LossScale, Skips
 from truestep.loss import Loss, Number
@@ -57,9 +57,17 @@ class Step:
         if self._passes_write:
             engine.before_write()
         hooks("on_backward_start")
+        self.seed(number)
+        learn = functools.partial(self._learn, number=number)
+        losses, norm, skipped = engine.perform(data, learn, alone=not hooks.interrupt_steps)
+        hooks("on_update_end")
+        return Outcome(number, losses, norm, skipped, data.samples, data.indices, data.ends_epoch)
+
+    def _learn(self, data: StepData, number: int) -> Learned:
+        engine, hooks = self._engine, self._hooks
         if engine.buffers:
             engine.buffers.remember()
-        passes = self.accumulate(data, number)
+        passes = self._accumulate(data, number)
 
         divisor = self._divisor(passes)
         if hooks.see_gradients:
@@ -78,29 +86,30 @@ class Step:
         engine.discard()
         if engine.buffers:
             engine.buffers.settle(skip)
-        hooks("on_update_end")
-        indices = data.indices
-        return Outcome(number, passes.losses, norm, skip, data.samples, indices, data.ends_epoch)
+        return Learned(passes.losses, norm, skip)
 
-    def accumulate(self, data: StepData, number: int) -> Passes:
+    def _accumulate(self, data: StepData, number: int) -> Passes:
         """Leave the summed gradient in the model, repeating the passes until they succeed."""
         while True:
-            passes = self._passes(data, number)
+            passes = self._passes(data)
             if passes is None:
                 data = self._halved(data, number)
             elif self.loss_scale is None or not self._overflowed(passes, self.loss_scale, number):
                 return passes
-            self._engine.discard()
-            self._engine.buffers.revert()
+            self._start_over(number)
+
+    def _start_over(self, number: int) -> None:
+        self._engine.discard()
+        self._engine.buffers.revert()
+        self.seed(number)
 
     def seed(self, number: int) -> None:
         seed_generators(self._engine.device, self._config.seed, number, self._engine.seed_rank)
 
-    def _passes(self, data: StepData, number: int) -> Passes | None:
+    def _passes(self, data: StepData) -> Passes | None:
         """Run all micro-batches and sum over the ranks. None if any rank ran out of memory."""
         engine, adapts = self._engine, self._config.micro_batch_size == "auto"
         scale = self.loss_scale.factor if self.loss_scale else 1.0
-        self.seed(number)
         try:
             losses, fits = engine.backward(data.micro_batches, scale), True
         except (RuntimeError, MemoryError) as error:
@@ -176,9 +185,8 @@ class Step:
 
     def _reevaluate(self, data: StepData, number: int) -> Tensor:
         """The mean loss and its gradient at the present weights, for L-BFGS."""
-        self._engine.discard()
-        self._engine.buffers.revert()
-        passes = self.accumulate(data, number)
+        self._start_over(number)
+        passes = self._accumulate(data, number)
         divisor = self._divisor(passes)
         norm = self._engine.gradient_norm() / divisor
         self._engine.divide_gradients(self._clipped(divisor, norm))

@@ -123,7 +123,7 @@ def _trial(
     engine.buffers.remember()
     try:
         with _without_dropout(engine, batch_norm):
-            seed_generators(engine.device, seed)
+            seed_generators(engine.device, seed, engine.seed_rank)
             (sums,) = tally.read_sums([engine.backward(micro_batches, 1.0)])
         totals = torch.tensor(sums.get("loss", [0.0, 0.0]), device=engine.device)
         count = float((engine.synchronise(totals) if engine.world.size > 1 else totals)[1])

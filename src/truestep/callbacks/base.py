@@ -99,6 +99,7 @@ class Hooks:
         }
         self.before_passes = self._any("on_epoch_start", "on_step_start", "on_backward_start")
         self.see_gradients = self._any("on_backward_end", "on_update_start")
+        self.interrupt_steps = bool(self._used["on_backward_end"] or self._used["on_update_start"])
         self.steer_steps = self._any(*(hook for hook in _HOOKS if hook.startswith(_IN_A_STEP)))
         early = self.before_passes or self.see_gradients
         self.may_write_before_update = early or self._any("on_save_end")

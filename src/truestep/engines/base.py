@@ -7,30 +7,38 @@ divided until `update`. Every rank makes every call, so any method may be collec
 
 from collections.abc import Callable, Iterator, Mapping, Set
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from truestep.checkpoint.reader import Stored
+from truestep.checkpoint.reader import Stored, restore
 from truestep.cluster import collectives
 from truestep.cluster.batch_norm import synchronise_batch_norm
 from truestep.cluster.ranks import Ranks
 from truestep.config import Config
-from truestep.data.batches import MicroBatch
+from truestep.data.batches import MicroBatch, StepData
 from truestep.engines import gradients
 from truestep.engines.buffers import Buffers
 from truestep.engines.meta import materialise, refuse_blank
 from truestep.engines.modules import own_name
 from truestep.engines.optimizers import OptimizerSource, Updater, build_optimizers, place_state
-from truestep.loss import Loss, LossFunction, as_loss
+from truestep.loss import Loss, LossFunction, as_loss, lean
 from truestep.shards import Held, Pieces, local
 
 SchedulerSource = Callable[[Optimizer, Any], Any]
 
 _AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+class Learned(NamedTuple):
+    """What a step leaves on the device."""
+
+    losses: list[Loss]
+    norm: Tensor
+    skipped: Tensor
 
 
 class Engine:
@@ -76,8 +84,15 @@ class Engine:
         return model.to(self.device)
 
     def compiled(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        mode = self.config.compile
-        return torch.compile(function, mode=None if mode is True else mode) if mode else function
+        if not self.config.compile:
+            return function
+        return torch.compile(lean(function), mode=self.compile_mode)
+
+    @property
+    def compile_mode(self) -> str:
+        """Inductor's own CUDA graphs are left out: they overwrite results that are read later."""
+        tuned = str(self.config.compile).startswith("max-autotune")
+        return "max-autotune-no-cudagraphs" if tuned else "default"
 
     def set_optimizers(self, source: OptimizerSource | None) -> None:
         self.optimizers = [] if source is None else build_optimizers(source, self.model)
@@ -100,6 +115,10 @@ class Engine:
         return self.data.rank
 
     # A step
+
+    def perform(self, data: StepData, learn: Callable[[StepData], Learned], alone: bool) -> Learned:
+        """Run a step. If `alone`, no hook interrupts it, so it may be recorded and replayed."""
+        return learn(data)
 
     def backward(self, micro_batches: list[MicroBatch], scale: float) -> list[Loss]:
         """Add up the gradients of `scale` times each total. Return the losses that count."""
@@ -204,7 +223,7 @@ class Engine:
                 continue
             value = source[name]
             if id(target) not in live and not isinstance(target, Pieces):
-                derived[name] = value.read() if isinstance(value, Stored) else value
+                derived[name] = restore(value)
             elif isinstance(value, Stored):
                 value.read_into(target)
             else:

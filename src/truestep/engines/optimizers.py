@@ -77,7 +77,7 @@ def can_fuse(optimizer: Optimizer) -> bool:
         and not group.get("differentiable")
         and not group.get("dampening")
         and all(
-            p.dtype == torch.float32 and p.device.type in devices and _is_dense(local(p))
+            p.dtype == torch.float32 and p.device.type in devices and is_dense(local(p))
             for p in group["params"]
             if p.requires_grad
         )
@@ -85,7 +85,7 @@ def can_fuse(optimizer: Optimizer) -> bool:
     )
 
 
-def _is_dense(tensor: Tensor) -> bool:
+def is_dense(tensor: Tensor) -> bool:
     return tensor.is_contiguous() or tensor.is_contiguous(memory_format=torch.channels_last)
 
 

@@ -15,7 +15,7 @@ def flat(steps):
     return list(itertools.chain(*joined(steps)))
 
 
-def test_each_epoch_has_the_proportions_and_parts_are_read_through_before_they_repeat():
+def test_each_epoch_has_the_proportions_and_parts_are_used_evenly():
     feed = feed_of(ts.Mixture([SMALL, LARGE], [2, 3], size=20), batch_size=20)
     epochs = joined(take(feed, 3))
     for epoch in epochs:
@@ -68,9 +68,10 @@ def test_changed_weights_are_refused(part):
         (([SMALL, LARGE], [1, -1]), "0 or more"),
         (([SMALL, []], [1, 1]), "Part 1 of data is empty"),
         (([SMALL, LARGE], [1, 1000]), "Part 0 of the Mixture gets no sample"),
+        (([{1, 2}], [1]), "max_epochs is never reached"),
         (([ts.Sharded(SMALL)], [1]), "around the whole Mixture"),
     ],
 )
 def test_a_mixture_that_cannot_work_is_refused(arguments, message):
     with pytest.raises(ts.UsageError, match=message):
-        feed_of(ts.Mixture(*arguments))
+        feed_of(ts.Mixture(*arguments), max_epochs=1)

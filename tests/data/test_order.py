@@ -7,9 +7,11 @@ import numpy as np
 import pytest
 import torch
 
+import truestep as ts
 from tests.data.feeds import CPU, feed_of, take
 from truestep.data import schedule
 from truestep.data.batches import Position
+from truestep.data.mixture import MixedOrder
 from truestep.data.order import Drawn, Order, Shuffled
 from truestep.data.seeding import derive, next_draws, seed_generators
 
@@ -43,6 +45,8 @@ def test_orders_and_draws_never_change_since_stored_runs_resume_by_them():
         [1, 0, 1, 1, 0, 0],
         [4, 1, 2],
     ]
+    mixture = ts.Mixture([range(3), range(5)], [3, 1])
+    assert whole(MixedOrder(mixture, 0, True), 1) == [2, 5, 0, 1, 6, 1, 0, 2]
 
 
 def test_every_epoch_and_seed_has_its_own_order():

@@ -58,6 +58,11 @@ def open_feed(
     if mixture is None:
         source.data = _as_stream(data, config, shard)
     else:
+        if training and mixture.size is None and config.max_epochs and not config.max_steps:
+            raise UsageError(
+                f"{name} mixes streams, so its epoch has no end and max_epochs is never reached. "
+                "Give the Mixture a size, or set max_steps."
+            )
         streams = [_as_stream(part, config, shard, n) for n, part in enumerate(mixture.parts)]
         mixed = MixedStream(mixture, streams, name, config.seed, shard)
         source.data = mixed if training else Chained(streams)

@@ -17,7 +17,8 @@ from truestep.errors import UsageError
 class Mixture:
     """Trains on several data sets in given proportions. Evaluation takes each sample once.
 
-    A part is read through, in a new order each time, before any of its samples comes again.
+    Each epoch reads on in a part from where the last one stopped, so that its samples are used
+    equally often.
 
     Args:
         parts: Indexed data sets or streams.

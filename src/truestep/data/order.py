@@ -72,11 +72,9 @@ def _round_tables(key: int, size: int) -> tuple[int, Indices]:
 def permute_endlessly(key: int, size: int, places: Indices) -> Indices:
     """Like `permute`, with a new permutation after every `size` places."""
     laps, places = np.divmod(places, size)
-    values = np.empty_like(places)
-    for lap in np.unique(laps):
-        chosen = laps == lap
-        values[chosen] = permute(derive(key, lap), size, places[chosen])
-    return values
+    # A shift between two fixed permutations, so that any number of laps costs the same.
+    shifts = (uniform(derive(key, 0), laps) * size).astype(np.int64)
+    return permute(key, size, (permute(derive(key, 1), size, places) + shifts) % size)
 
 
 class Order:

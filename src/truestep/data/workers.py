@@ -72,6 +72,8 @@ class Workers:
         self._announce_close()
         if self._results is not None:
             self._results._shutdown_workers()
+            for worker in self._results._workers:  # One that is stuck with the GIL is still there.
+                worker.kill()
 
 
 def run_in_worker(work: Callable[[], Any], data: Any, options: dict[str, Any]) -> Any:

@@ -109,6 +109,15 @@ def test_a_runs_own_config_trains_the_same_run_again():
     assert ts.load_weights("again")["0.weight"].shape == (6, 3)
 
 
+def test_a_runs_own_config_resumes_it_from_anywhere(monkeypatch, caplog):
+    run_cli(*TRAIN)
+    monkeypatch.chdir("project")
+    run_cli("train", "../run/config.yaml", "trainer.max_steps=12", "data.tests=6")
+    assert "resumed at step 10" in caplog.text
+    assert "data.tests is 6" in caplog.text
+    assert not Path("run").exists()
+
+
 def test_saved_run_commands_agree_with_the_weights_and_leave_the_run_alone(monkeypatch):
     run_cli(*TRAIN)
     Path("elsewhere").mkdir()

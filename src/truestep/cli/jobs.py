@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import fsspec
 import numpy as np
 import torch
 
@@ -16,6 +17,7 @@ import truestep as ts
 from truestep.cli.config_file import ConfigFile, read_yaml, resolve
 from truestep.cluster.world import connect
 from truestep.errors import UsageError, nearest
+from truestep.metrics import records
 from truestep.recipes import BUILT_IN
 from truestep.recipes.base import Job, OpenSpec, Purpose, Spec
 
@@ -55,7 +57,10 @@ class Recipe:
 
 def load_config(path: str, overrides: Sequence[str] = ()) -> Recipe:
     """Check a config file and its overrides, without building anything."""
-    return check(resolve(read_yaml(path), overrides), "train", beside=Path(path).parent)
+    values = read_yaml(path)
+    if (run := _run_of(path)) is not None and isinstance(values.get("trainer"), dict):
+        values["trainer"]["run_dir"] = run  # wherever the run is now, and wherever we are
+    return check(resolve(values, overrides), "train", beside=Path(path).parent)
 
 
 def check(file: ConfigFile, purpose: Purpose, beside: Path | None = None) -> Recipe:
@@ -68,6 +73,14 @@ def check(file: ConfigFile, purpose: Purpose, beside: Path | None = None) -> Rec
     except UsageError as error:
         raise UsageError(file.without_secrets(str(error))) from None
     return Recipe(function, spec.for_purpose(purpose), file)
+
+
+def _run_of(path: str) -> str | None:
+    """The run that saved this config file, if one did."""
+    folder, _, name = path.rpartition("/")
+    system, inner = fsspec.url_to_fs(folder or ".")
+    marks = (system.exists(f"{inner}/{each}") for each in (records.EVENTS, records.METRICS))
+    return (folder or ".") if name == records.CONFIG and all(marks) else None
 
 
 def _find_recipe(values: dict[str, Any], beside: Path | None) -> tuple[Callable[[Any], Any], Any]:

@@ -233,6 +233,7 @@ def test_a_job_that_lost_its_lease_changes_nothing(url, monkeypatch):
 def test_credentials_stay_out_of_messages(monkeypatch):
     url = "memory://user:hun/ter22@host/run?signature=abcdef"
     assert public(url) == RunFolder(url, Ranks()).url == "memory://host/run"
+    assert public("s3://bucket/run@2") == "s3://bucket/run@2"
 
     def echo(self, path, *args, **options):
         raise PermissionError(f"no access to {path}")

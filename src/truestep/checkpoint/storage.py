@@ -18,7 +18,7 @@ PARTIAL = ".partial"
 Location = str | os.PathLike[str]
 Content = bytes | Iterable[bytes | memoryview]
 
-_CREDENTIALS = re.compile(r"(?<=://).*@|\?.*")
+_CREDENTIALS = re.compile(r"(?<=://)[^/:]*(?::.*)?@|\?.*")
 
 
 class Damage(CheckpointError):
@@ -91,6 +91,8 @@ class Disk(Storage):
         self.url = str(root)
         self.root = Path(os.path.realpath(Path(root).expanduser()))
         self._follow_links = follow_links
+        # A file is read a tensor at a time, and checking its path costs more than a small read.
+        self._located = functools.lru_cache(1024)(self._locate_file)
 
     def names(self, folder: str = "") -> list[str]:
         with suppress(Missing), self.reporting("read", folder):
@@ -106,7 +108,7 @@ class Disk(Storage):
             return self._locate_file(path).read_bytes()
 
     def read_into(self, path: str, start: int, buffer: memoryview) -> None:
-        with self.reporting("read", path), self._locate_file(path).open("rb") as file:
+        with self.reporting("read", path), self._located(path).open("rb") as file:
             file.seek(start)
             if file.readinto(buffer) != len(buffer):
                 raise Damage(f"{self.show(path)} is cut short")

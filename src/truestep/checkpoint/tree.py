@@ -6,6 +6,7 @@ What JSON has stays as it is. Anything else is an object with one key, such as `
 import base64
 import json
 import math
+import re
 from collections import Counter, deque
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -24,7 +25,7 @@ Path = tuple[str, ...]
 
 _SPARSE = {"coo": torch.sparse_coo, "csr": torch.sparse_csr, "csc": torch.sparse_csc}
 _SPARSE_NAMES = {layout: name for name, layout in _SPARSE.items()}
-_ESCAPES = str.maketrans({mark: f"%{ord(mark):X}" for mark in "%/:@"})
+_RESERVED = re.compile("[%/:@]")
 # A level of the tree takes up to three levels of JSON.
 _MAX_LEVELS = MAX_DEPTH // 3 - 1
 
@@ -54,7 +55,7 @@ class Flattened:
     def _encode(self, value: Any, path: Path) -> Any:
         if len(path) > _MAX_LEVELS:
             raise _refusal(path[:6], f"it is nested over {_MAX_LEVELS} deep, or holds itself")
-        if isinstance(value, Tensor | Pieces):
+        if isinstance(value, Held):
             return self._encode_tensor(value, path)
         if isinstance(value, np.ndarray | np.generic):
             return self._encode_numpy(value, path)
@@ -122,11 +123,7 @@ class Flattened:
 
     def _add(self, value: Held, path: Path, *, steady: bool) -> dict[str, str]:
         if id(value) not in self._names:
-            section, *rest = (part.translate(_ESCAPES) for part in path)
-            name = "/".join(rest)
-            if section != "model" or name == "__metadata__":
-                name = f"{section}:{name}"
-            self._names[id(value)] = name
+            self._names[id(value)] = name = _name(path)
             self.leaves[name] = Leaf(value, path, steady)
         return {"$tensor": self._names[id(value)]}
 
@@ -154,6 +151,13 @@ def decode(node: Any, tensor: Callable[[str], Stored]) -> Any:
         return {key: decode(item, tensor) for key, item in zip(keys, node.values(), strict=True)}
     ((tag, content),) = node.items()
     return tensor(content) if tag == "$tensor" else _DECODERS[tag](decode(content, tensor))
+
+
+def _name(path: Path) -> str:
+    if _RESERVED.search("".join(path)):
+        path = tuple(_RESERVED.sub(lambda mark: f"%{ord(mark[0]):X}", part) for part in path)
+    name = "/".join(path[1:])
+    return name if path[0] == "model" and name != "__metadata__" else f"{path[0]}:{name}"
 
 
 def _is_dict(node: Any) -> bool:

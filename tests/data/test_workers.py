@@ -5,7 +5,9 @@ import time
 from pathlib import Path
 
 import pytest
+from torch.utils.data import DataLoader
 
+import truestep as ts
 from tests.data.feeds import Noisy, feed_of, joined, take
 from truestep.cluster.signals import STOP_SIGNALS
 from truestep.data.batches import Position
@@ -67,6 +69,12 @@ def test_an_abandoned_pass_starts_again_from_the_first_sample():
     next(feed.steps(Position(), 0))
     assert joined(take(feed)) == expected
     assert joined(take(feed)) == expected  # after close
+
+
+@pytest.mark.parametrize("data", [Noisy(5), ts.Sharded(Noisy(5))], ids=["indexed", "stream"])
+def test_workers_need_not_be_forked(data):
+    loader = DataLoader(data, 2, num_workers=1, multiprocessing_context=warm_context())
+    assert joined(take(feed_of(loader), 4)) == joined(take(feed_of(DataLoader(data, 2)), 4))
 
 
 def test_the_training_process_reads_nothing_itself():

@@ -76,7 +76,7 @@ class Loader:
     def measure_all(self, size: int) -> Indices:
         """Every sample's length, by reading them all."""
         blocks = np.array_split(np.arange(size), -(-size // 1024))
-        return np.concatenate([self.assembler.measure(self.probe(block)) for block in blocks])  # type: ignore[misc]
+        return np.concatenate([self.assembler.measure(self.probe(block)) for block in blocks])
 
     def probe(self, indices: Indices) -> Any:
         """Samples as they are under fixed seeds, whatever the run's."""

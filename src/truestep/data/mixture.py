@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from truestep.data.cursor import Bookmark, Cursor, set_aside
-from truestep.data.order import Indices, Order, permute, permute_endlessly, uniform
+from truestep.data.order import Indices, Order, choose, permute, permute_endlessly
 from truestep.data.seeding import CPU, ORDER, derive
 from truestep.errors import UsageError
 
@@ -113,8 +113,7 @@ class MixedStream:
         key = derive(ORDER, self._seed, self._epoch, self._shard)
         readers = [self._endless(part) for part in range(len(self._cursors))]
         while (stop := min(self._count + 1024, self._size or math.inf)) > self._count:
-            draws = uniform(key, np.arange(self._count, int(stop))) * self._bounds[-1]
-            for part in self._bounds.searchsorted(draws, "right").tolist():
+            for part in choose(key, np.arange(self._count, int(stop)), self._bounds).tolist():
                 self._count += 1
                 yield next(readers[part])
 

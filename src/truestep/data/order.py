@@ -35,6 +35,12 @@ def uniform(key: int, counters: Indices) -> NDArray[np.float64]:
     return (random_bits(key, counters) >> np.uint64(11)) * 2.0**-53
 
 
+def choose(key: int, counters: Indices, bounds: NDArray[np.float64]) -> Indices:
+    """A weighted choice for each counter. `bounds` are the running sums of the weights."""
+    chosen: Indices = bounds.searchsorted(uniform(key, counters) * bounds[-1], "right")
+    return chosen
+
+
 def permute(key: int, size: int, places: Indices) -> Indices:
     """The values at `places` of the permutation of `range(size)` that `key` selects."""
     if size <= _SORTED_UP_TO:
@@ -129,7 +135,7 @@ class Drawn(Order):
                 return (uniform(key, places) * self._population).astype(np.int64)
             return permute_endlessly(key, self._population, places)
         if self._replace:
-            return self._bounds.searchsorted(uniform(key, places) * self._bounds[-1], "right")
+            return choose(key, places, self._bounds)
         if self._ranking is None or self._ranking[0] != epoch:
             # Exponential clocks that run at the weights' rates ring in the order of the draws.
             with np.errstate(divide="ignore"):

@@ -3,7 +3,6 @@
 import copy
 import itertools
 import math
-import random
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -14,7 +13,7 @@ from torch import Tensor, nn
 
 from truestep.data.batches import MicroBatch, Position, map_tensors
 from truestep.data.feed import Feed
-from truestep.data.seeding import seed_generators
+from truestep.data.seeding import preserved_generators, seed_generators
 from truestep.engines.base import Engine
 from truestep.engines.modules import evaluating
 from truestep.errors import UsageError
@@ -38,14 +37,10 @@ def run_over(
 @contextmanager
 def undisturbed(engine: Engine) -> Iterator[None]:
     """Evaluation mode, after which training finds its modes and its generators as they were."""
-    states = random.getstate(), np.random.get_state()
-    devices = [engine.device] if engine.device.type == "cuda" else []
     try:
-        with torch.random.fork_rng(devices), evaluating(engine.model):
+        with preserved_generators(engine.device), evaluating(engine.model):
             yield
     finally:
-        random.setstate(states[0])
-        np.random.set_state(states[1])
         engine.rest()
 
 

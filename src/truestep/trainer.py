@@ -219,7 +219,7 @@ class Trainer:
         self, data: Any, fn: Predictor | None = None, *, collate: Collate | None = None
     ) -> Iterator[Any]:
         """Like `predict`, but `batch_size` samples at a time, so that memory does not grow."""
-        feed = self._open(data, "The data to predict", collate=collate)
+        feed = self._open(data, "The data to predict", collate=collate, predicting=True)
         with closing(feed), self._state.final_weights():
             for outputs in prediction.predict_steps(self.engine, feed, fn or prediction.forward):
                 self._beat()
@@ -252,7 +252,13 @@ class Trainer:
             self._run.watchdog.beat()
 
     def _open(
-        self, data: Any, name: str, *, collate: Collate | None = None, training: bool = False
+        self,
+        data: Any,
+        name: str,
+        *,
+        collate: Collate | None = None,
+        training: bool = False,
+        predicting: bool = False,
     ) -> Feed:
         engine, has_own = self.engine, hasattr(data, "collate_fn") and not training
         return open_feed(
@@ -263,6 +269,7 @@ class Trainer:
             self.device,
             training=training,
             name=name,
+            predicting=predicting,
             min_micro_batches=engine.min_micro_batches if training else 1,
         )
 

@@ -159,6 +159,21 @@ def test_an_average_begun_on_shards_is_finished_by_one_process(kind, ranks):
     assert_close(ts.load_weights("sharded"), ts.load_weights("whole"), 1e-5)
 
 
+@pytest.mark.gpu
+def test_an_average_on_a_gpu_is_the_cpus_and_never_waits_for_the_device():
+    class Strict(ts.EMA):
+        def on_step_end(self, trainer):
+            torch.cuda.set_sync_debug_mode("error")
+            try:
+                super().on_step_end(trainer)
+            finally:
+                torch.cuda.set_sync_debug_mode("default")
+
+    for device in ("cuda", "cpu"):
+        fit_averaged(Strict(0.9), device, dropout=0, device=device)
+    assert_close(ts.load_weights("cuda"), ts.load_weights("cpu"), 1e-4)
+
+
 @pytest.mark.parametrize(
     ("make", "message"),
     [

@@ -32,9 +32,9 @@ def test_plain_lines_are_throttled_and_time_left_comes_from_this_jobs_steps(cloc
         clock.now += 1
         log.write(step, dict(LINE))
     log.close("stopped")
-    assert len(caplog.messages) == 4
+    assert len(caplog.messages) == 3
     assert caplog.messages[-1] == (
-        "step 9,025/10,000  loss 2.5  16m 15s left  1.2k samples/s  76.8k targets/s"
+        "step 9,021/10,000  loss 2.5  16m 19s left  1.2k samples/s  76.8k targets/s"
     )
 
 
@@ -111,6 +111,18 @@ def test_the_closing_lines_name_the_setting_that_helps(phase, advice, clock):
     first, second = timings.summary(ts.Config(), Path()).splitlines()
     assert first == f"Time: 3m 20s (compute 60%, {phase} 40%)."
     assert advice in second
+
+
+def test_there_is_no_advice_about_the_last_save_or_data_quicker_than_a_worker(clock):
+    log = open_log()
+    log.event("save", 10_000)
+    log.close("finished")
+    timings = timing.Timings(torch.device("cpu"), ts.LogConfig(), 1, "fp32")
+    clock.now += 3
+    for phase in ("compute", "data", "saving"):
+        timings.add(phase, 1)
+    timings.rates(10_000, 10_000, 10_000)
+    assert "help" not in timings.summary(ts.Config(), Path("run"))
 
 
 def test_the_closing_lines_count_work_redone(monkeypatch):

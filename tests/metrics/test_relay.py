@@ -1,3 +1,5 @@
+import os
+import signal
 import sys
 import threading
 
@@ -5,7 +7,16 @@ import pytest
 
 import truestep as ts
 from tests.metrics.logs import open_log, write_steps
-from tests.support import Crash, crash_at, make_trainer, read_lines, stop_at, tagged
+from tests.support import (
+    At,
+    Crash,
+    assert_identical,
+    crash_at,
+    make_trainer,
+    read_lines,
+    stop_at,
+    tagged,
+)
 from truestep.metrics.trackers import relay
 
 
@@ -158,3 +169,34 @@ def test_a_run_that_crashes_and_stops_reaches_its_tracker_as_an_unbroken_one(siz
     assert (len(ids), statuses) == (1, ["failed", "failed", "stopped", "finished"])
     assert read_lines("broken") == read_lines("whole")
     assert all(not statuses for *_, statuses in others)
+
+
+def fit_until_killed(run_dir, step):
+    relay.PERIOD, period = 0.01, relay.PERIOD
+    kill = At(step, lambda trainer: os.kill(os.getpid(), signal.SIGKILL), rank=0)
+    settings = {"log": {"every": 1, "trackers": "tensorboard"}, "checkpoint": {"every": 4}}
+    callbacks = [ts.EMA(0.9), ts.Norms(), kill]
+    make_trainer(
+        run_dir=run_dir, max_steps=12, valid_data=tagged(5), callbacks=callbacks, **settings
+    ).fit()
+    relay.PERIOD = period
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_a_killed_run_ends_with_the_log_the_curves_and_the_average_of_an_unbroken_one(size, ranks):
+    reader = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
+
+    def curves(run_dir):
+        events = reader.EventAccumulator(f"{run_dir}/tensorboard").Reload()
+        names = [name for name in events.Tags()["scalars"] if not name.startswith("perf/")]
+        return {name: [(each.step, each.value) for each in events.Scalars(name)] for name in names}
+
+    with pytest.raises(RuntimeError):
+        ranks(size, fit_until_killed, "killed", 11)
+    for run_dir in ("killed", "whole"):
+        ranks(size, fit_until_killed, run_dir, None)
+
+    assert len(curves("whole")["train/loss"]) == 12
+    assert curves("killed") == curves("whole")
+    assert read_lines("killed") == read_lines("whole")
+    assert_identical(ts.load_weights("killed"), ts.load_weights("whole"))

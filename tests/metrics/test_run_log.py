@@ -89,6 +89,17 @@ def test_an_equal_summary_is_left_untouched():
     assert Path("summary.json").stat().st_ino == before.st_ino
 
 
+def test_strings_that_look_like_values_are_quoted():
+    open_log(config={"labels": ["None", "1e3", None, 1e-5, 7]}).close("finished")
+    assert Path("run/config.yaml").read_text().split()[2::2] == [
+        "'None'",
+        "'1e3'",
+        "null",
+        "1.0e-05",
+        "7",
+    ]
+
+
 def test_an_unwritable_log_is_one_clear_error():
     log = open_log()
     Path("run/events.jsonl").mkdir()

@@ -43,7 +43,7 @@ class _Display(Progress):
         self.step = step
         if "train/loss" in values:
             self._latest = values
-            if (now := time.monotonic()) >= self._next_draw:
+            if (now := time.monotonic()) >= self._next_draw or step == self.total:
                 self._next_draw = now + self.period
                 self._mark(now)
                 self._draw()
@@ -91,18 +91,8 @@ class _Display(Progress):
 class _Lines(_Display):
     period = 10.0
 
-    def __init__(self, step: int, total: int | None) -> None:
-        super().__init__(step, total)
-        self._drawn = self._latest
-
     def _draw(self) -> None:
-        self._drawn = self._latest
         say("  ".join([self._count(), *self._facts()]))
-
-    def close(self) -> None:
-        self.status = None
-        if self._drawn is not self._latest:
-            self._draw()
 
 
 class _Bar(_Display):

@@ -2,11 +2,13 @@
 
 import json
 import math
+import re
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import xxhash
+import yaml
 
 from truestep.metrics.media import Image, Table, Text, Value
 from truestep.metrics.redaction import scrub
@@ -19,6 +21,17 @@ MEDIA = "media"
 TIME = "perf/time"
 
 Record = dict[str, Any]
+
+
+class _Dumper(yaml.SafeDumper):
+    """Quotes strings such as "None" and "1e3", which the command line would read as values."""
+
+
+_Dumper.add_implicit_resolver("!value", re.compile(r"(None|[-+]?[\d_.]+([eE][-+]?\d+)?)$"), None)
+
+
+def to_yaml(config: Record) -> str:
+    return yaml.dump(config, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
 
 
 def to_line(record: Record, encoder: json.JSONEncoder) -> bytes:

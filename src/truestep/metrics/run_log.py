@@ -9,8 +9,6 @@ from io import FileIO
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from truestep.config import LogConfig
 from truestep.errors import CheckpointError
 from truestep.metrics import records
@@ -45,16 +43,15 @@ class RunLog:
         state: Mapping[str, Any] | None,
     ) -> None:
         """Begin at `step`, forgetting the lines written since `state` was taken."""
-        config = redact(config)
-        dump = yaml.safe_dump(config, sort_keys=False, allow_unicode=True).encode()
-        changed = records.replace(self._folder / records.CONFIG, dump)
+        plain = redact(config)
+        changed = records.replace(self._folder / records.CONFIG, records.to_yaml(plain).encode())
         self._rewind(step, state or {})
         self._metrics = FileIO(self._folder / records.METRICS, "a")
         self._relays.start(
             self._folder,
             self._name,
             self._settings.project,
-            config,
+            plain,
             step if state else None,
             # With no checkpoint and other settings, nothing of the last attempt is left.
             anew=changed and not state,

@@ -35,6 +35,8 @@ _PEAK_TFLOPS = {
 }
 # A phase that takes a smaller share of the run than this is not worth a change of setting.
 _NOTABLE = 0.1
+# Seconds that it takes to receive a step from a worker: no quicker loading is worth moving there.
+_HANDOVER = 5e-4
 
 
 class Timings:
@@ -51,7 +53,7 @@ class Timings:
         self._spent = {"compute": 0.0, "data": 0.0, "validation": 0.0, "saving": 0.0}
         self._began = time.perf_counter()
         self._trained = self._waited = 0.0
-        self._memory = 0
+        self._steps = self._memory = 0
         self._memory_due = 0.0
 
     def add(self, phase: Phase, seconds: float) -> None:
@@ -67,6 +69,7 @@ class Timings:
         trained = now - self._began - spent["validation"] - spent["saving"]
         seconds, waited = trained - self._trained, spent["data"] - self._waited
         self._trained, self._waited = trained, spent["data"]
+        self._steps += steps
         if steps == 0 or seconds <= 0:
             return {}
         if now >= self._memory_due:
@@ -102,6 +105,10 @@ class Timings:
             restarts = "1 restart" if len(rewinds) == 1 else f"{len(rewinds)} restarts"
             lines.append(f"Redone after {restarts}: {steps:,} steps ({duration(seconds)}).")
             shares["redone"] = seconds / max(total, time.time() - events[0]["time"])
+        if spent["data"] < _HANDOVER * self._steps:
+            shares["data"] = 0
+        if sum(event["kind"] == "save" for event in events) == 1:
+            shares["saving"] = 0  # the save at the end comes with any cadence
         if advice := self._advice(shares, config):
             lines.append(f"Most likely to help: {advice}.")
         return "\n".join(lines)

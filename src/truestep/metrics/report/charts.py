@@ -60,11 +60,11 @@ class _Axis:
             low, high = (low - abs(low) / 2, high + abs(high) / 2) if high else (0, 1)
         self._from, self._to = self._scale(np.array([low, high]))
         self._start, self._end = start, end
-        count = min(7, abs(end - start) / 42)
+        count = min(7, abs(end - start) / (60 if end > start else 36))
         self.ticks = _log_ticks(low, high, count) if log else _ticks(low, high, count)
 
     def __call__(self, values: Array) -> Array:
-        place = (self._scale(values) / 2 - self._from / 2) / (self._to / 2 - self._from / 2)
+        place: Array = (self._scale(values) / 2 - self._from / 2) / (self._to / 2 - self._from / 2)
         return np.round(self._start + place * (self._end - self._start), 1)
 
     def marks(self) -> list[tuple[float, float]]:
@@ -95,7 +95,7 @@ def chart(curves: list[Curve], last_step: int, width: int, height: int, may_log:
 
 def timeline(history: History, run: int, last_step: int, width: int) -> str:
     """Checkpoints above the run's steps; restarts, and other things that befell it, below."""
-    x = _Axis(0, last_step, _RIGHT, width - _RIGHT)
+    x = _Axis(0, last_step, _LEFT, width - _RIGHT)
 
     def at(step: int) -> float:
         return float(x(np.array(min(step, last_step))))

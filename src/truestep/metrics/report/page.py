@@ -25,7 +25,7 @@ from truestep.metrics.report.history import History
 Location = str | os.PathLike[str]
 
 _MOST_MEDIA, _MOST_ROWS, _MOST_CHARACTERS = 6, 200, 20_000
-_HEADINGS = {"train": "Training", "perf": "Speed and memory"}
+_HEADINGS = {"train": "Training", "valid": "Validation", "test": "Test", "perf": "Speed and memory"}
 _UNITS = {"perf/step_time": "seconds", "perf/data_wait": "seconds a step"}
 _UNITS |= {"perf/peak_memory": "bytes"}
 _KEY = (
@@ -37,8 +37,8 @@ _KEY = (
 
 def write_report(runs: Location | Iterable[Location], out: Location) -> None:
     """Write a page about runs, each a path or an fsspec URL. It loads nothing from elsewhere."""
-    urls = [runs] if isinstance(runs, str | os.PathLike) else runs
-    histories = [History(url) for url in dict.fromkeys(map(os.fspath, urls))]
+    places = [runs] if isinstance(runs, str | os.PathLike) else runs
+    histories = [History(url) for url in dict.fromkeys(map(str, places))]
     if not histories:
         raise UsageError("A report needs at least one run.")
     if len({history.name for history in histories}) < len(histories):
@@ -74,8 +74,8 @@ class _Page:
         policy = "default-src 'none'; img-src data:; style-src 'unsafe-inline'; "
         policy += f"script-src 'sha256-{digest}'"
         title = escape(", ".join(run.name for run in self._runs))
-        sections = [self._overview(), self._losses(), self._timelines(), *self._curves()]
-        sections += [*self._media(), self._settings()]
+        sections = [self._overview(), self._losses(), self._timelines(), self._differences()]
+        sections += [*self._curves(), *self._media(), self._settings()]
         return (
             '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
             f'<meta http-equiv="Content-Security-Policy" content="{policy}">'
@@ -101,13 +101,15 @@ class _Page:
             for index, run in enumerate(self._runs)
         ]
         header = ["run", "status", "steps", "time", "samples/s", *map(escape, names)]
-        differing = [
+        return _section("", _table(header, rows, "overview"))
+
+    def _differences(self) -> str:
+        keys = [
             key
             for key in self._setting_keys()
             if key != "trainer.run_dir" and len({_setting(run, key) for run in self._runs}) > 1
         ]
-        differences = _section("Settings that differ", self._settings_table(differing))
-        return _section("", _table(header, rows, "overview")) + (differences if differing else "")
+        return _section("Settings that differ", self._settings_table(keys)) if keys else ""
 
     def _losses(self) -> str:
         names = [f"{group}/loss" for group in ("train", *self._sets[:1])]
@@ -118,7 +120,7 @@ class _Page:
         ]
         if not curves:
             return ""
-        note = f"training faint, {escape(self._sets[0])} bold" if self._sets else ""
+        note = f"train (pale) and {escape(self._sets[0])}, by step" if self._sets else ""
         wide = _figure("loss", note, chart(curves, self._last_step, 1100, 270, True))
         return _section("", f'<div class="wide">{wide}</div>')
 
@@ -174,7 +176,7 @@ class _Page:
         return _section("", f"<details><summary>All settings</summary>{table}</details>")
 
     def _setting_keys(self) -> list[str]:
-        return list(dict.fromkeys(key for run in self._runs for key in run.settings))
+        return sorted({key for run in self._runs for key in run.settings})
 
     def _settings_table(self, keys: list[str]) -> str:
         rows = [[escape(key), *(escape(_setting(run, key)) for run in self._runs)] for key in keys]
@@ -216,7 +218,7 @@ def _cell(value: object) -> str:
 
 
 def _setting(run: History, key: str) -> str:
-    return str(run.settings[key]) if key in run.settings else "(not set)"
+    return "not set" if (value := run.settings.get(key)) is None else str(value)
 
 
 def _may_log(name: str) -> bool:

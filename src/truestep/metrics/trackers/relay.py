@@ -146,7 +146,7 @@ class _Relay(threading.Thread):
 
     def _deliver(self, record: records.Record, held: dict[str, int]) -> dict[str, int]:
         """Give the tracker what it lacks of a line, and return the step of each name given."""
-        step = record.pop("step")
+        step: int = record.pop("step")
         self._tracker.time = record.pop(records.TIME, 0.0)
         values = {
             name: records.decode(stored, lambda path: (self._run.folder / path).read_bytes())

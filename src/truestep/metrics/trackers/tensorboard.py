@@ -3,12 +3,12 @@
 import re
 import textwrap
 import time
+from collections.abc import Iterable
 from typing import Any
-
-import yaml
 
 from truestep.errors import require
 from truestep.metrics.media import Image, Table, Text, Value
+from truestep.metrics.records import to_yaml
 from truestep.metrics.trackers.base import Run, Status, Tracker
 
 
@@ -31,8 +31,7 @@ class TensorBoard(Tracker):
         self._writer.add_event(
             self._events.Event(wall_time=self.time, step=first, session_log=session)
         )
-        settings = yaml.safe_dump(self._run.config, sort_keys=False, allow_unicode=True)
-        self.log(first, {"config": Text(settings)})
+        self.log(first, {"config": Text(to_yaml(self._run.config))})
         return held
 
     def log(self, step: int, values: dict[str, Value]) -> None:
@@ -64,9 +63,10 @@ def _markdown(value: Text | Table) -> str:
     """TensorBoard reads text as Markdown, so text is a code block and cells are escaped."""
     if isinstance(value, Text):
         return textwrap.indent(value.text, "    ")
-    rows = [
-        [re.sub(r"[^\w ]|_", lambda match: f"&#{ord(match[0])};", str(cell)) for cell in row]
-        for row in (value.columns, *value.rows)
-    ]
-    rows.insert(1, ["---"] * len(value.columns))
-    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+    rule = "|" + " --- |" * len(value.columns)
+    return "\n".join([_row(value.columns), rule, *map(_row, value.rows)])
+
+
+def _row(cells: Iterable[object]) -> str:
+    texts = (re.sub(r"[^\w ]|_", lambda sign: f"&#{ord(sign[0])};", str(cell)) for cell in cells)
+    return f"| {' | '.join(texts)} |"

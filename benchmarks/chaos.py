@@ -125,7 +125,9 @@ class Attempt:
         self.log = run_dir.with_suffix(".log")
         self.log.write_text("")
         work = (port, run_dir, steps, callbacks)
-        self.ranks = [fork.Process(target=self._rank, args=(n, *work)) for n in range(RANKS)]
+        self.ranks = [
+            fork.Process(target=self._rank, args=(n, *work), daemon=True) for n in range(RANKS)
+        ]
         for rank in self.ranks:
             rank.start()
 
@@ -145,10 +147,9 @@ class Attempt:
                 self.fail("The run ended or hung before its kill.")
             time.sleep(DISK_DELAY / 10)
 
-    def expect(self, *codes):
-        """A rank that outlives a kill must notice by itself."""
+    def expect(self, *codes, patience=None):
         for rank in self.ranks:
-            rank.join(PATIENCE)
+            rank.join(patience)
         found = [rank.exitcode for rank in self.ranks]
         if not set(found) <= set(codes):
             self.fail(f"The ranks' exit codes are {found}, not among {codes}.")
@@ -172,7 +173,9 @@ def kill_once(run_dir, steps, chance):
     phase = phases.current
     for victim in victims:
         os.kill(attempt.ranks[victim].pid, number)
-    attempt.expect(*((128 + number,) if number == signal.SIGTERM else (-number, 1)))
+    # A rank that outlives the other must notice by itself.
+    codes = [128 + number] if number == signal.SIGTERM else [-number, 1]
+    attempt.expect(*codes, patience=PATIENCE)
     return phase, number, victims
 
 
@@ -199,9 +202,10 @@ def main():
 
     with tempfile.TemporaryDirectory() as folder:
         unbroken, broken = Path(folder, "unbroken"), Path(folder, "broken")
-        Attempt(unbroken, steps).expect(0)
+        reference = Attempt(unbroken, steps)
         kills = [kill_once(broken, steps, chance) for _ in range(options.kills)]
         Attempt(broken, steps).expect(0)
+        reference.expect(0)
         report(kills)
 
         ours, theirs = ts.load_weights(broken), ts.load_weights(unbroken)

@@ -35,6 +35,14 @@ TENSOR = {
         "3": "colwise_gather_output",
     },
 }
+HOST = {"device": "cpu"}
+
+
+def zero(stage, **settings):
+    """DeepSpeed, with buckets so small that even `support.tagger` fills several."""
+    small = {"reduce_bucket_size": 100, "stage3_param_persistence_threshold": 10}
+    return {"deepspeed": {"zero_optimization": {"stage": stage, **small, **settings}}}
+
 
 LAYOUTS = [
     Layout("single", 1),
@@ -44,6 +52,16 @@ LAYOUTS = [
     Layout("tensor", 2, TENSOR),
     Layout("tensor-ddp", 4, TENSOR),
     Layout("tensor-fsdp", 4, TENSOR | FSDP),
+    Layout("pipeline", 3, {"pipeline": 3}),
+    Layout("pipeline-ddp", 4, {"pipeline": 2, "pipeline_schedule": "gpipe"}),
+    Layout("zero0", 2, zero(0), "deepspeed"),
+    Layout("zero1", 3, zero(1), "deepspeed"),
+    Layout(
+        "zero2-offload", 2, zero(2, offload_optimizer=HOST, round_robin_gradients=True), "deepspeed"
+    ),
+    Layout("zero3", 3, zero(3), "deepspeed"),
+    Layout("zero3-offload", 2, zero(3, offload_optimizer=HOST, offload_param=HOST), "deepspeed"),
+    Layout("deepspeed-pipeline", 4, zero(1) | {"pipeline": 2}, "deepspeed"),
 ]
 
 BY_NAME = {layout.name: layout for layout in LAYOUTS}

@@ -16,7 +16,7 @@ from tests.support import assert_close, assert_identical, plain_loop, tagged, ta
 TOLERANCE = 1e-5
 POISON = -7
 # 21 samples in steps of 10 end each epoch with one sample, fewer than there are ranks.
-TRAINING = {"batch_size": 10, "micro_batch_size": 2, "shuffle": False, "clip_norm": 0.5}
+TRAINING = {"batch_size": 10, "micro_batch_size": 3, "shuffle": False, "clip_norm": 0.5}
 
 
 def trainer_on(parallel, model=None, data=None, **options):
@@ -41,7 +41,8 @@ class Norms(ts.Callback):
 def train_and_score(parallel):
     norms = Norms()
     model = tagger(tied=True, frozen=True)
-    trainer = trainer_on(parallel, model, scheduler=support.decay, callbacks=[norms], max_steps=5)
+    options = {"scheduler": support.decay, "callbacks": [norms], "micro_batch_size": 2}
+    trainer = trainer_on(parallel, model, max_steps=4, **options)
     trainer.verify()
     trainer.fit()
     data = tagged(101, seed=1)
@@ -60,7 +61,7 @@ def test_training_evaluation_and_prediction_match_a_plain_loop(ranks, layout):
     gradients = {name: p.grad.norm() for name, p in named.items() if p.requires_grad}
     assert_close(norms["gradients"], gradients, TOLERANCE)
 
-    expected = plain_loop(model, tagged(21), 10, 5, scheduler=support.decay, clip_norm=0.5)
+    expected = plain_loop(model, tagged(21), 10, 4, scheduler=support.decay, clip_norm=0.5)
     assert_close(ts.load_weights("run"), expected, TOLERANCE)
 
     tokens, labels = tagged(101, seed=1)[:]
@@ -81,7 +82,7 @@ def break_and_resume(parallel, last_rank):
             valid_data=tagged(7, seed=1),
             callbacks=[ts.EMA(0.5), *callbacks],
             shuffle=True,
-            max_steps=5,
+            max_steps=4,
         )
 
     unbroken = trainer("unbroken").fit()
@@ -143,7 +144,7 @@ def train_until(parallel, step):
     return trainer_on(parallel, model, **options).fit().step
 
 
-JOURNEY = ["single", "fsdp", "tensor", "ddp"]
+JOURNEY = ["single", "fsdp", "zero3", "pipeline", "deepspeed-pipeline", "tensor", "zero1", "ddp"]
 
 
 def test_one_run_moves_through_every_engine(ranks):

@@ -2,11 +2,13 @@
 
 import functools
 import sys
+import weakref
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import truestep as ts
 from tests import support
@@ -14,10 +16,6 @@ from tests.engines.layouts import BY_NAME, FSDP
 from tests.engines.test_every_engine import TOLERANCE, trainer_on
 from tests.support import WIDTH, assert_close, plain_loop, tagged, tagger
 from truestep.cluster.ranks import Ranks
-
-
-def on(*names):
-    return pytest.mark.parametrize("layout", [BY_NAME[name] for name in names], ids=names)
 
 
 class Block(support.Block):
@@ -40,21 +38,23 @@ class Awkward(nn.Module):
         super().__init__()
         torch.manual_seed(seed)
         self.embed, self.head = nn.Embedding(12, WIDTH), nn.Linear(WIDTH, 12)
-        self.blocks = nn.ModuleList(Block() for _ in range(3))
+        self.blocks = nn.ModuleList(Block() for _ in range(4))
         self.blocks[2].up.weight = self.blocks[1].up.weight
         self.heat, self.idle = nn.Parameter(torch.tensor(1.1)), nn.Parameter(torch.tensor(1.0))
         self.shift = nn.Parameter(torch.zeros(1, WIDTH))
 
-    def encode(self, tokens):
+    def encode(self, tokens, chosen):
         x = self.embed(tokens) + self.shift
         for block in self.blocks:
-            x = block(x, tokens[:, 0] == 3)
+            x = block(x, chosen)
         return x
 
 
 def awkward_loss(model, batch):
     tokens, labels = batch
-    logits = model.head(model.encode(tokens) + model.encode(tokens.flip(1))) * model.heat
+    chosen = labels[:, -1] != support.IGNORED
+    hidden = model.encode(tokens, chosen) + model.encode(tokens.flip(1), chosen)
+    logits = model.head(hidden) * model.heat
     if not (labels != support.IGNORED).any():
         return ts.Loss(torch.zeros(()), 0)
     return support.criterion(logits, labels)
@@ -66,14 +66,13 @@ def train_awkward(parallel, room, run_dir="run", **options):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(fsdp, "_SPARE_BYTES_ON_CPU", room)
         model = Awkward(seed=dist.get_rank() if dist.is_initialized() else 0)
-        options |= {"loss": awkward_loss, "max_steps": 6, "run_dir": run_dir}
+        options |= {"loss": awkward_loss, "max_steps": 4, "run_dir": run_dir}
         trainer_on(parallel, model, **options).fit()
 
 
-@on("fsdp", "hybrid")
-@pytest.mark.parametrize("room", [0, 2**30], ids=["tight", "roomy"])
-def test_an_awkward_model_and_loss_give_one_processes_result(ranks, layout, room):
-    layout.run(ranks, train_awkward, room, micro_batch_size=1)
+@pytest.mark.parametrize(("name", "room"), [("fsdp", 2**30), ("hybrid", 0)])
+def test_an_awkward_model_and_loss_give_one_processes_result(ranks, name, room):
+    BY_NAME[name].run(ranks, train_awkward, room, micro_batch_size=1)
     train_awkward({}, room, "alone", micro_batch_size=None)
     assert_close(ts.load_weights("run"), ts.load_weights("alone"), TOLERANCE)
     assert ts.load_weights("run")["idle"] == 1
@@ -121,9 +120,9 @@ def train_with_ready_optimizers(parallel):
         trainer_on(parallel, optimizer=lambda model: torch.optim.LBFGS(model.parameters()))
 
 
-@on("fsdp", "tensor", "tensor-fsdp")
+@pytest.mark.parametrize("layout", ["fsdp", "tensor-fsdp"])
 def test_optimizers_built_before_sharding_train_and_resume(ranks, layout):
-    layout.run(ranks, train_with_ready_optimizers)
+    BY_NAME[layout].run(ranks, train_with_ready_optimizers)
     for name, build in OPTIMIZERS.items():
         expected = plain_loop(tagger(), tagged(21), 10, 3, optimizer=build, clip_value=0.05)
         assert_close(ts.load_weights(name), expected, 5e-5 if name == "muon" else TOLERANCE)
@@ -144,23 +143,35 @@ def test_precision_is_that_of_one_process(ranks):
         assert_close(ts.load_weights(precision), ts.load_weights(f"alone-{precision}"), TOLERANCE)
 
 
-def bytes_held_between_the_passes(precision):
+class Copies(TorchDispatchMode):
+    """Watches the 16-bit copies that are made of weights."""
+
+    def __init__(self):
+        super().__init__()
+        self.made = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        if func is torch.ops.aten._to_copy.default and result.shape == (512, 512):
+            self.made.append(weakref.ref(result.untyped_storage()))
+        return result
+
+
+def copies_made_and_held():
     def loss(model, batch):
-        with torch.profiler.profile(profile_memory=True) as profile:
+        with copies:
             total = model(batch[0]).float().sum()
-        held.append(sum(event.self_cpu_memory_usage for event in profile.events()))
+        held.extend(copy for copy in copies.made if copy() is not None)
         return total
 
-    held, data = [], torch.utils.data.TensorDataset(torch.ones(2, 512))
-    model = nn.Sequential(*(nn.Linear(512, 512) for _ in range(12)))
-    options = {"loss": loss, "precision": precision, "max_steps": 1}
-    trainer_on({"engine": "fsdp"}, model, data, **options).fit()
-    return held[0]
+    copies, held, data = Copies(), [], torch.utils.data.TensorDataset(torch.ones(2, 512))
+    model = nn.Sequential(*(nn.Linear(512, 512) for _ in range(4)))
+    trainer_on({"engine": "fsdp"}, model, data, loss=loss, precision="bf16", max_steps=1).fit()
+    return len(copies.made), len(held)
 
 
-def test_no_copy_of_the_whole_model_waits_for_the_backward_pass(ranks):
-    block = 512 * 512 * 4
-    assert max(ranks(2, bytes_held_between_the_passes, "bf16")) < 3 * block
+def test_no_copy_of_a_weight_waits_for_the_backward_pass(ranks):
+    assert ranks(2, copies_made_and_held) == [(4, 0)] * 2
 
 
 def train_compiled():

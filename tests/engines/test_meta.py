@@ -1,4 +1,4 @@
-"""Models that are built on the meta device, on one process. The suite covers other layouts."""
+"""Models that are built on the meta device. The suite of all engines trains one on each."""
 
 import math
 
@@ -135,3 +135,12 @@ def test_a_table_that_neither_a_module_nor_a_checkpoint_fills_is_refused(as_buff
         model[1].table = table
     with pytest.raises(ts.UsageError, match=r"Block\.table was made on the meta device"):
         support.make_trainer(model)
+
+
+def test_one_rank_of_many_holds_only_its_share():
+    pytest.importorskip("transformers")
+    from benchmarks.engines import lay_out
+
+    sizes = {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 2}
+    parameters, _, held = lay_out(sizes, 256, {"engine": "fsdp", "tensor": 2})
+    assert held == pytest.approx(3 * 4 * parameters / 256, rel=0.01)

@@ -7,7 +7,7 @@ model's methods and submodules, as often as it likes, and find every weight outs
 import functools
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, NoReturn
 
 import torch
@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch._compile import _disable_dynamo
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from truestep.data.batches import MicroBatch
 from truestep.engines.blocks import find_blocks
@@ -57,9 +58,9 @@ class FullySharded(Sharded):
         return model
 
     def shard(self, model: nn.Module) -> None:
-        self._blocks = _untied(
-            find_blocks(model, self.config.parallel.wrap, _SMALLEST_BLOCK), model
-        )
+        blocks = _untied(find_blocks(model, self.config.parallel.wrap, _SMALLEST_BLOCK), model)
+        # Synchronising a BatchNorm layer changes its class, and so does FSDP.
+        self._blocks = {name: x for name, x in blocks.items() if not isinstance(x, _BatchNorm)}
         self._scalars = [parameter for parameter in model.parameters() if not parameter.ndim]
         self._root: Any = _Root(model)
         self._units: list[Any] = [*reversed(self._blocks.values()), self._root]
@@ -101,14 +102,10 @@ class FullySharded(Sharded):
     def apply(self, function: Callable[[Any, Any], Any], micro_batch: MicroBatch) -> Any:
         return self._as_root(functools.partial(super().apply, function, micro_batch))
 
-    def autocast(self) -> AbstractContextManager[Any]:
-        if self.config.precision == "fp32" or not self._blocks:
-            return super().autocast()
-        return self._autocast_without_copies()
-
     @contextmanager
-    def _autocast_without_copies(self) -> Iterator[None]:
-        with super().autocast(), casting_again():
+    def autocast(self) -> Iterator[None]:
+        casts = self.config.precision != "fp32" and self._blocks
+        with super().autocast(), casting_again() if casts else nullcontext():
             yield
 
     def differentiate(self, total: Tensor) -> None:
@@ -129,14 +126,14 @@ class FullySharded(Sharded):
             for p in scalars
         ]
         sums = super().sum_over_data(torch.cat([totals, marks, *own]))
-        sums, marks, summed = sums.split([len(totals), len(marks), len(scalars)])
+        totals, marks, summed = sums.split([len(totals), len(marks), len(scalars)])
         for parameter, gradient in zip(scalars, summed, strict=True):
             parameter.grad = gradient.to(parameter.dtype, copy=True)
         if any(unused):  # a parameter that no rank used has no gradient, as on one process
             for parameter, ranks in zip(self._parameters, marks.tolist(), strict=True):
                 if ranks == self.world.size:
                     parameter.grad = None
-        return sums
+        return totals
 
     def parameters(self) -> dict[str, nn.Parameter]:
         self.rest()
@@ -167,7 +164,9 @@ class FullySharded(Sharded):
         self._inside = True
         try:
             self._thread = self._root(work)
-        except RuntimeError as error:
+        except Exception as error:
+            if hasattr(self._root, "reset_iter_state"):  # new in torch 2.13
+                self._root.reset_iter_state()
             if "mixed torch.Tensor and DTensor" in str(error):
                 _refuse_use_of_a_shard(cause=error)
             raise

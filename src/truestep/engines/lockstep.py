@@ -70,7 +70,7 @@ class Lockstep:
             raise UsageError(
                 f"This rank {here} while another {there}, but sharded ranks must run the same "
                 "blocks in the same order. Set parallel.wrap to blocks that every batch runs, or "
-                "to [] for none, and give generate() synced_gpus=True."
+                "to [] for none. A loop that generates text must go on until all ranks are done."
             )
 
 

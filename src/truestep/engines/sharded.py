@@ -95,7 +95,7 @@ class Sharded(Engine):
         return super().synchronise(totals)
 
     def _synchronise_tensor_group(self) -> None:
-        group = self.mesh.tensor.group
+        group: Any = self.mesh.tensor.group
         for parameter in self._parameters:
             gradient: Any = parameter.grad
             layout = getattr(parameter, "placements", None)
@@ -114,7 +114,7 @@ class Sharded(Engine):
     def _check_plan(self, uncut: dict[str, Tensor]) -> None:
         """A weight that all the group's ranks hold must get the same gradient on each."""
         own = {name: float(torch.linalg.vector_norm(gradient)) for name, gradient in uncut.items()}
-        floor = 1e-3 * max(own.values(), default=0)
+        floor = 1e-5 * max(own.values(), default=0)
         first = self.mesh.tensor.broadcast(own)
         wrong = [
             name

@@ -121,13 +121,13 @@ def _stand_in(parameter: Tensor, unwrap: Callable[[Any], Any]) -> Tensor:
 
 
 def _whole(value: Any) -> Any:
-    return value.detach().full_tensor() if isinstance(value, DTensor) else value
+    return value.full_tensor().detach() if isinstance(value, DTensor) else value
 
 
 def _as_shard_of(value: Any, parameter: Tensor) -> Any:
     if not (isinstance(parameter, DTensor) and isinstance(value, Tensor) and value.ndim):
         return value
-    layout = {"shape": parameter.shape, "stride": parameter.stride()}
+    layout: dict[str, Any] = {"shape": parameter.shape, "stride": parameter.stride()}
     return DTensor.from_local(value, parameter.device_mesh, parameter.placements, **layout)
 
 

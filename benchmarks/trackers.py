@@ -100,7 +100,7 @@ def seconds_a_report(home, lines):
 
 
 def main():
-    options = harness.arguments(__doc__, warm_up=50, steps=300, lines=1_000_000)
+    options = harness.arguments(__doc__, warm_up=100, steps=300, lines=1_000_000)
     os.environ.update(WANDB_SILENT="true", MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT="true")
     with tempfile.TemporaryDirectory() as home, mlflow_server(home):
         measure = functools.partial(seconds_a_step, options, home)

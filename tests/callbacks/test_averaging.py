@@ -12,6 +12,7 @@ from tests.support import (
     assert_close,
     assert_identical,
     crash_at,
+    criterion,
     loss,
     make_trainer,
     read_lines,
@@ -119,7 +120,8 @@ def test_adaptive_swa_keeps_extends_and_restarts_by_the_score():
 
 def fit_averaged(average, run_dir, *callbacks, dropout=0.1, **settings):
     make_trainer(
-        tagger(dropout, tied=True),
+        tagger(dropout, tied=bool(dropout)),
+        loss=ts.Supervised(criterion),
         run_dir=run_dir,
         max_steps=10,
         valid_data=tagged(9, seed=1),
@@ -147,16 +149,19 @@ def test_averages_and_norms_survive_crashes_and_stops(kind, size, ranks):
     assert read_lines("broken") == read_lines("whole")
 
 
-def stop_on_shards(kind):
-    fit_averaged(kind(), "sharded", stop_at(8), dropout=0, parallel={"engine": "fsdp"})
+def stop_twice(kind, parallel):
+    for stop in (4, 8):
+        fit_averaged(kind(), "split", stop_at(stop), dropout=0, parallel=parallel)
 
 
-@pytest.mark.parametrize("kind", [ts.EMA, ts.AdaptiveSWA])
-def test_an_average_begun_on_shards_is_finished_by_one_process(kind, ranks):
-    ranks(2, stop_on_shards, kind)
-    for run_dir in ("sharded", "whole"):
+@pytest.mark.parametrize(
+    ("kind", "parallel"), [(ts.AdaptiveSWA, {"engine": "fsdp"}), (ts.EMA, {"pipeline": 2})]
+)
+def test_an_average_begun_on_parts_of_the_model_is_finished_by_one_process(kind, parallel, ranks):
+    ranks(2, stop_twice, kind, parallel)
+    for run_dir in ("split", "whole"):
         fit_averaged(kind(), run_dir, dropout=0)
-    assert_close(ts.load_weights("sharded"), ts.load_weights("whole"), 1e-5)
+    assert_close(ts.load_weights("split"), ts.load_weights("whole"), 1e-5)
 
 
 @pytest.mark.gpu

@@ -33,7 +33,7 @@ class _Average(Callback):
         statistics = [name for name in self._engine.weights() if name.endswith(_STATISTICS)]
         self._include([name for name in parameters if name not in self._frozen] + statistics)
 
-    def on_update_start(self, trainer: "Trainer") -> None:
+    def on_backward_start(self, trainer: "Trainer") -> None:
         # Until its first update, a weight that was frozen is its own average.
         if thawed := [name for name, p in self._frozen.items() if p.requires_grad]:
             self._include(thawed)
@@ -46,10 +46,12 @@ class _Average(Callback):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.count = state["count"]
+        # A pipeline stage holds only some of the names.
+        saved = state["weights"].keys() & self._engine.weights().keys()
         # Weights that were frozen then and not at the start of this job, or the other way round.
-        self._include(sorted(state["weights"].keys() ^ self._averages.keys()))
-        for name, saved in state["weights"].items():
-            self._averages[name].fill_from(saved)
+        self._include(sorted(saved ^ self._averages.keys()))
+        for name in saved:
+            self._averages[name].fill_from(state["weights"][name])
 
     def _include(self, names: list[str]) -> None:
         live = self._engine.weights()

@@ -20,6 +20,7 @@ from truestep.errors import CheckpointError, UsageError
 from truestep.messages import warn
 
 RUN_FILES = ("config.yaml", "metrics.jsonl", "events.jsonl", "summary.json")
+TRACKERS = "trackers"
 CLAIM = f"{PRIVATE}/run"
 SHARING_DELAY = 10.0
 """Seconds that a network file system may take to show one host's file to another."""
@@ -78,7 +79,8 @@ class RunFolder:
         if self._mirror is None:
             return
         self.confirm()
-        for path in sorted(self.local.rglob("*")):
+        # In reverse, so that the record of what TensorBoard was sent is no newer than its files.
+        for path in sorted(self.local.rglob("*"), reverse=True):
             try:
                 if path.is_file() and self._pushed.get(path) != (stamp := _stamp(path)):
                     self.storage.write(path.relative_to(self.local).as_posix(), path.read_bytes())
@@ -122,10 +124,12 @@ class RunFolder:
 
     def _pull(self) -> None:
         present = self.storage.names()
-        for name in RUN_FILES:
+        ledgers = [f"{TRACKERS}/{name}" for name in self.storage.names(TRACKERS)]
+        for name in (*RUN_FILES, *ledgers):
             path = self.local / name
             path.unlink(missing_ok=True)
-            if name in present:
+            if name in present or name in ledgers:
+                path.parent.mkdir(exist_ok=True)
                 path.write_bytes(self.storage.read(name))
                 self._pushed[path] = _stamp(path)
 

@@ -139,6 +139,15 @@ def test_something_that_is_no_tracker_is_refused():
         open_log(trackers=Recorder)
 
 
+def test_a_run_in_an_object_store_continues_its_trackers_run():
+    tracker = Recorder()
+    for limit in (2, 4):
+        log = {"every": 1, "trackers": tracker}
+        make_trainer(run_dir="memory://tracked/run", max_steps=limit, log=log).fit()
+    assert tracker.runs[0].id == tracker.runs[1].id
+    assert [step for step, values in tracker.lines if "train/loss" in values] == [1, 2, 3, 4]
+
+
 def broken_and_unbroken():
     def fit(run_dir, tracker, *callbacks):
         settings = {"log": {"every": 1, "trackers": tracker}, "checkpoint": {"every": 4}}

@@ -26,12 +26,14 @@ class WandB(Tracker):
         self._run = self._own_run or self._open(run)
         self._run.config.update(run.config, allow_val_change=True)
         self._next = self._first = 0 if self._run.disabled else self._run.step
+        files = list(run.folder.glob(f"wandb/*/run-{run.id}.wandb"))
+        # Offline with this job's file alone, as when the earlier ones are in an object store.
+        self._blind = self._run.offline and len(files) <= 1
         if self._run.offline:
-            files = run.folder.glob(f"wandb/*/run-{run.id}.wandb")
             self._next = self._first = 1 + max(map(self._last_step, files), default=-1)
 
     def resume(self, sent: dict[str, int]) -> dict[str, int]:
-        if max(sent.values(), default=-1) != self._next - 1:
+        if not self._blind and max(sent.values(), default=-1) != self._next - 1:
             return {}  # a kill came between; W&B's own count decides
         self._first = self._next - 1
         return sent

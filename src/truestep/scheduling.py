@@ -56,7 +56,7 @@ class Schedule:
     def state(self) -> dict[str, Any]:
         names = {parameter: name for name, parameter in self._engine.parameters().items()}
         added = {
-            key: {names[parameter]: True for parameter in group["params"]}
+            key: {names[held]: True for held in group["params"] if held in names}
             for key, group in self._groups().items()
             if key not in self._as_built["groups"]
         }

@@ -265,7 +265,7 @@ class Engine:
         names = {parameter: name for name, parameter in self.parameters().items()}
         for optimizer in self.optimizers:
             for parameter in (p for group in optimizer.param_groups for p in group["params"]):
-                if state := stored.get(names[parameter]):
+                if state := stored.get(names.get(parameter, "")):
                     optimizer.state[parameter] = _read_like(state, parameter)
                 elif parameter in optimizer.state and "sum" not in optimizer.state[parameter]:
                     del optimizer.state[parameter]  # Adagrad's must exist from the start

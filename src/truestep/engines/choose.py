@@ -21,7 +21,7 @@ def create_engine(
     if config.parallel.engine == "deepspeed":
         from truestep.engines.deepspeed.choose import configure
 
-        config = configure(config, world, device)
+        config = configure(model, config, world, device)
     parallel = config.parallel
     shared = parallel.tensor * parallel.pipeline * parallel.replicate
     if world.size % shared:

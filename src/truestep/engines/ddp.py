@@ -93,7 +93,8 @@ class Reducer:
     def __init__(self, model: nn.Module, replicas: Ranks, channel: Ranks | None = None) -> None:
         """Replicas that are not the whole world must bring a second `channel` between them."""
         self._replicas, self._channel = replicas, channel
-        self._names: dict[Tensor, str] = {p: name for name, p in model.named_parameters()}
+        held = ((name, p) for name, p in model.named_parameters() if not p.is_meta)
+        self._names: dict[Tensor, str] = {p: name for name, p in held}
         embeddings = (m for m in model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag))
         self._sparse = list(dict.fromkeys(m.weight for m in embeddings if m.sparse))
         self._trainable: list[bool] = []

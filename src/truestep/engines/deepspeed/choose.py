@@ -10,13 +10,17 @@ from truestep.engines.deepspeed.library import import_deepspeed
 from truestep.errors import UsageError
 
 
-def configure(config: Config, world: Ranks, device: torch.device) -> Config:
+def configure(model: object, config: Config, world: Ranks, device: torch.device) -> Config:
     if config.parallel.tensor > 1:
         raise UsageError(
             "parallel.tensor cuts weights into DTensors, which DeepSpeed cannot partition. "
             "Combine it with parallel.engine='fsdp'."
         )
-    import_deepspeed(device)
+    if isinstance(model, import_deepspeed(device).PipelineModule):
+        raise UsageError(
+            "A PipelineModule holds one stage under names of its own. Give the trainer "
+            "nn.Sequential(*layers), on the meta device if it is large, and set parallel.pipeline."
+        )
     return adopt_file(config, world.size)
 
 

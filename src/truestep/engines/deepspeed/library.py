@@ -1,4 +1,4 @@
-"""Starts DeepSpeed on the job's own ranks, quietly, and without lasting effect on the process."""
+"""Starts DeepSpeed on the job's own ranks, quietly, and so that other engines can follow it."""
 
 import functools
 import io
@@ -25,7 +25,7 @@ from truestep.messages import warn
 # The trainer does these itself, in the one way for all engines.
 _TAKEN_OVER = (
     *("optimizer", "scheduler", "bf16", "bfloat16", "fp16", "torch_autocast", "data_types"),
-    *("train_batch_size", "managed_gradient_accumulation", "gradient_allreduce_op"),
+    *("train_batch_size", "managed_gradient_accumulation"),
     "steps_per_print",
 )
 _MONITORS = ("tensorboard", "wandb", "csv_monitor", "comet")
@@ -66,8 +66,9 @@ def starting(world: Ranks, device: torch.device) -> Iterator[Any]:
     elif not dist.is_initialized():  # DeepSpeed needs a process group even on one process
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
         failures.destroy_groups_at_exit()
-    # DeepSpeed takes LOCAL_RANK for the device's index.
-    with quietly(), patch.dict(os.environ, {"LOCAL_RANK": str(device.index or 0)}):
+    if device.index is not None or "LOCAL_RANK" not in os.environ:
+        os.environ["LOCAL_RANK"] = str(device.index or 0)  # to DeepSpeed, the device's index
+    with quietly():
         # This extension serves inference alone. Building it takes a compiler and a minute, and
         # a killed build leaves a lock on which every later start waits for ever.
         with patch.object(sys.modules["deepspeed.comm.torch"], "build_shm_op", lambda: None):
@@ -98,6 +99,7 @@ def engine_settings(deepspeed: Any, file: File, model: nn.Module) -> File:
         "train_micro_batch_size_per_gpu": 1,
         "gradient_accumulation_steps": 1,
         "gradient_clipping": 0.0,  # DeepSpeed's default is 1.0
+        "gradient_allreduce_op": "mean" if file["zero_optimization"]["stage"] == 3 else "sum",
         "zero_allow_untested_optimizer": True,
         "zero_force_ds_cpu_optimizer": False,
         "timers": {"throughput": {"enabled": False}},
@@ -109,8 +111,6 @@ def engine_settings(deepspeed: Any, file: File, model: nn.Module) -> File:
     # A bucket is allocated whole, however small the model.
     size = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
     settings["zero_optimization"]["reduce_bucket_size"] = min(zero.reduce_bucket_size, size + 1)
-    if zero.stage in (1, 2) and (zero.offload_optimizer is None):
-        settings["zero_optimization"]["compute_grad_norm"] = False
     return settings
 
 

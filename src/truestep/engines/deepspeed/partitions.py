@@ -31,6 +31,7 @@ class Partitions:
 
     def __init__(self, zero: Any, rank: int) -> None:
         self._zero = zero
+        zero.scaled_global_norm = _no_norm
         self.offloaded = zero.cpu_offload
         self.fragments: dict[Tensor, Fragment] = {}
         (self._master,) = zero.single_partition_of_fp32_groups
@@ -60,6 +61,7 @@ class ParameterPartitions(Partitions):
 
     def __init__(self, zero: Any, rank: int) -> None:
         self._zero = zero
+        zero._get_norm_groups = lambda: [_no_norm()]
         self.offloaded = zero.offload_optimizer
         self.fragments = {}
         self._places: list[tuple[int, int, slice]] = []
@@ -81,8 +83,13 @@ class ParameterPartitions(Partitions):
                 yield self._zero.averaged_gradients[group][index][: span.stop - span.start]
 
 
+def _no_norm() -> Tensor:
+    """By DeepSpeed's step the trainer has clipped or skipped, so a second norm would be waste."""
+    return torch.zeros((), device="cpu")
+
+
 def fragment_of(parameter: Any, rank: int) -> Fragment:
     """This rank's cut of a ZeRO-3 parameter, without the padding at its end."""
     start = parameter.partition_numel() * rank
-    held: torch.Tensor = parameter.ds_tensor.detach()[: max(0, parameter.ds_numel - start)]
+    held: Tensor = parameter.ds_tensor.detach()[: max(0, parameter.ds_numel - start)]
     return Fragment(tuple(parameter.ds_shape), start, held, held)

@@ -78,8 +78,8 @@ class DeepSpeedPipeline(Staged, DeepSpeed):
             self.enter(micro_batch)
             with self.autocast():
                 outputs = layers(received if self.stages.rank else inputs_of(micro_batch))
-                if self.reports:  # DeepSpeed takes the mean over replicas, and the sum is wanted
-                    outputs = self.weigh(outputs, micro_batch, scale * self.data.size, losses)
+                if self.reports:
+                    outputs = self.weigh(outputs, micro_batch, scale, losses)
             return map_tensors(_sendable, outputs)
 
         # The batches are already here, in any form, so DeepSpeed is given none to load.

@@ -103,6 +103,8 @@ class Zero(DeepSpeed):
         else:
             engine.set_gradient_accumulation_boundary(True)
             self.reduce_whole_gradients(engine.allreduce_gradients)
+        if self.stage == 3:  # which can only take the mean over ranks
+            self.divide_gradients(1 / self.data.size)
         return losses
 
     def _total(self, micro_batch: MicroBatch, scale: float, losses: list[Loss]) -> Tensor:
@@ -114,8 +116,7 @@ class Zero(DeepSpeed):
         if not loss.total.requires_grad:
             self._is_constant = True
             return self._zero_from(outputs)
-        # DeepSpeed takes the mean over ranks, and the sum is wanted.
-        return loss.total * (0.0 if micro_batch.filler else scale * self.data.size)
+        return loss.total * (0.0 if micro_batch.filler else scale)
 
     def _zero_from(self, outputs: list[Any]) -> Tensor:
         """In place of a constant loss. From stage 2, all ranks must make every backward pass."""

@@ -7,6 +7,7 @@ no shape is fixed, and whatever a later stage needs, such as a skip connection, 
 import functools
 import itertools
 import re
+import traceback
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -160,7 +161,6 @@ class _Root(nn.Module):
 
 class _Tracer(fx.Tracer):
     proxy_buffer_attributes = True
-    trace_asserts = True
 
     def __init__(self, opened: list[nn.Module]) -> None:
         super().__init__()
@@ -168,6 +168,11 @@ class _Tracer(fx.Tracer):
 
     def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
         return m not in self._opened
+
+    def to_bool(self, obj: fx.Proxy) -> bool:
+        """An assertion is no branch. fx's own `trace_asserts` misses them from Python 3.11 on."""
+        asker = traceback.extract_stack(limit=3)[0]
+        return (asker.line or "").startswith("assert ") or super().to_bool(obj)
 
 
 def _modules_to_open(model: nn.Module, starts: list[str]) -> list[nn.Module]:

@@ -4,6 +4,7 @@ The model keeps all its modules and names, but other stages' tensors go to the m
 are numbered stage by stage, so that a stage's replicas, which exchange the most, are neighbours.
 """
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable
@@ -48,6 +49,8 @@ class Staged(Parted):
             size = math.ceil(config.batch_size / (self.world.size * _MICRO_BATCHES_A_STAGE))
             self.config = config.model_copy(update={"micro_batch_size": size})
         model = unwrap(model)
+        if self.world.size > 1:  # over the host's group, as the model may not fit on the device
+            replicate(model, dataclasses.replace(self.world, group=self.world.host_group))
         self.cut = Cut(model, count, self.split_method())
         return model
 
@@ -73,9 +76,6 @@ class Staged(Parted):
         self._other_layers = {own_name(name) for name, m in model.named_modules() if m not in own}
         self._place_tensors(own)
         self._parameters = list(self.parameters().values())
-        if self.data.size > 1:
-            replicate(model, self.data)
-        self.share_ties()
         super().keep_own_part()
         if self.link:
             model.forward = self._forward_on_all_stages

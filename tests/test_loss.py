@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import truestep as ts
-from truestep import cross_entropy
+from truestep.losses import cross_entropy
 
 torch.manual_seed(0)
 LOGITS, WEIGHTS = torch.randn(9, 4, 3), torch.tensor([0.1, 1.0, 2.0, 0.5])

@@ -24,7 +24,6 @@ if TYPE_CHECKING:
     from truestep.config import LossScaleConfig as LossScaleConfig
     from truestep.config import ParallelConfig as ParallelConfig
     from truestep.config import ValidConfig as ValidConfig
-    from truestep.cross_entropy import linear_cross_entropy as linear_cross_entropy
     from truestep.data.mixture import Mixture as Mixture
     from truestep.data.streams import Sharded as Sharded
     from truestep.data.tokens import TokenCollator as TokenCollator
@@ -34,8 +33,9 @@ if TYPE_CHECKING:
     from truestep.errors import TruestepError as TruestepError
     from truestep.errors import UsageError as UsageError
     from truestep.errors import require as require
-    from truestep.loss import Loss as Loss
-    from truestep.loss import Supervised as Supervised
+    from truestep.losses.contract import Loss as Loss
+    from truestep.losses.cross_entropy import linear_cross_entropy as linear_cross_entropy
+    from truestep.losses.supervised import Supervised as Supervised
     from truestep.messages import say as say
     from truestep.messages import warn as warn
     from truestep.metrics.media import Image as Image
@@ -67,7 +67,6 @@ _HOMES = {
         "ParallelConfig",
         "ValidConfig",
     ],
-    "cross_entropy": ["linear_cross_entropy"],
     "data.mixture": ["Mixture"],
     "data.streams": ["Sharded"],
     "data.tokens": ["TokenCollator"],
@@ -79,7 +78,9 @@ _HOMES = {
         "UsageError",
         "require",
     ],
-    "loss": ["Loss", "Supervised"],
+    "losses.contract": ["Loss"],
+    "losses.cross_entropy": ["linear_cross_entropy"],
+    "losses.supervised": ["Supervised"],
     "messages": ["say", "warn"],
     "metrics.media": ["Image", "Table", "Text"],
     "metrics.trackers.base": ["Tracker"],

@@ -15,10 +15,10 @@ from truestep.data.batches import MicroBatch, Position, map_tensors
 from truestep.data.feed import Feed
 from truestep.data.seeding import preserved_generators, seed_generators
 from truestep.engines.base import Engine
-from truestep.engines.modules import evaluating
 from truestep.errors import UsageError
-from truestep.loss import Loss, LossFunction, as_loss
+from truestep.losses.contract import Loss, LossFunction, as_loss
 from truestep.metrics import tally
+from truestep.modules import evaluating
 
 _EVALUATION_KEY = 2**31  # keeps these draws apart from a training step's
 _MOST_UNREAD = 256

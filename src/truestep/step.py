@@ -21,7 +21,7 @@ from truestep.data.seeding import seed_generators
 from truestep.engines.base import Engine, Learned
 from truestep.errors import TrainingError, UsageError
 from truestep.guards import LossScale, Skips
-from truestep.loss import Loss, Number
+from truestep.losses.contract import Loss, Number
 from truestep.messages import say
 from truestep.metrics.window import Outcome
 

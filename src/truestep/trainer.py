@@ -27,8 +27,8 @@ from truestep.engines.choose import create_engine
 from truestep.engines.optimizers import OptimizerSource
 from truestep.errors import UsageError, nearest
 from truestep.guards import check_replicas
-from truestep.loss import LossFunction
-from truestep.model_loss import choose_loss, missing_loss
+from truestep.losses.choose import choose_loss, missing_loss
+from truestep.losses.contract import LossFunction
 from truestep.run import Run
 from truestep.state import State, check_weights
 from truestep.validation import Scoring, named_sets

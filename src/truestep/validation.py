@@ -8,7 +8,7 @@ from typing import Any
 from truestep.cadence import Cadence
 from truestep.config import ValidConfig
 from truestep.errors import UsageError, nearest
-from truestep.loss import LossFunction
+from truestep.losses.contract import LossFunction
 
 
 @dataclass(frozen=True, eq=False)

@@ -23,9 +23,9 @@ from truestep.data.batches import MicroBatch, StepData
 from truestep.engines import gradients
 from truestep.engines.buffers import Buffers
 from truestep.engines.meta import materialise, refuse_blank
-from truestep.engines.modules import own_name
 from truestep.engines.optimizers import OptimizerSource, Updater, build_optimizers, place_state
-from truestep.loss import Loss, LossFunction, as_loss, lean
+from truestep.losses.contract import Loss, LossFunction, as_loss, lean
+from truestep.modules import own_name
 from truestep.shards import Held, Pieces, local
 
 SchedulerSource = Callable[[Optimizer, Any], Any]

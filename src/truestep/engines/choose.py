@@ -7,10 +7,10 @@ from truestep.cluster.ranks import Ranks
 from truestep.config import Config
 from truestep.engines.base import Engine
 from truestep.engines.ddp import DataParallel
-from truestep.engines.modules import adopt_model, refuse_reuse
 from truestep.engines.recomputation import recompute_blocks
 from truestep.errors import UsageError
-from truestep.loss import LossFunction
+from truestep.losses.contract import LossFunction
+from truestep.modules import adopt_model, refuse_reuse
 from truestep.shards import is_dtensor
 
 

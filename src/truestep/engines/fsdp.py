@@ -23,7 +23,7 @@ from truestep.engines.casts import casting_again
 from truestep.engines.lockstep import Lockstep
 from truestep.engines.sharded import Sharded
 from truestep.errors import UsageError
-from truestep.loss import Loss
+from truestep.losses.contract import Loss
 
 # A gather of fewer parameters than this costs more time than it saves memory.
 _SMALLEST_BLOCK = 2**18

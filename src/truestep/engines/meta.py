@@ -14,8 +14,8 @@ from torch import Tensor, nn
 
 from truestep.data.seeding import derive, seed_generators
 from truestep.engines.drafts import Draft, Drafting
-from truestep.engines.modules import own_name
 from truestep.errors import UsageError
+from truestep.modules import own_name
 from truestep.shards import Held, Pieces
 
 Slot = tuple[dict[str, Any], str]

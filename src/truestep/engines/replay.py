@@ -20,7 +20,7 @@ from torch._inductor.compile_fx import compile_fx
 from truestep.data.batches import MicroBatch, StepData, map_tensors
 from truestep.engines.base import Engine, Learned
 from truestep.engines.optimizers import is_dense
-from truestep.loss import as_loss, lean
+from truestep.losses.contract import as_loss, lean
 
 _WARM_UP_STEPS = 2
 _MOST_RECORDINGS = 8

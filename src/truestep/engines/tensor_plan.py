@@ -15,8 +15,8 @@ from torch.distributed.tensor.parallel import (
     parallelize_module,
 )
 
-from truestep.engines.modules import own_name
 from truestep.errors import UsageError, nearest
+from truestep.modules import own_name
 
 
 class _SummedGradients(ParallelStyle):

@@ -19,11 +19,11 @@ from truestep.engines.deepspeed.file import File, read_file
 from truestep.engines.deepspeed.library import Idle, engine_settings, starting
 from truestep.engines.deepspeed.partitions import ParameterPartitions, Partitions
 from truestep.engines.deepspeed.updating import FragmentUpdater
-from truestep.engines.modules import on_reuse
 from truestep.engines.optimizers import OptimizerSource, Updater
 from truestep.engines.parted import Parted
 from truestep.engines.sharded_optimizers import is_elementwise, works_by_matrix
 from truestep.errors import UsageError
+from truestep.modules import on_reuse
 
 
 class DeepSpeed(Parted):

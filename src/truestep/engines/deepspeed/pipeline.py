@@ -17,7 +17,7 @@ from truestep.engines.deepspeed.common import DeepSpeed
 from truestep.engines.deepspeed.file import File, lookup
 from truestep.engines.pipeline.cutting import Split
 from truestep.engines.pipeline.staged import Staged, inputs_of
-from truestep.loss import Loss
+from truestep.losses.contract import Loss
 
 _AFTER_THE_PASSES = (schedule.ReduceTiedGrads, schedule.ReduceGrads, schedule.OptimizerStep)
 

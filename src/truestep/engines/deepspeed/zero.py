@@ -18,9 +18,9 @@ from truestep.engines.deepspeed.common import DeepSpeed
 from truestep.engines.deepspeed.file import File
 from truestep.engines.deepspeed.partitions import fragment_of
 from truestep.engines.meta import allocate, blank_tensors, initialise, materialise
-from truestep.engines.modules import on_reuse, refuse_reuse
 from truestep.errors import TrainingError, UsageError
-from truestep.loss import Loss, as_loss
+from truestep.losses.contract import Loss, as_loss
+from truestep.modules import on_reuse, refuse_reuse
 from truestep.shards import Pieces
 
 

@@ -14,8 +14,8 @@ from typing import Any
 
 from torch import Tensor, fx, nn
 
-from truestep.engines.modules import evaluating, unwrap
 from truestep.errors import UsageError, nearest
+from truestep.modules import evaluating, unwrap
 
 Split = str | list[str]
 """`"parameters"`, `"even"`, `"type:<pattern>"`, or the names of the modules that start a stage."""

@@ -8,7 +8,7 @@ from truestep.data.batches import MicroBatch
 from truestep.engines.ddp import Reducer
 from truestep.engines.pipeline.schedule import Passes
 from truestep.engines.pipeline.staged import Staged, inputs_of
-from truestep.loss import Loss
+from truestep.losses.contract import Loss
 
 
 class Pipeline(Staged):

@@ -21,13 +21,14 @@ from truestep.cluster.world import split
 from truestep.data.batches import MicroBatch, map_tensors
 from truestep.engines.ddp import replicate
 from truestep.engines.meta import materialise, refuse_blank
-from truestep.engines.modules import on_reuse, own_name, refuse_reuse, unwrap
 from truestep.engines.parted import Parted
 from truestep.engines.pipeline.cutting import Cut, Split
 from truestep.engines.pipeline.link import Link
 from truestep.errors import UsageError
-from truestep.loss import Loss, Supervised, as_loss
-from truestep.model_loss import missing_loss
+from truestep.losses.choose import missing_loss
+from truestep.losses.contract import Loss, as_loss
+from truestep.losses.supervised import Supervised
+from truestep.modules import on_reuse, own_name, refuse_reuse, unwrap
 
 # With four micro-batches for each stage, a stage waits for less than a fifth of the step.
 _MICRO_BATCHES_A_STAGE = 4

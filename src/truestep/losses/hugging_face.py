@@ -3,42 +3,23 @@
 import inspect
 import math
 from collections.abc import Mapping
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from truestep.cross_entropy import linear_cross_entropy
-from truestep.engines.modules import evaluating, unwrap
-from truestep.errors import UsageError, check_signature
-from truestep.loss import Loss, LossFunction, Supervised, is_criterion
+from truestep.errors import UsageError
+from truestep.losses.contract import Loss
+from truestep.losses.cross_entropy import linear_cross_entropy
+from truestep.modules import evaluating, unwrap
 from truestep.shards import is_dtensor
 
 IGNORED = -100
 
 
-def choose_loss(loss: Any, model: nn.Module, device: torch.device) -> LossFunction:
-    """The user's loss function, checked, or else the model's own."""
-    if loss is None:
-        base = _base(model)
-        is_hugging_face = hasattr(base, "config") and hasattr(base, "can_generate")
-        return ModelLoss(model) if is_hugging_face else missing_loss
-    if is_criterion(loss):
-        raise UsageError(
-            "loss is called with the model and a batch, not with outputs and targets. "
-            "Wrap it: loss=ts.Supervised(criterion)."
-        )
-    if not callable(loss):
-        raise UsageError(f"loss must be a function of the model and a batch, not {loss!r:.80}.")
-    check_signature(loss, "loss", "model", "batch")
-    return loss.to(device) if isinstance(loss, Supervised | nn.Module) else loss  # type: ignore[no-any-return]
-
-
-def missing_loss(*_: object) -> NoReturn:
-    raise UsageError(
-        "The trainer has no loss. Give it loss=ts.Supervised(criterion), or a function "
-        "loss(model, batch). Only a Hugging Face model brings its own."
-    )
+def is_hugging_face(model: nn.Module) -> bool:
+    base = _base(model)
+    return hasattr(base, "config") and hasattr(base, "can_generate")
 
 
 def _base(model: nn.Module) -> Any:

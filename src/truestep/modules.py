@@ -1,4 +1,4 @@
-"""What every engine needs to know about, and do to, the user's modules."""
+"""What the trainer needs to know about, and do to, the user's modules."""
 
 import weakref
 from collections.abc import Callable, Iterator

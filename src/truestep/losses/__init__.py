@@ -1,0 +1,1 @@
+"""The `Loss` contract, and the losses that are built in."""

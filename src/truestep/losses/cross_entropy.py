@@ -1,5 +1,6 @@
 """A linear head and its cross-entropy in one operation, which never holds all the logits."""
 
+import math
 from typing import Any
 
 import torch
@@ -9,6 +10,8 @@ from torch import Tensor
 # Logits in one chunk: enough rows to keep the matrix products efficient.
 _CHUNK_ON_CPU = 2**25
 _CHUNK_ON_ACCELERATOR = 2**28
+# The fast 16-bit matrix kernels need such sizes, which a vocabulary of 50,257 is not.
+_ALIGNMENT = 64
 
 
 def linear_cross_entropy(
@@ -47,25 +50,31 @@ class _LinearCrossEntropy(torch.autograd.Function):
             for tensor, needed in zip((hidden, weight, bias), ctx.needs_input_grad, strict=False)
         )  # fmt: skip
         hidden, weight = hidden.to(dtype), weight.to(dtype)
-        bias = None if bias is None else bias.to(dtype)
+        bias, classes = None if bias is None else bias.to(dtype), len(weight)
+        if dtype != wide and (extra := -classes % _ALIGNMENT):
+            bias = F.pad(
+                weight.new_zeros(classes) if bias is None else bias, (0, extra), value=-math.inf
+            )
+            weight = F.pad(weight, (0, 0, 0, extra))
         total = hidden.new_zeros((), dtype=wide)
         rows = max(1, (_CHUNK_ON_CPU if hidden.is_cpu else _CHUNK_ON_ACCELERATOR) // len(weight))
         for start in range(0, len(hidden), rows):
             inputs, wanted = hidden[start : start + rows], targets[start : start + rows, None]
-            scores = F.linear(inputs, weight, bias).log_softmax(1, dtype=wide)
+            logits = F.linear(inputs, weight, bias)
+            scores = logits.log_softmax(1, dtype=wide)
             picked = scores.gather(1, wanted)
             total -= picked.sum()
             if not learning:
                 continue
-            slope = scores.exp_().scatter_(1, wanted, picked.expm1()).to(dtype)
+            slope = torch.exp(scores, out=logits).scatter_(1, wanted, picked.expm1().to(dtype))
             if of_hidden is not None:
                 of_hidden[start : start + rows] = slope @ weight
             if of_weight is not None and dtype == wide:
                 of_weight.addmm_(slope.T, inputs)
             elif of_weight is not None:
-                of_weight += slope.T @ inputs
+                of_weight += (slope.T @ inputs)[:classes]
             if of_bias is not None:
-                of_bias += slope.sum(0, dtype=wide)
+                of_bias += slope.sum(0, dtype=wide)[:classes]
         ctx.gradients = (of_hidden, of_weight, of_bias)
         return total
 

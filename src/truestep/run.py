@@ -82,6 +82,7 @@ class Run:
             say(introduce(state))
             say(f"Run: {self._name}" + f", resumed at step {state.step:,}" * self.resumed)
             journal.start(self._settings, state.step, state.total_steps, mark)
+            self._world.first(self._folder.push)  # so that a tracker's run outlives an early kill
         if journal.timings.flops_per_target is None:
             journal.timings.flops_per_target = getattr(state.engine.model, "flops_per_target", None)
         journal.event("resume" if self.resumed else "start", state.step, ranks=self._world.size)

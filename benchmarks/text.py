@@ -35,6 +35,7 @@ class Task:
 
     def model(self):
         torch.manual_seed(0)
+        torch.compiler.reset()
         if self.causal:
             return transformers.GPT2LMHeadModel(transformers.GPT2Config(n_layer=6))
         return transformers.DistilBertForSequenceClassification(transformers.DistilBertConfig())
@@ -57,21 +58,20 @@ class Task:
 
 
 class TokenWatch(harness.Stopwatch):
-    """Also counts the real tokens that the model sees in the timed steps."""
+    """Also counts the real tokens of the timed steps, as they are collated."""
 
-    def __init__(self, task, model):
+    def __init__(self, task):
         super().__init__(task.warm_up, task.steps)
-        self._seen = []
-        model.get_input_embeddings().register_forward_pre_hook(self._note)
+        self._batch_size, self._lengths = task.batch_size, []
 
-    def _note(self, _, inputs):
-        if self.warm_up <= self._ticks < self.total:
-            self._seen.append(inputs[0])
+    def note(self, samples):
+        self._lengths += [len(sample["input_ids"]) for sample in samples]
+        return samples
 
     @property
     def tokens_a_second(self):
-        tokens = sum(int((each != PAD).sum()) for each in self._seen)
-        return tokens / self.steps / self.seconds_a_step
+        timed = self._lengths[self.warm_up * self._batch_size : self.total * self._batch_size]
+        return sum(timed) / self.steps / self.seconds_a_step
 
 
 def padded(samples):
@@ -91,18 +91,31 @@ def padded(samples):
     }
 
 
-def train_truestep(task):
-    model = task.model()
-    watch, collate = TokenWatch(task, model), ts.TokenCollator(PAD, pack=task.causal)
-    contenders.fit(model, task.samples(2048), watch, collate=collate, **task.settings())
+def train_truestep(task, compile=False):
+    class Collator(ts.TokenCollator):
+        def __call__(self, samples):
+            return super().__call__(watch.note(samples))
+
+    watch, collate = (
+        TokenWatch(task),
+        Collator(PAD, pack=task.causal, multiple=16 if compile else 1),
+    )
+    settings = {"collate": collate, "compile": compile, **task.settings()}
+    contenders.fit(task.model(), task.samples(2048), watch, **settings)
     return watch.tokens_a_second
 
 
 def train_transformers(task, flattened=False, **settings):
     model = task.model()
     model.config.use_cache = False
-    watch = TokenWatch(task, model)
-    collate = transformers.DataCollatorWithFlattening() if flattened else padded
+    watch, chosen = (
+        TokenWatch(task),
+        transformers.DataCollatorWithFlattening() if flattened else padded,
+    )
+
+    def collate(samples):
+        return chosen(watch.note(samples))
+
     data, bf16 = task.samples(2048), task.device != "cpu"
     with contenders.hugging_face(
         model, data, collate, task, watch, bf16=bf16, **settings
@@ -148,10 +161,10 @@ def _with_own_peak(run):
 
 def main():
     options = harness.arguments(
-        __doc__, rounds=3, steps=0, parts=["distilgpt2", "distilbert", "inference"]
+        __doc__, rounds=3, steps=0, compile=0, parts=["distilgpt2", "distilbert", "inference"]
     )
     on_gpu = options.device != "cpu"
-    timing = (options.device, 10 if on_gpu else 1, options.steps or (40 if on_gpu else 3))
+    timing = (options.device, 32 if on_gpu else 1, options.steps or (64 if on_gpu else 3))
     tasks = {
         "distilgpt2": Task(True, 64 if on_gpu else 8, *timing),
         "distilbert": Task(False, 32, *timing),
@@ -168,6 +181,11 @@ def main():
         if task.causal:
             runs["transformers, padding-free"] = partial(
                 train_transformers, flattened=True, **tuned
+            )
+        if options.compile:
+            runs["truestep, compiled"] = partial(train_truestep, compile=True)
+            runs["transformers, compiled"] = partial(
+                train_transformers, torch_compile=True, **tuned
             )
         title = f"{name}, batch {task.batch_size}"
         if name in options.parts:

@@ -70,7 +70,7 @@ def deepspeed_engine(build, zero, micro_batch_size):
         "gradient_clipping": 1.0,
         "zero_optimization": zero,
     }
-    with starting(*connect("cpu", None)) as deepspeed:
+    with starting(*connect("cpu")) as deepspeed:
         model = build(deepspeed)
         return deepspeed.initialize(model=model, optimizer=adamw(model), config=settings)[0]
 

@@ -89,3 +89,20 @@ def test_a_causal_head_runs_only_where_there_is_a_target(monkeypatch):
     monkeypatch.setattr(torch.nn.functional, "linear", spy)
     trainer.evaluate([{key: value[row] for key, value in batch.items()} for row in range(7)])
     assert rows == [(batch["labels"][:, 1:] != -100).sum()]
+
+
+@pytest.mark.parametrize(
+    ("name", "packs"), [("GPT2LMHeadModel", True), ("BloomForCausalLM", False)]
+)
+def test_samples_are_packed_only_for_a_model_that_keeps_them_apart(name, packs):
+    kind, rows = getattr(transformers, name), []
+    torch.manual_seed(0)
+    model = kind(kind.config_class(**SMALL, initializer_range=0.5)).eval()
+    samples = [{"input_ids": torch.randint(20, (length,))} for length in (9, 2, 3, 4)]
+    with torch.no_grad():
+        alone = [(x["input_ids"][None], len(x["input_ids"]) - 1) for x in samples]
+        expected = sum(model(x, labels=x).loss.item() * count for x, count in alone) / 14
+    trainer = ts.Trainer(model, collate=ts.TokenCollator(pack=True))
+    model.get_input_embeddings().register_forward_pre_hook(lambda _, x: rows.append(len(x[0])))
+    assert trainer.evaluate(samples)["loss"] == pytest.approx(expected)
+    assert (sum(rows) < len(samples)) == packs

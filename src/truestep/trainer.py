@@ -29,6 +29,8 @@ from truestep.errors import UsageError, nearest
 from truestep.guards import check_replicas
 from truestep.losses.choose import choose_loss, missing_loss
 from truestep.losses.contract import LossFunction
+from truestep.losses.hugging_face import mixes_packed_samples
+from truestep.messages import say
 from truestep.run import Run
 from truestep.state import State, check_weights
 from truestep.validation import Scoring, named_sets
@@ -82,8 +84,11 @@ class Trainer:
     ) -> None:
         _refuse(misplaced)
         config = adopt_settings(train_data, Config.parse(config))
-        self.ranks, self.device = connect(config.device, None)
+        self.ranks, self.device = connect(config.device)
         self._loss = choose_loss(loss, model, self.device)
+        self._may_pack = not mixes_packed_samples(model)
+        if getattr(collate, "pack", False) and not self._may_pack:
+            say("This model may let packed samples see each other, so they are padded instead.")
         self.engine = create_engine(model, self._loss, config, self.ranks, self.device)
         self.engine.set_optimizers(optimizer)
         self.model, self.config = self.engine.model, self.engine.config
@@ -269,7 +274,7 @@ class Trainer:
             self.device,
             training=training,
             name=name,
-            predicting=predicting,
+            may_pack=self._may_pack and not predicting,
             min_micro_batches=engine.min_micro_batches if training else 1,
         )
 

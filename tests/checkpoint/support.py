@@ -14,7 +14,7 @@ from truestep.config import CheckpointConfig
 
 
 def world():
-    return connect("cpu", None)[0]
+    return connect("cpu")[0]
 
 
 @contextmanager

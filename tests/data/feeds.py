@@ -29,7 +29,7 @@ class AmongEquals(Ranks):
 
 def feed_of(data, collate=None, *, rank=0, size=1, training=True, passes=1, **settings):
     """With `size=None`, on the real ranks of this process."""
-    ranks = connect("cpu", None)[0] if size is None else AmongEquals(rank, size)
+    ranks = connect("cpu")[0] if size is None else AmongEquals(rank, size)
     device = torch.device(settings.pop("device", "cpu"))
     config = ts.Config(**settings)
     config = adopt_settings(data, config) if training else config

@@ -32,7 +32,7 @@ class Recipe:
 
     def job(self) -> Job:
         # Once the ranks have met, a slip that the recipe finds is reported by one of them.
-        connect(self.spec.trainer.device, None)
+        connect(self.spec.trainer.device)
         seed = self.spec.trainer.seed
         random.seed(seed)
         np.random.seed(seed % 2**32)

@@ -34,11 +34,11 @@ def open_feed(
     training: bool,
     name: str,
     min_micro_batches: int = 1,
-    predicting: bool = False,
+    may_pack: bool = True,
 ) -> Feed:
     """The feed of `data` over the data-parallel ranks. Collective; bad data is refused here."""
     source = unwrap(data, collate, config.seed, name)
-    if predicting and isinstance(source.collate, TokenCollator):
+    if not may_pack and isinstance(source.collate, TokenCollator):
         source.collate = source.collate.unpacked()
     if not training:
         config = _for_evaluation(config, source, data, ranks)

@@ -15,11 +15,34 @@ from truestep.modules import evaluating, unwrap
 from truestep.shards import is_dtensor
 
 IGNORED = -100
+_NEEDS_MORE = (AttributeError, IndexError, RuntimeError, TypeError, ValueError)
+"""How a trial fails on a model that needs more than tokens."""
 
 
 def is_hugging_face(model: nn.Module) -> bool:
     base = _base(model)
     return hasattr(base, "config") and hasattr(base, "can_generate")
+
+
+def mixes_packed_samples(model: nn.Module) -> bool:
+    """Whether this is a Hugging Face model that is not shown to keep a row's samples apart.
+
+    Recurrent models and encoders do not, and neither do those that build their own masks.
+    """
+    if not is_hugging_face(model):
+        return False
+    weight = next(model.parameters())
+    if weight.is_meta or is_dtensor(weight) or not _base(model).can_generate():
+        return True
+    tokens = torch.tensor([[1, 2, 3, 4], [2, 1, 3, 4]] * 2, device=weight.device)
+    places = torch.tensor([[0, 1, 0, 1]] * 2 + [[0, 1, 2, 3]] * 2, device=weight.device)
+    with evaluating(model):
+        try:
+            output = unwrap(model)(input_ids=tokens, position_ids=places, use_cache=False)
+        except _NEEDS_MORE:
+            return True
+    packed, joined = output.logits[:, -1].float().unflatten(0, (2, 2)).diff(dim=1)
+    return not packed.norm() < 0.01 * joined.norm()
 
 
 def _base(model: nn.Module) -> Any:
@@ -119,5 +142,5 @@ class ModelLoss:
                     ours, untouched = self._head_on_targets(model, {**inputs, "labels": tokens})
                     if not (untouched and math.isclose(ours.total / ours.count, own, rel_tol=1e-3)):
                         self._head = None
-            except (AttributeError, IndexError, RuntimeError, TypeError, ValueError):
-                self._head = None  # a model that needs more than tokens keeps its own path
+            except _NEEDS_MORE:
+                self._head = None

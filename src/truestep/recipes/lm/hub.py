@@ -4,8 +4,6 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
-import torch
-
 import truestep as ts
 from truestep.recipes import files
 from truestep.recipes.base import Job, is_table
@@ -41,8 +39,7 @@ def build(spec: LmSpec) -> Job:
         sets, collate = text_windows(spec, Subwords(tokenizer), length - 1), input_ids_and_labels
     else:
         sets = read_splits(spec, dialogues.read)
-        pack = data.pack and bool(sets) and _keeps_samples_apart(model)
-        collate = ts.TokenCollator(tokenizer.pad_token_id or 0, pack=pack)
+        collate = ts.TokenCollator(tokenizer.pad_token_id or 0, pack=data.pack)
     trainer = spec.make_trainer(
         model,
         sets.get("train"),
@@ -79,28 +76,6 @@ def build(spec: LmSpec) -> Job:
 
     export = functools.partial(export_model, settings, model, tokenizer)
     return Job(trainer, predict, export, sample if settings.prompt else None, {"format": kind})
-
-
-def _keeps_samples_apart(model: Any) -> bool:
-    """Whether a sample is unaffected by one before it in its row. Recurrent models' are not."""
-
-    def last_logits(tokens: list[int], positions: list[int]) -> Any:
-        ids, places = torch.tensor([[tokens], [positions]])
-        return model(input_ids=ids, position_ids=places, use_cache=False).logits[0, -1].float()
-
-    try:
-        with torch.no_grad():
-            model.eval()
-            alone = last_logits([3, 4], [0, 1])
-            packed = last_logits([1, 2, 3, 4], [0, 1, 0, 1])
-            joined = last_logits([1, 2, 3, 4], [0, 1, 2, 3])
-        apart = bool((packed - alone).norm() < 0.01 * (joined - alone).norm())
-    except (TypeError, ValueError, RuntimeError):
-        apart = False
-    model.train()
-    if not apart:
-        ts.say("This model would let packed samples see each other, so they are padded instead.")
-    return apart
 
 
 def _read_prompts(inputs: list[str], spec: LmSpec, chats: bool) -> list[Any]:

@@ -96,10 +96,8 @@ def train_truestep(task, compile=False):
         def __call__(self, samples):
             return super().__call__(watch.note(samples))
 
-    watch, collate = (
-        TokenWatch(task),
-        Collator(PAD, pack=task.causal, multiple=16 if compile else 1),
-    )
+    watch = TokenWatch(task)
+    collate = Collator(PAD, pack=task.causal, multiple=16 if compile else 1)
     settings = {"collate": collate, "compile": compile, **task.settings()}
     contenders.fit(task.model(), task.samples(2048), watch, **settings)
     return watch.tokens_a_second
@@ -108,10 +106,8 @@ def train_truestep(task, compile=False):
 def train_transformers(task, flattened=False, **settings):
     model = task.model()
     model.config.use_cache = False
-    watch, chosen = (
-        TokenWatch(task),
-        transformers.DataCollatorWithFlattening() if flattened else padded,
-    )
+    watch = TokenWatch(task)
+    chosen = transformers.DataCollatorWithFlattening() if flattened else padded
 
     def collate(samples):
         return chosen(watch.note(samples))

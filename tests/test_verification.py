@@ -63,3 +63,19 @@ def test_the_likely_fault_is_named(ranks, options, cause):
 def test_synchronised_batch_norm_passes(ranks):
     parallel = {"sync_batch_norm": True}
     assert all(ranks(3, lambda: make_trainer(with_batch_norm(), parallel=parallel).verify()))
+
+
+@pytest.mark.parametrize("looks_back", [False, True])
+def test_a_model_that_ignores_where_packed_samples_start_is_caught(looks_back):
+    def loss(model, batch):
+        hidden = model[0](batch["input_ids"])
+        logits = model[1](hidden.cumsum(1) if looks_back else hidden)
+        return support.criterion(logits[:, :-1], batch["labels"][:, 1:])
+
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Embedding(7, 4), nn.Linear(4, 7))
+    data = [{"input_ids": torch.randint(7, (length,))} for length in (20, 3, 3, 4, 20, 2, 5, 3)]
+    trainer = make_trainer(model, data, loss=loss, collate=ts.TokenCollator(pack=True))
+    verdict = trainer.verify(strict=False)
+    assert verdict.ok != looks_back
+    assert ("Packed samples" in str(verdict)) == looks_back

@@ -73,7 +73,7 @@ class ValidConfig(Settings):
     """Whether a lower or a higher score is better. Needed unless the score's name tells."""
     patience: PositiveInt | None = None
     """Stop after this many validations in a row without improvement."""
-    min_delta: float = Field(0.0, ge=0)
+    min_delta: float = Field(default=0.0, ge=0)
     """The least change of score that resets patience."""
     load_best: bool = False
     """Leave the best checkpoint's weights in the model when `fit` returns."""
@@ -176,7 +176,7 @@ class GuardConfig(Settings):
 
     max_skipped: PositiveInt = 10
     """More skipped updates in a row than this is an error."""
-    spike: float | None = Field(None, gt=1)
+    spike: float | None = Field(default=None, gt=1)
     """Also skip an update whose gradient norm is this many times the recent average."""
     rollbacks: Count = 0
     """How many times to go back to the last checkpoint's weights in place of that error."""

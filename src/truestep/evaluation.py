@@ -125,4 +125,4 @@ def _numbers(name: str, value: Any) -> Iterator[tuple[str, float]]:
         yield name, float(value)
         return
     for key, each in value.items() if isinstance(value, Mapping) else enumerate(value):
-        yield from _numbers(f"{name}_{key}" if name else key, each)
+        yield from _numbers(f"{name}_{key}" if name else str(key), each)

@@ -40,7 +40,7 @@ class Run:
         self._name = scrub(folder.url)
         self._signals = StopSignals()
         stall = self._config.guard.stall
-        self.watchdog = Watchdog(self._world, stall and stall.amount)
+        self.watchdog = Watchdog(self._world, stall.amount if stall else None)
         self.resumed = False
         self._status: Status = "failed"
 

@@ -120,8 +120,9 @@ class Schedule:
         for until, score in [*self._scores, (steps, None)]:
             while self._stepped and self._steps < until:
                 self.step()
-            for scheduler in self.plateaus if score is not None else ():
-                scheduler.step(score)
+            if score is not None:
+                for scheduler in self.plateaus:
+                    scheduler.step(score)
 
 
 def _build(source: Any, optimizers: list[Optimizer], total_steps: int | None) -> list[Any]:

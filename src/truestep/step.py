@@ -8,7 +8,8 @@ make one divisor, which stays on the device with the flag that skips the update.
 
 import functools
 import math
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -28,7 +29,8 @@ from truestep.metrics.window import Outcome
 _CLIP_EPSILON = 1e-6  # as in torch's clip_grad_norm_
 
 
-class Passes(NamedTuple):
+@dataclass(slots=True)
+class Passes:
     """The forward and backward passes over a step's micro-batches."""
 
     losses: list[Loss]

@@ -247,7 +247,8 @@ class Trainer:
         If it does not, raise an error that says what is likely at fault, or without `strict`
         return it. Nothing is changed or saved.
         """
-        verdict = verify(self.engine, self._state.feed and self._train_data, self._collate)
+        data = self._state.feed and self._train_data
+        verdict = verify(self.engine, data, self._collate, self._may_pack)
         if strict and not verdict.ok:
             raise UsageError(str(verdict))
         return verdict

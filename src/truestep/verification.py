@@ -15,6 +15,7 @@ from truestep.data.batches import MicroBatch, Position
 from truestep.data.feed import open_feed
 from truestep.data.loaders import Collate
 from truestep.data.seeding import seed_generators
+from truestep.data.tokens import TokenCollator
 from truestep.engines.base import Engine
 from truestep.evaluation import undisturbed
 from truestep.metrics import tally
@@ -45,13 +46,15 @@ class _Trial:
     count: float
 
 
-def verify(engine: Engine, data: Any, collate: Collate | None) -> Verdict:
-    """Run the first step's passes as configured, and in one piece, with dropout off."""
+def verify(engine: Engine, data: Any, collate: Collate | None, may_pack: bool) -> Verdict:
+    """Run the first step's passes as configured, and in one padded piece, with dropout off."""
     config, tolerance = engine.config, _TOLERANCE[engine.config.precision]
+    padding = collate.unpacked() if isinstance(collate, TokenCollator) else collate
+    collate = collate if may_pack else padding
     split = _first_step(engine, data, collate, engine.data, config.micro_batch_size)
     if engine.data.size == 1 and len(split) == 1:  # nothing is split, so try what others would
         split = _first_step(engine, data, collate, engine.data, math.ceil(split[0].size / 2))
-    (whole,) = _first_step(engine, data, collate, Ranks(), None, whole=True)
+    (whole,) = _first_step(engine, data, padding, Ranks(), None, whole=True)
     filler = dataclasses.replace(whole, filler=True)
     alone = [filler if engine.data.rank else whole]
     alone += [dataclasses.replace(filler) for _ in range(engine.min_micro_batches - 1)]
@@ -76,6 +79,11 @@ def verify(engine: Engine, data: Any, collate: Collate | None) -> Verdict:
         cause = (
             "BatchNorm takes its statistics from each micro-batch. Set parallel.sync_batch_norm "
             "and leave micro_batch_size unset, or use GroupNorm or LayerNorm."
+        )
+    elif getattr(collate, "pack", False):
+        cause = (
+            "Packed samples may see each other. The model must keep them apart where position_ids "
+            "restart. If it cannot, use pack=False."
         )
     else:
         cause = (

@@ -127,4 +127,4 @@ def _spec_class(function: Callable[..., Any]) -> type[Spec]:
     if isinstance(kind, str):  # Other annotations may name what only a type checker imports.
         kind = getattr(inspect.getmodule(function), kind, None)
     declared = isinstance(kind, type) and issubclass(kind, Spec) and kind is not Spec
-    return kind if declared else OpenSpec  # type: ignore[no-any-return]
+    return kind if declared else OpenSpec

@@ -14,7 +14,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from truestep.checkpoint.reader import Stored, restore
+from truestep.checkpoint.reader import restore
+from truestep.checkpoint.stored import Stored
 from truestep.cluster import collectives
 from truestep.cluster.batch_norm import synchronise_batch_norm
 from truestep.cluster.ranks import Ranks
@@ -205,6 +206,9 @@ class Engine:
         """This rank's parameters. A tied one appears once, under its first name in the model."""
         return {own_name(name): p for name, p in self.model.named_parameters()}
 
+    def _names(self) -> dict[Tensor, str]:
+        return {parameter: name for name, parameter in self.parameters().items()}
+
     def weights(self) -> dict[str, Any]:
         """Live master weights and buffers. Tied names share one object."""
         state = self.model.state_dict(keep_vars=True)
@@ -252,7 +256,7 @@ class Engine:
 
     def optimizer_state(self) -> dict[str, dict[str, Any]]:
         """Each parameter's live state, as `torch.optim` names and shapes it."""
-        names = {parameter: name for name, parameter in self.parameters().items()}
+        names = self._names()
         return {
             names[parameter]: dict(state)
             for optimizer in self.optimizers
@@ -262,7 +266,7 @@ class Engine:
 
     def load_optimizer_state(self, stored: Mapping[str, Mapping[str, Any]]) -> None:
         """Give each parameter exactly the state that was saved, which may be none."""
-        names = {parameter: name for name, parameter in self.parameters().items()}
+        names = self._names()
         for optimizer in self.optimizers:
             for parameter in (p for group in optimizer.param_groups for p in group["params"]):
                 if state := stored.get(names.get(parameter, "")):

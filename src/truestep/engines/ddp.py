@@ -48,7 +48,7 @@ def replicate(model: nn.Module, replicas: Ranks) -> None:
             name = min(difference)[0]
             raise UsageError(f"Rank {rank}'s model differs from rank 0's at {name}.")
     dense = [tensors[name].detach() for name in shapes[0] if not tensors[name].is_sparse]
-    dist._broadcast_coalesced(replicas.group, dense, _BUCKET_BYTES, 0)
+    dist._broadcast_coalesced(replicas.group, dense, _BUCKET_BYTES, 0)  # type: ignore[arg-type]
 
 
 class _Bucket:
@@ -57,6 +57,7 @@ class _Bucket:
     def __init__(self, parameters: list[Tensor], like: Tensor, spare: int = 0) -> None:
         self.parameters = parameters
         sizes = [parameter.numel() for parameter in parameters]
+        self.spare: Tensor
         self.flat = like.new_zeros(sum(sizes) + spare)
         *parts, self.spare = self.flat.split([*sizes, spare])
         # Fused optimizers need a gradient to have its parameter's memory layout.
@@ -100,6 +101,9 @@ class Reducer:
         self._trainable: list[bool] = []
         self._hooks: list[Any] = []
         weakref.finalize(self, _remove, self._hooks)
+        self._early: list[_Bucket] = []
+        self._last: _Bucket | None = None
+        self._group = replicas.group
         self._armed = False
         self._sent: list[Any] = []
         self._unused: list[Tensor] = []
@@ -149,7 +153,7 @@ class Reducer:
         holds_totals = groups and groups[-1][0].dtype in (torch.float32, torch.float64)
         self._rest = groups.pop() if holds_totals else []
         self._rest_dtype = self._rest[0].dtype if self._rest else torch.float32
-        self._last: _Bucket | None = None
+        self._last = None
         self._early = [_Bucket(group, group[0].detach()) for group in groups]
         self._group = self._replicas.group
         _remove(self._hooks)

@@ -93,7 +93,7 @@ class Drafting(TorchDispatchMode):
     """While this is entered, only the drafts that the latest operation used have memory."""
 
     def __init__(self, drafts: Iterable[Draft]) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._by_storage = {id(draft.storage): draft for draft in drafts}
         self._loaded: set[Draft] = set()
 

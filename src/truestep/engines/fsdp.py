@@ -88,7 +88,7 @@ class FullySharded(Sharded):
             unguarded = parameter.requires_grad and parameter not in self._guarded
             if unguarded and isinstance(parameter, DTensor):
                 self._guarded.add(parameter)
-                parameter.register_hook(_refuse_use_of_a_shard)
+                parameter.register_hook(_refuse_use_of_a_shard)  # type: ignore[no-untyped-call]
         return super().backward(micro_batches, scale)
 
     def before_pass(self, last: bool) -> None:
@@ -154,7 +154,7 @@ class FullySharded(Sharded):
         post_backward()
 
     def _as_root(self, call: Callable[[], Any]) -> Any:
-        results = []
+        results: list[Any] = []
 
         def work() -> Tensor:
             self._lockstep.begin()

@@ -76,7 +76,7 @@ class Lockstep:
 
 def _threaded(thread: Tensor | None, values: Iterable[Any]) -> Tensor:
     tensors = [value for value in values if isinstance(value, Tensor) and value.requires_grad]
-    joined: Tensor = _Thread.apply(thread, *tensors)
+    joined: Tensor = _Thread.apply(thread, *tensors)  # type: ignore[no-untyped-call]
     return joined
 
 

@@ -22,10 +22,10 @@ def build_optimizers(source: OptimizerSource, model: nn.Module) -> list[Optimize
     if isinstance(source, type):
         raise UsageError(f"optimizer is the class {source.__name__}. Write {EXAMPLE}.")
     made = source(model) if callable(source) else source
-    optimizers = list(made) if isinstance(made, list | tuple) else [made]
+    optimizers: list[Any] = list(made) if isinstance(made, list | tuple) else [made]
     if not optimizers or not all(isinstance(each, Optimizer) for each in optimizers):
         raise UsageError(f"optimizer gave {made!r:.80}, not an optimizer. Write {EXAMPLE}.")
-    names = {parameter: name for name, parameter in model.named_parameters()}
+    names: dict[Tensor, str] = {parameter: name for name, parameter in model.named_parameters()}
     seen = set()
     for parameter in (p for optimizer in optimizers for p in parameters_of(optimizer)):
         if parameter not in names:
@@ -39,7 +39,7 @@ def build_optimizers(source: OptimizerSource, model: nn.Module) -> list[Optimize
         seen.add(parameter)
     if not any(parameter.requires_grad for parameter in seen):
         raise UsageError("Every parameter in the optimizer is frozen: there is nothing to train.")
-    return optimizers  # type: ignore[return-value]
+    return optimizers
 
 
 def parameters_of(optimizer: Optimizer) -> Iterable[Tensor]:

@@ -91,7 +91,7 @@ class Replaying(Engine):
     def update(self, divisor: Tensor, skip: Tensor, reevaluate: Callable[[], Tensor]) -> None:
         """Rates are tensors in every step, replayed or not, so that both round alike."""
         groups = self._groups() if all(updater.fused for updater in self._updaters) else []
-        own = [
+        own: list[dict[str, Any]] = [
             {key: group[key] for key in ("lr", "capturable") if key in group} for group in groups
         ]
         self._update_rates()

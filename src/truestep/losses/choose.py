@@ -23,7 +23,7 @@ def choose_loss(loss: Any, model: nn.Module, device: torch.device) -> LossFuncti
     if not callable(loss):
         raise UsageError(f"loss must be a function of the model and a batch, not {loss!r:.80}.")
     check_signature(loss, "loss", "model", "batch")
-    return loss.to(device) if isinstance(loss, Supervised | nn.Module) else loss  # type: ignore[no-any-return]
+    return loss.to(device) if isinstance(loss, Supervised | nn.Module) else loss
 
 
 def missing_loss(*_: object) -> NoReturn:

@@ -45,7 +45,8 @@ class Journal:
     ) -> None:
         """Forget the lines written after `mark`, and start the clock."""
         config = self._config
-        self._world.first(lambda: self._log and self._log.start(settings, step, total_steps, mark))
+        log = self._log
+        self._world.first(lambda: log.start(settings, step, total_steps, mark) if log else None)
         self.timings = Timings(self._device, config.log, self._world.size, config.precision)
         self._steps, self._samples, self._targets = 0, 0, 0.0
 

@@ -31,7 +31,8 @@ def read(numbers: list[Any]) -> list[Any]:
 def read_sums(groups: list[list[Any]]) -> list[Sums]:
     """The sums of the loss and the metrics, for each group of `Loss` objects."""
     sums: list[Sums] = [{} for _ in groups]
-    places, numbers = [], []
+    places: list[list[float]] = []
+    numbers: list[Any] = []
     for each, losses in zip(sums, groups, strict=True):
         for name, total, count in _terms(losses):
             places.append(each.setdefault(name, [0.0, 0.0]))

@@ -22,7 +22,7 @@ class LoraSettings(ts.Settings):
 
     rank: PositiveInt = 8
     alpha: PositiveFloat = 16
-    dropout: float = Field(0.0, ge=0, lt=1)
+    dropout: float = Field(default=0.0, ge=0, lt=1)
     targets: list[str] | str = "all-linear"
     """The names of the modules to adapt, or a regular expression."""
     merge: bool = False

@@ -30,7 +30,7 @@ Sample = dict[str, Any]
 
 
 class Seq2SeqModel(HubModel):
-    label_smoothing: float = Field(0.0, ge=0, lt=1)
+    label_smoothing: float = Field(default=0.0, ge=0, lt=1)
     """In training only: validation reports plain cross-entropy."""
     generation: Generation = Field(default_factory=Generation)
 

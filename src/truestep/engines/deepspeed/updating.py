@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from truestep.checkpoint.reader import Stored, restore
+from truestep.checkpoint.reader import restore
+from truestep.checkpoint.stored import Stored
 from truestep.engines.deepspeed.partitions import Fragment
 from truestep.engines.optimizers import Updater, parameters_of, place_state
 

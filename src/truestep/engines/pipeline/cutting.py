@@ -48,7 +48,8 @@ class Cut:
         for stage, part in parts:
             for each in (*part.parameters(), *part.buffers(), *part.modules()):
                 users[each].add(stage)
-        everything = (*model.parameters(), *model.buffers(), *model.modules())
+        everything: list[Tensor | nn.Module]
+        everything = [*model.parameters(), *model.buffers(), *model.modules()]
         return {each: sorted(users[each] or [0]) for each in everything}
 
     def stage(self, index: int) -> fx.GraphModule:

@@ -22,7 +22,7 @@ class _GPipe(ScheduleGPipe):
 
 
 class _1F1B(Schedule1F1B):
-    _initialize_stage = _GPipe._initialize_stage  # type: ignore[assignment]
+    _initialize_stage = _GPipe._initialize_stage
 
 
 class Passes:

@@ -89,8 +89,8 @@ class Staged(Parted):
             tensor.data = tensor.data.to(self.device)
         blank = functools.cache(_blank_like)
         for module in self.model.modules():
-            holder: dict[str, Any]
-            for holder in (module._parameters, module._buffers):
+            holders: list[dict[str, Any]] = [module._parameters, module._buffers]
+            for holder in holders:
                 others = {key: x for key, x in holder.items() if x is not None and x not in own}
                 holder.update({key: blank(tensor) for key, tensor in others.items()})
             if isinstance(module, nn.RNNBase):  # keeps a list of its weights, as they were

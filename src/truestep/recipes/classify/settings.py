@@ -48,7 +48,7 @@ class ModelSettings(HubModel):
 class Augmentation(ts.Settings):
     """The largest random change to a training image."""
 
-    rotate: float = Field(0.0, ge=0, le=180)
+    rotate: float = Field(default=0.0, ge=0, le=180)
     """In degrees."""
     shift: Share = 0.0
     zoom: Share = 0.0

@@ -30,7 +30,7 @@ class ModelSettings(ts.Settings):
     """With `NegSample`, the random entities that each answer is set against."""
     loss: Literal["softmax", "binary"] = "softmax"
     label_smoothing: Share = 0.0
-    n3: float = Field(0.0, ge=0, allow_inf_nan=False)
+    n3: float = Field(default=0.0, ge=0, allow_inf_nan=False)
     """The weight of the N3 penalty."""
     names_from: Files | None = None
     """The files whose entities and relations get embeddings: by default, all of `data`."""

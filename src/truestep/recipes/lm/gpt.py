@@ -18,7 +18,7 @@ class Shape(ts.Settings):
     heads: PositiveInt = 4
     width: PositiveInt = 128
     context: PositiveInt = 64
-    dropout: float = Field(0.0, ge=0, lt=1)
+    dropout: float = Field(default=0.0, ge=0, lt=1)
     design: Literal["modern", "gpt2"] = "modern"
     """`gpt2` is nanoGPT's model. `modern` learns sooner at the same size: it has rotary positions,
     normalised queries and keys, a head of its own, and blocks that start as the identity."""

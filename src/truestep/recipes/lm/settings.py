@@ -57,7 +57,7 @@ class LmData(ts.Settings):
     valid: Files | None = None
     """The default is the end of the training data."""
     test: Files | None = None
-    hold_out: float = Field(0.1, ge=0, lt=1)
+    hold_out: float = Field(default=0.1, ge=0, lt=1)
     """The part of the training data to validate on when `valid` is not set."""
     columns: Columns = Field(default_factory=Columns)
     template: str = "{prompt}\n"

@@ -55,7 +55,6 @@ def adamw(model):
 
 
 def trainer_for(model, data, parallel, run_dir, callbacks=(), **settings):
-    harness.quieten()
     settings = {"batch_size": BATCH, "clip_norm": 1.0, "log": {"progress": False}, **settings}
     config = ts.Config(run_dir=run_dir, parallel=parallel, device="cpu", **settings)
     loss = ts.Supervised(criterion)
@@ -76,6 +75,7 @@ class Tick(ts.Callback):
 
 
 def with_truestep(parallel, width, steps, run_dir):
+    harness.quieten()
     watch = harness.Stopwatch(WARM_UP, steps)
     data = tokens(BATCH * watch.total)
     trainer_for(stack(width), data, parallel, run_dir, [Tick(watch)], max_steps=watch.total).fit()
@@ -157,6 +157,7 @@ def peak_megabytes():
 
 def megabytes_to_train(parallel, depth, steps, folder):
     """How far a run raises this process's peak, beyond what a tiny run has loaded already."""
+    harness.quieten()
     for name, width in (("tiny", 8), ("large", 512)):
         before = peak_megabytes()
         with torch.device("meta"):

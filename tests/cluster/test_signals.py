@@ -29,7 +29,9 @@ def test_a_second_ctrl_c_interrupts_but_an_echo_of_the_first_does_not(monkeypatc
             signal.raise_signal(signal.SIGINT)
 
 
-def test_release_passes_on_a_signal_that_nobody_acted_on():
+def test_release_passes_on_a_signal_that_nobody_acted_on(request):
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     with StopSignals() as stop:
         signal.raise_signal(signal.SIGINT)
         with pytest.raises(KeyboardInterrupt):

@@ -72,12 +72,13 @@ def train_with_style_objects():
         "4": parallel.ColwiseParallel(input_layouts=Shard(0), output_layouts=Replicate()),
     }
     parallel = {"tensor": 2, "tensor_plan": plan}
-    trainer_on(parallel, normalised(), tagged(20), max_steps=3).fit()
+    # This plan cuts each micro-batch in two equal parts.
+    trainer_on(parallel, normalised(), tagged(20), max_steps=3, micro_batch_size=2).fit()
 
 
 def test_style_objects_work_and_dropout_is_that_of_one_process(ranks):
     ranks(2, train_with_style_objects)
-    trainer_on({}, normalised(), tagged(20), max_steps=3, run_dir="alone").fit()
+    trainer_on({}, normalised(), tagged(20), max_steps=3, micro_batch_size=2, run_dir="alone").fit()
     assert_close(ts.load_weights("run"), ts.load_weights("alone"), TOLERANCE)
 
 

@@ -15,6 +15,7 @@ from truestep.data.batches import MicroBatch, Position, map_tensors
 from truestep.data.feed import Feed
 from truestep.data.seeding import preserved_generators, seed_generators
 from truestep.engines.base import Engine
+from truestep.engines.products import fast_products
 from truestep.errors import UsageError
 from truestep.losses.contract import Loss, LossFunction, as_loss
 from truestep.metrics import tally
@@ -38,7 +39,11 @@ def run_over(
 def undisturbed(engine: Engine) -> Iterator[None]:
     """Evaluation mode, after which training finds its modes and its generators as they were."""
     try:
-        with preserved_generators(engine.device), evaluating(engine.model):
+        with (
+            preserved_generators(engine.device),
+            evaluating(engine.model),
+            fast_products(engine.model, engine.device),
+        ):
             yield
     finally:
         engine.rest()

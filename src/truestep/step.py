@@ -140,14 +140,15 @@ class Step:
         limit = self._config.clip_norm
         if limit is None:
             return self._on_device(divisor)
-        return (norm + _CLIP_EPSILON).clamp_min_(limit).mul_(divisor / limit)
+        return (norm + self._constant(_CLIP_EPSILON)).clamp_min_(limit).mul_(divisor / limit)
 
     def _must_skip(self, total: Tensor, norm: Tensor) -> Tensor:
         """1.0 if the loss or the gradient is not finite, else 0.0. The same on every rank."""
         if self._config.guard.spike and self.skips.is_spike(float(norm)):
             return self._constant(1.0)
-        # Anything finite times 0 is 0, and anything else is NaN.
-        return (total + norm).mul_(0).nan_to_num_(1.0).abs_().float()
+        both = total + norm
+        both -= both  # 0 if finite, and otherwise NaN, which alone differs from itself
+        return both.ne_(both).float()
 
     def _overflowed(self, passes: Passes, loss_scale: LossScale, number: int) -> bool:
         if not math.isfinite(passes.total):  # no scale mends the loss itself: skip the step

@@ -25,6 +25,7 @@ from truestep.data.feed import Feed, open_feed
 from truestep.data.loaders import Collate, adopt_settings
 from truestep.engines.choose import create_engine
 from truestep.engines.optimizers import OptimizerSource
+from truestep.engines.products import fast_products
 from truestep.errors import UsageError, nearest
 from truestep.guards import check_replicas
 from truestep.losses.choose import choose_loss, missing_loss
@@ -119,7 +120,7 @@ class Trainer:
         state.check_can_train()
         settings = {**self.hyperparameters, "trainer": self.config}
         self._run = run = Run(state, self._tests, self.folder, settings)
-        with run.opened():
+        with fast_products(self.model, self.device), run.opened():
             if run.start_or_resume():
                 self._train(run)
                 run.close_with_a_save()

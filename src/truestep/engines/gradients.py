@@ -22,10 +22,10 @@ def norm(tensors: list[Tensor]) -> Tensor:
     # On a CPU, BLAS's dot product is several times as fast as torch's norm.
     squares, small = [], []
     for tensor in tensors:
-        flat = tensor.ravel()
-        if len(flat) <= _SMALL:
+        flat, size = tensor if tensor.ndim == 1 else tensor.ravel(), tensor.numel()
+        if size <= _SMALL:
             small.append(flat)
-        elif len(flat) <= _LONGEST_DOT:
+        elif size <= _LONGEST_DOT:
             squares.append(flat.dot(flat))
         else:
             squares += [part.dot(part) for part in flat.split(_LONGEST_DOT)]

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import LBFGS, SGD, Adagrad, Adam, AdamW, Optimizer
 
+from truestep.engines.adam import step_directly
 from truestep.engines.gradients import elements
 from truestep.errors import UsageError
 from truestep.shards import local
@@ -124,8 +125,10 @@ class Updater:
             return
         if isinstance(optimizer, SGD):
             self._start_momentum()
-        optimizer.grad_scale = divisor.float() if divides else None
-        optimizer.found_inf = skip
+        scale = divisor.float() if divides else None
+        if step_directly(optimizer, scale, skip):
+            return
+        optimizer.grad_scale, optimizer.found_inf = scale, skip
         try:
             optimizer.step()
         finally:

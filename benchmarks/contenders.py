@@ -10,6 +10,7 @@ import itertools
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
+from unittest import mock
 
 import torch
 from torch import nn
@@ -17,6 +18,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import truestep as ts
 from benchmarks.harness import Stopwatch, quieten
+from truestep.engines import products
 
 RATE, CLIP = 1e-3, 1.0
 
@@ -79,6 +81,17 @@ def truestep(job, compile=False):
     settings |= {"compile": compile, "precision": "bf16" if job.bf16 else "fp32"}
     fit(model, job.data, watch, loss=lambda model, batch: mean_loss(model, *batch), **settings)
     return watch.seconds_a_step
+
+
+def on_torchs_products(run):
+    """Where truestep gives matrix products to oneDNN, a contender to show it without."""
+
+    def plain(*arguments):
+        with mock.patch.object(products, "_processor_gains", lambda: False):
+            return run(*arguments)
+
+    applies = products._processor_gains() and not torch.cuda.is_available()
+    return {"truestep, without oneDNN": plain} if applies else {}
 
 
 def textbook(job):

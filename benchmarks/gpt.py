@@ -22,7 +22,9 @@ def main():
     model = partial(GPT, shape, vocabulary)
     job = contenders.Job(model, data, batch_size, options.device, 6, options.steps, bf16=on_gpu)
     runs = {"truestep": contenders.truestep, "hand-tuned loop": contenders.hand_tuned}
-    runs = {name: partial(run, job, compile=on_gpu) for name, run in runs.items()}
+    runs = {name: partial(run, compile=on_gpu) for name, run in runs.items()}
+    runs |= contenders.on_torchs_products(runs["truestep"])
+    runs = {name: partial(run, job) for name, run in runs.items()}
     seconds = harness.interleave(runs, options.rounds)
     step = batch_size * shape.context
     rates = {name: [step / each for each in values] for name, values in seconds.items()}

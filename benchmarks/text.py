@@ -4,6 +4,7 @@ Speed depends on shapes alone, so nothing is downloaded: the models are distilgp
 with random weights, and the tokens are random, with the lengths of real data sets.
 """
 
+import gc
 import multiprocessing
 import resource
 import time
@@ -62,16 +63,24 @@ class TokenWatch(harness.Stopwatch):
 
     def __init__(self, task):
         super().__init__(task.warm_up, task.steps)
-        self._batch_size, self._lengths = task.batch_size, []
+        self._batch_size, self._device, self._lengths = task.batch_size, task.device, []
 
     def note(self, samples):
         self._lengths += [len(sample["input_ids"]) for sample in samples]
         return samples
 
+    def tick(self):
+        super().tick()
+        if self._device == "cpu":  # at a step's end, so that a final save is left out
+            self._peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**10
+        elif self._ticks == self.total:
+            self._peak = torch.cuda.max_memory_allocated() / 2**20
+
     @property
-    def tokens_a_second(self):
+    def result(self):
+        """Real tokens a second, and peak MiB."""
         timed = self._lengths[self.warm_up * self._batch_size : self.total * self._batch_size]
-        return sum(timed) / self.steps / self.seconds_a_step
+        return sum(timed) / self.steps / self.seconds_a_step, self._peak
 
 
 def padded(samples):
@@ -100,7 +109,7 @@ def train_truestep(task, compile=False):
     collate = Collator(PAD, pack=task.causal, multiple=16 if compile else 1)
     settings = {"collate": collate, "compile": compile, **task.settings()}
     contenders.fit(task.model(), task.samples(2048), watch, **settings)
-    return watch.tokens_a_second
+    return watch.result
 
 
 def train_transformers(task, flattened=False, **settings):
@@ -117,14 +126,14 @@ def train_transformers(task, flattened=False, **settings):
         model, data, collate, task, watch, bf16=bf16, **settings
     ) as trainer:
         trainer.train()
-    return watch.tokens_a_second
+    return watch.result
 
 
 def infer(task, ours, predicts):
     """Real tokens a second over a whole pass, after a short one to warm up."""
     model, data = (
         task.model(),
-        task.samples(4 * task.steps * task.batch_size // (1 + 3 * task.causal)),
+        task.samples(task.steps * task.batch_size * (1 if task.causal else 3)),
     )
 
     def timed(run):
@@ -142,17 +151,20 @@ def infer(task, ours, predicts):
         return timed(trainer.predict if predicts else trainer.evaluate)
 
 
-def with_peak_memory(run, device):
+def with_own_peak(run, device):
     """On a CPU, in a process of its own, since a process's peak cannot be reset."""
     if device != "cpu":
+        gc.collect()
         torch.cuda.reset_peak_memory_stats()
-        return run(), torch.cuda.max_memory_allocated() / 2**20
-    with multiprocessing.get_context("fork").Pool(1) as pool:
-        return pool.apply(_with_own_peak, [run])
-
-
-def _with_own_peak(run):
-    return run(), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**10
+        return run()
+    context = multiprocessing.get_context("fork")
+    results = context.SimpleQueue()
+    process = context.Process(target=lambda: results.put(run()))
+    process.start()
+    process.join()
+    if process.exitcode:
+        raise RuntimeError("A contender failed.")
+    return results.get()
 
 
 def main():
@@ -160,7 +172,7 @@ def main():
         __doc__, rounds=3, steps=0, compile=0, parts=["distilgpt2", "distilbert", "inference"]
     )
     on_gpu = options.device != "cpu"
-    timing = (options.device, 32 if on_gpu else 1, options.steps or (64 if on_gpu else 3))
+    timing = (options.device, 32 if on_gpu else 2, options.steps or (64 if on_gpu else 4))
     tasks = {
         "distilgpt2": Task(True, 64 if on_gpu else 8, *timing),
         "distilbert": Task(False, 32, *timing),
@@ -171,6 +183,7 @@ def main():
     for name, task in tasks.items():
         runs = {
             "truestep": train_truestep,
+            **contenders.on_torchs_products(train_truestep),
             "transformers, defaults": train_transformers,
             "transformers, grouped by length": partial(train_transformers, **grouped),
         }
@@ -186,7 +199,7 @@ def main():
         title = f"{name}, batch {task.batch_size}"
         if name in options.parts:
             runs = {
-                k: partial(with_peak_memory, partial(run, task), task.device)
+                k: partial(with_own_peak, partial(run, task), task.device)
                 for k, run in runs.items()
             }
             results = harness.interleave(runs, options.rounds)

@@ -19,6 +19,8 @@ needs_onednn = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reas
 def rerouted(monkeypatch):
     """On any processor. Lists whether each product was large enough to be rerouted."""
     seen, is_large = [], products._is_large
+    monkeypatch.setattr(products, "_BLOCK_ELEMENTS", 1)
+    monkeypatch.setattr(products, "_LEAST_BLOCK_ROWS", 150)
     monkeypatch.setattr(products, "_processor_gains", lambda: True)
     monkeypatch.setattr(products, "_is_large", lambda *x: seen.append(is_large(*x)) or seen[-1])
     return seen
@@ -52,7 +54,7 @@ def test_each_form_of_product_has_full_precision(rerouted, form):
     expected = FORMS[form](*(each.double() for each in tensors))
     with products.fast_products(wide(), torch.device("cpu")):
         result = FORMS[form](*tensors)
-    assert rerouted == [True]
+    assert any(rerouted) == (form != "no base")
     torch.testing.assert_close(result, expected.float(), atol=1e-4, rtol=1e-5)
 
 

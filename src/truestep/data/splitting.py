@@ -12,8 +12,8 @@ from truestep.data.order import Indices
 
 Rows = Sequence[int]
 
-_ATTENTION_WIDTH = 4096
-"""The row width at which attention costs as much as the rest of a mid-sized transformer."""
+_ATTENTION_WIDTH = 1024
+"""The row width at which masked attention costs as much as the rest of a small transformer."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,6 +6,7 @@ so a resumed run rounds alike.
 """
 
 import functools
+import os
 import threading
 import warnings
 from collections.abc import Callable, Iterator
@@ -19,8 +20,11 @@ from torch import Tensor, nn
 _LEAST_MULTIPLICATIONS = 2**21
 _LEAST_SIDE = 8
 _LEAST_WEIGHT = 2**16
+_BLOCK_ELEMENTS, _LEAST_BLOCK_ROWS = 2**20, 256
 
 _OPERATORS = ("mm", "mm.out", "addmm", "addmm.out", "addmm_")
+# oneDNN keeps 0.6 MB of code for each shape, by default for 1,024. Its first use reads these.
+_CACHE_SIZES = {"LRU_CACHE_CAPACITY", "ONEDNN_PRIMITIVE_CACHE_CAPACITY"}
 _rerouting = threading.Lock()
 
 
@@ -35,12 +39,20 @@ def _processor_gains() -> bool:
 def fast_products(model: nn.Module, device: torch.device) -> Iterator[None]:
     """Reroute the products meanwhile, if this model on this device gains by it."""
     wanted = device.type == "cpu" and torch.backends.mkldnn.enabled and _processor_gains()
-    wanted = wanted and any(p.ndim == 2 and p.numel() >= _LEAST_WEIGHT for p in model.parameters())
     with ExitStack() as stack:
-        if wanted and _rerouting.acquire(blocking=False):
+        if wanted and _is_mostly_matrices(model) and _rerouting.acquire(blocking=False):
             stack.callback(_rerouting.release)
+            for name in _CACHE_SIZES - os.environ.keys():
+                os.environ[name] = "128"
+                stack.callback(os.environ.pop, name, None)
             stack.enter_context(_rerouted())
         yield
+
+
+def _is_mostly_matrices(model: nn.Module) -> bool:
+    matrices = [p.numel() for p in model.parameters() if p.ndim == 2]
+    everything = sum(p.numel() for p in model.parameters())
+    return max(matrices, default=0) >= _LEAST_WEIGHT and 2 * sum(matrices) > everything
 
 
 @contextmanager
@@ -56,31 +68,55 @@ def _rerouted() -> Iterator[None]:
 @functools.cache
 def _kernel(name: str) -> Any:
     own: Callable[..., Tensor] = torch.library.get_kernel(f"aten::{name}", "CPU").call_boxed
-    linear, in_place = torch.ops.mkldnn._linear_pointwise.default._op, name == "addmm_"
-
-    def multiply(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
-        weight = right.t()
-        if not (weight.is_contiguous() or right.is_contiguous()):
-            weight = weight.contiguous()
-        return linear(left, weight, bias, "none", [], "")  # type: ignore[no-any-return]
 
     def kernel(keys: Any, *tensors: Tensor, **options: Any) -> Tensor:
-        *base, left, right = tensors
-        beta, alpha = options.get("beta", 1), options.get("alpha", 1)
+        left, right = tensors[-2:]
+        base = tensors[0] if len(tensors) == 3 else None
         # A beta of 0 promises to ignore a NaN in the base.
-        if not _is_large(left, right) or (base and (base[0].dtype != left.dtype or beta == 0)):
+        plain = base is None or (base.dtype is torch.float32 and options.get("beta") != 0)
+        if not (plain and _is_large(left, right)):
             return own(keys, *tensors, **options)
-        out = base[0] if in_place else options.get("out")
-        if not base:
-            product = multiply(left, right)
-        elif beta == alpha == 1 and base[0].shape == right.shape[1:]:
-            product = multiply(left, right, base[0].contiguous())  # oneDNN ignores its strides
-        else:
-            product, scaled = multiply(left, right), base[0] if beta == 1 else base[0] * beta
-            return torch.add(scaled, product, alpha=alpha, out=product if out is None else out)
-        return product if out is None else out.resize_(product.shape).copy_(product)
+        if name == "addmm_":
+            options["out"] = base
+        return _in_blocks(base, left, right, **options)
 
     return torch.compiler.disable(kernel)
+
+
+def _in_blocks(
+    base: Tensor | None, left: Tensor, right: Tensor, out: Tensor | None = None, **factors: float
+) -> Tensor:
+    """oneDNN copies a strided `left`, and allocates its result. Small ones cost no page faults."""
+    (rows, inner), columns = left.shape, right.shape[1]
+    block = max(_LEAST_BLOCK_ROWS, _BLOCK_ELEMENTS // max(inner, columns))
+    if out is None and (rows <= block or left.is_contiguous()):
+        return _product(base, left, right, None, **factors)
+    out = left.new_empty(rows, columns) if out is None else out.resize_(rows, columns)
+    for start in range(0, rows, block):
+        part = slice(start, start + block)
+        below = base if base is None or base.ndim < 2 else base.expand_as(out)[part]
+        _product(below, left[part], right, out[part], **factors)
+    return out
+
+
+def _product(
+    base: Tensor | None,
+    left: Tensor,
+    right: Tensor,
+    out: Tensor | None,
+    beta: float = 1,
+    alpha: float = 1,
+) -> Tensor:
+    linear: Callable[..., Tensor] = torch.ops.mkldnn._linear_pointwise.default._op
+    weight = right.t()
+    if not (weight.is_contiguous() or right.is_contiguous()):
+        weight = weight.contiguous()
+    if base is None or (beta == alpha == 1 and base.shape == weight.shape[:1]):
+        bias = None if base is None else base.contiguous()  # oneDNN ignores its strides
+        product = linear(left, weight, bias, "none", [], "")
+        return product if out is None else out.copy_(product)
+    product, scaled = linear(left, weight, None, "none", [], ""), base if beta == 1 else base * beta
+    return torch.add(scaled, product, alpha=alpha, out=product if out is None else out)
 
 
 def _is_large(left: Tensor, right: Tensor) -> bool:

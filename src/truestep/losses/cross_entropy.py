@@ -61,7 +61,8 @@ class _LinearCrossEntropy(torch.autograd.Function):
         for start in range(0, len(hidden), rows):
             inputs, wanted = hidden[start : start + rows], targets[start : start + rows, None]
             logits = F.linear(inputs, weight, bias)
-            scores = logits.log_softmax(1, dtype=wide)
+            reused = logits if dtype == wide else None
+            scores = torch.log_softmax(logits, 1, wide, out=reused)
             picked = scores.gather(1, wanted)
             total -= picked.sum()
             if not learning:

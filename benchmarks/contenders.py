@@ -5,6 +5,7 @@ and its guards on.
 """
 
 import contextlib
+import gc
 import io
 import itertools
 import tempfile
@@ -35,8 +36,7 @@ class Job:
     bf16: bool = False
 
     def begin(self):
-        torch.manual_seed(0)
-        torch.compiler.reset()
+        start_afresh()
         return self.model().to(self.device), Stopwatch(self.warm_up, self.steps)
 
     def loader(self):
@@ -47,6 +47,16 @@ class Job:
         return (
             torch.autocast(self.device, torch.bfloat16) if self.bf16 else contextlib.nullcontext()
         )
+
+
+def start_afresh():
+    """No contender inherits another's compiled code or memory."""
+    torch.manual_seed(0)
+    torch.compiler.reset()
+    gc.collect()
+    if torch.cuda.is_initialized():
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
 
 
 def mean_loss(model, inputs, targets):
@@ -204,7 +214,12 @@ def hugging_face(model, data, collate, job, watch, **settings):
             watch.tick()
 
     _reset_accelerate()
-    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        contextlib.redirect_stdout(io.StringIO()),
+        # With torch_compile, it would lower the precision of every contender in this process.
+        mock.patch("transformers.training_args.enable_tf32", create=True),
+    ):
         arguments = TrainingArguments(
             folder,
             per_device_train_batch_size=job.batch_size,

@@ -4,7 +4,6 @@ Speed depends on shapes alone, so nothing is downloaded: the models are distilgp
 with random weights, and the tokens are random, with the lengths of real data sets.
 """
 
-import gc
 import multiprocessing
 import resource
 import time
@@ -35,8 +34,7 @@ class Task:
     steps: int
 
     def model(self):
-        torch.manual_seed(0)
-        torch.compiler.reset()
+        contenders.start_afresh()
         if self.causal:
             return transformers.GPT2LMHeadModel(transformers.GPT2Config(n_layer=6))
         return transformers.DistilBertForSequenceClassification(transformers.DistilBertConfig())
@@ -154,8 +152,6 @@ def infer(task, ours, predicts):
 def with_own_peak(run, device):
     """On a CPU, in a process of its own, since a process's peak cannot be reset."""
     if device != "cpu":
-        gc.collect()
-        torch.cuda.reset_peak_memory_stats()
         return run()
     context = multiprocessing.get_context("fork")
     results = context.SimpleQueue()

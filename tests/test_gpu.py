@@ -26,6 +26,11 @@ from tests.test_step import Watch, sgd
 pytestmark = pytest.mark.gpu
 
 
+@pytest.fixture(autouse=True)
+def _nothing_compiled():
+    torch.compiler.reset()
+
+
 @pytest.fixture
 def replays(monkeypatch):
     calls, replay = [], torch.cuda.CUDAGraph.replay
@@ -123,18 +128,39 @@ def test_a_replay_follows_what_python_changes(replays):
     assert read_lines() == [pytest.approx(line, rel=1e-3) for line in read_lines("plain")]
 
 
-@pytest.mark.parametrize("how", ["masks", "breaks"])
+@pytest.mark.parametrize("how", ["masks", "breaks", "waits"])
 def test_a_loss_that_cannot_be_recorded_is_only_compiled(replays, how):
     def loss(model, batch):
         logits, counted = model(batch[0]), batch[1] != support.IGNORED
         if how == "breaks":
             torch._dynamo.graph_break()
+        if how == "waits":
+            one = torch.linalg.inv(logits.new_ones(1, 1) + 0 * logits.detach().mean())
+            return support.criterion(logits * one, batch[1])
         total = F.cross_entropy(logits[counted], batch[1][counted], reduction="sum")
         return ts.Loss(total, counted.sum())
 
     make_trainer(None, tagged(24), loss=loss, compile=True, shuffle=False, max_steps=7).fit()
     assert not replays
     assert_close(ts.load_weights("run"), plain_loop(tagger(), tagged(24), 8, 7), 1e-5)
+
+
+def test_a_replay_follows_a_count_from_the_batch_and_a_rate_that_is_a_tensor(replays):
+    def collate(samples):
+        tokens, labels = torch.utils.data.default_collate(samples)
+        return tokens, labels, (labels != support.IGNORED).sum()
+
+    def loss(model, batch):
+        return ts.Loss(support.loss(model, batch).total, batch[2])
+
+    def optimizer(model):
+        return torch.optim.AdamW(model.parameters(), lr=torch.tensor(0.01), eps=1e-3)
+
+    options = {"loss": loss, "collate": collate, "optimizer": optimizer, "scheduler": support.decay}
+    make_trainer(None, tagged(24), compile=True, shuffle=False, max_steps=12, **options).fit()
+    assert len(replays) > 6
+    expected = plain_loop(tagger(), tagged(24), 8, 12, scheduler=support.decay)
+    assert_close(ts.load_weights("run"), expected, 1e-5)
 
 
 def test_a_checkpoint_holds_one_steps_values_while_training_goes_on():

@@ -213,7 +213,7 @@ class InitConfig(Settings):
     path: Location
     """Another run's folder, one of its checkpoints, or safetensors weights."""
     optimizer: bool = False
-    """Take the optimizer's and the scheduler's state too."""
+    """Take the optimizer's and the scheduler's state too. The schedule then spans both runs."""
 
     @model_validator(mode="before")
     @classmethod

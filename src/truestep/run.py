@@ -159,11 +159,12 @@ class Run:
                 self._hooks("on_validation_end")
             journal.write_held(state.step)
             self.ballot.poll()
+            if scheduled:
+                validator.rest(names, self.ballot)
 
     def _measure(self, names: list[str]) -> dict[str, float] | None:
         state, validator, metrics = self._state, self._validator, None
-        if self._config.micro_batch_size == "auto":
-            validator.limit_micro_batches(state.feed.micro_batch_size)
+        state.fit_in_memory(validator.feeds)
         try:
             with state.final_weights():
                 metrics = validator.measure(names, self._between_validation_steps)
@@ -211,6 +212,8 @@ class Run:
         """Validate and save the last step. Raises `Interrupted` if that is why it is the last."""
         state, journal, ballot = self._state, self._journal, self.ballot
         self.review()
+        if not ballot.exit_code:
+            state.check_drift(at_end=True)
         # A validation that an unbroken run would not make leaves the log when the run resumes.
         mark = None if state.finished else journal.mark()
         self.validate(self._validator.behind(state.step), scheduled=False)
@@ -235,6 +238,7 @@ class Run:
         with journal.phase("validation", "testing"):
             self._load_best()
             if self._tests.sets:
+                state.fit_in_memory(self._tests.feeds)
                 with state.final_weights():
                     journal.hold(self._tests.measure(self._tests.sets, self.watchdog.beat))
         with self.watchdog.patient("finishing"):
@@ -255,7 +259,7 @@ class Run:
                 math.nan if score is None else score, best.score
             ):
                 return
-            if best.step != state.step:
+            if best.step != state.step or "average" in best.tree:
                 state.load(best, "the best checkpoint")
                 say(f"Loaded the best weights, those of step {best.step:,}.")
         saved, sets = restore(best.tree["loop"]["metrics"]), self._validator.sets

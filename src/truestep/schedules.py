@@ -67,12 +67,22 @@ def _schedule(warmup: float, floor: float, curve: Callable[[int, int | None], _C
     def make(optimizer: Optimizer, total_steps: int | None) -> LambdaLR:
         warm = _steps("warmup", warmup, total_steps)
         height = curve(warm, total_steps)
-        return LambdaLR(
-            optimizer,
-            lambda step: step / warm if step < warm else floor + (1 - floor) * height(step),
-        )
+        return LambdaLR(optimizer, _Factor(warm, floor, height, total_steps))
 
     return make
+
+
+class _Factor:
+    """torch saves a callable object's attributes, so a resume notices another schedule."""
+
+    def __init__(self, warm: int, floor: float, height: _Curve, total: int | None) -> None:
+        self.warm, self.floor, self.height = warm, floor, height
+        self.outline = [round(self((total or 10**6) * part // 37), 9) for part in range(37)]
+
+    def __call__(self, step: int) -> float:
+        if step < self.warm:
+            return step / self.warm
+        return self.floor + (1 - self.floor) * self.height(step)
 
 
 def _fall(start: int, end: int) -> _Curve:

@@ -1,7 +1,7 @@
 """What a checkpoint holds, and what happens when it meets a changed script."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from typing import Any, Literal
@@ -17,6 +17,7 @@ from truestep.data.feed import Feed
 from truestep.engines.base import Engine
 from truestep.engines.optimizers import EXAMPLE
 from truestep.errors import UsageError
+from truestep.guards import check_replicas
 from truestep.messages import say
 from truestep.metrics.journal import Journal
 from truestep.metrics.redaction import flatten, redact, scrub
@@ -29,6 +30,7 @@ Change = tuple[str, Any, Any]
 """A setting's name, its saved value and its new one."""
 
 _ORDER = "It decides the order of the samples, so some would be repeated and some missed."
+_SCORES = "The saved scores could not be compared with the new ones."
 _IGNORED = ("trainer.run_dir", "trainer.init_from")
 _NEW_RUN = "or start a new run_dir with init_from set to this one"
 
@@ -46,6 +48,7 @@ class State:
         self.journal = Journal(config, engine.world, engine.device)
         self.window = Window(engine.world, config.clip_norm)
         self.step = 0
+        self._inherited_steps = 0
         self.position = Position()
         self.score: float | None = None
         """Of this step's weights, if they have been validated."""
@@ -68,7 +71,8 @@ class State:
     @cached_property
     def schedule(self) -> Schedule:
         """Built once the position is known, on which the number of steps to come depends."""
-        schedule = Schedule(self.engine, self._scheduler, self.total_steps)
+        total = self.total_steps
+        schedule = Schedule(self.engine, self._scheduler, total and total + self._inherited_steps)
         self.validator.check(schedule.plateaus)
         return schedule
 
@@ -92,10 +96,16 @@ class State:
             return "patience"
         return None if self.finished else "request"
 
-    @property
-    def drift_check_due(self) -> bool:
+    def check_drift(self, *, at_end: bool = False) -> None:
         every = self._drift_every
-        return every is not None and (self.step % every == 0 or self.finished)
+        if every is not None and (self.step % every == 0) != at_end:
+            check_replicas(self.engine.weights(), self.engine.world, self.step)
+
+    def fit_in_memory(self, feeds: Iterable[Feed]) -> None:
+        """Give other data no larger micro-batches than training has been found to allow."""
+        if self._config.micro_batch_size == "auto" and self._feed is not None:
+            for feed in feeds:
+                feed.micro_batch_size = min(feed.micro_batch_size, self._feed.micro_batch_size)
 
     def check_can_train(self) -> None:
         config = self._config
@@ -152,9 +162,9 @@ class State:
                 f"This trainer has made {self.step} steps that were never saved, and may have "
                 "stopped in the middle of one. Build the model and the trainer again."
             )
-        check_storable(self.tree(settings, None))
         if (init := self._config.init_from) is not None:
             self._start_from(init)
+        check_storable(self.tree(settings, None))
         self._holds_loaded_weights = False
 
     def tree(self, settings: Mapping[str, Any], log: Any) -> dict[str, Any]:
@@ -193,9 +203,11 @@ class State:
         check_weights(
             self.engine, tree["model"], "the run's checkpoint", f" Restore it, {_NEW_RUN}."
         )
+        if change := self.validator.change_since(loop["validation"]):
+            raise UsageError(f"{change}. {_SCORES} Set it back, {_NEW_RUN}.")
         self.step = checkpoint.step
         self.position = self.feed.restore(restore(tree["data"]))
-        changes += self.schedule.restore(restore(tree["schedule"]))
+        changes += self._restore_schedule(checkpoint)
         changes += self._restore_trainable(loop) + self.roll_back(checkpoint)
         self._holds_loaded_weights = self.unsaved = False
         self.journal.latest, self.score = loop["metrics"], loop["score"]
@@ -219,6 +231,12 @@ class State:
         now = [name for name, callback in callbacks.items() if callback.state_dict()]
         return [("the callbacks with state", saved, now)] if set(saved) != set(now) else []
 
+    def _restore_schedule(self, checkpoint: Checkpoint) -> list[Change]:
+        """A schedule that began in another run spans that run's steps and this one's."""
+        saved = restore(checkpoint.tree["schedule"])
+        self._inherited_steps = saved["steps"] - self.step
+        return self.schedule.restore(saved)
+
     def _start_from(self, init: InitConfig) -> None:
         checkpoint, source = (
             open_checkpoint(init.path, weights_only=not init.optimizer, world=self.engine.world),
@@ -226,11 +244,11 @@ class State:
         )
         if not init.optimizer:
             self.load(checkpoint, source)
-        elif "schedule" not in checkpoint.tree:
+        elif not checkpoint.resumable:
             raise UsageError(f"init_from.optimizer is set, but {source} holds weights alone.")
         else:
             check_weights(self.engine, checkpoint.tree["model"], source)
-            for name, old, new in self.schedule.restore(restore(checkpoint.tree["schedule"])):
+            for name, old, new in self._restore_schedule(checkpoint):
                 say(f"Unlike in {source}, {name} is {new}, not {old}.")
             self.engine.load_weights(checkpoint.tree["model"])
             self.engine.load_optimizer_state(checkpoint.tree["optimizer"])
@@ -240,8 +258,7 @@ class State:
         saved = loop["settings"]
         refused = {"trainer.seed": _ORDER, "trainer.shuffle": _ORDER}
         if loop["validation"]["done_at"]:
-            reason = "The saved scores could not be compared with the new ones."
-            refused |= dict.fromkeys(["trainer.valid.score", "trainer.valid.mode"], reason)
+            refused |= dict.fromkeys(["trainer.valid.score", "trainer.valid.mode"], _SCORES)
         changes = []
         for key in saved:  # a setting that a later release added is no change
             if key in now and saved[key] != now[key] and not key.startswith(_IGNORED):

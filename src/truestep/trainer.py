@@ -10,6 +10,7 @@ from typing import Any, Literal, Never
 
 from torch import nn
 from torch.optim import Optimizer
+from torch.utils.data import DataLoader, default_collate
 
 from truestep import prediction
 from truestep.callbacks.base import Callback, Hooks
@@ -27,7 +28,6 @@ from truestep.engines.choose import create_engine
 from truestep.engines.optimizers import OptimizerSource
 from truestep.engines.products import fast_products
 from truestep.errors import UsageError, nearest
-from truestep.guards import check_replicas
 from truestep.losses.choose import choose_loss, missing_loss
 from truestep.losses.contract import LossFunction
 from truestep.losses.hugging_face import mixes_packed_samples
@@ -99,6 +99,8 @@ class Trainer:
         self._train_data, self._collate = train_data, collate
         self.valid_data = named_sets(valid_data, "valid")
         self.test_data = named_sets(test_data, "test")
+        for name in self.valid_data.keys() & self.test_data.keys():
+            raise UsageError(f"{name!r} names both a validation set and a test set. Rename one.")
         self._tests = Sets(self.test_data, self.engine, self._open)
         self._state = State(
             self.engine,
@@ -143,6 +145,7 @@ class Trainer:
                 save_due |= run.score_is_kept()
             if state.finished or ballot.stop:
                 return
+            save_due |= ballot.carried(SAVE)
             if save_due and not state.stepper.skips.may_roll_back:
                 run.save()
                 save_due = False
@@ -150,7 +153,6 @@ class Trainer:
             data = self._step(run, steps)
             validator.note_due(state.step, data, ballot)
             save_due |= run.save_alarm.due(state.step, data, ballot.carried("checkpoint"))
-            save_due |= ballot.carried(SAVE)
 
     def _step(self, run: Run, steps: Iterator[StepData]) -> StepData:
         state, hooks, ballot = self._state, self._state.hooks, run.ballot
@@ -178,8 +180,7 @@ class Trainer:
         outcome.values = state.journal.take()
         if state.window.add(outcome) or self.config.guard.rollbacks:
             run.review()
-        if state.drift_check_due:
-            check_replicas(self.engine.weights(), self.ranks, state.step)
+        state.check_drift()
 
         run.watchdog.beat()
         run.checkpoints.check()
@@ -204,6 +205,7 @@ class Trainer:
         if weights is not None:
             check_weights(self.engine, weights, "the given weights", partial=True)
         sets = Sets(named_sets(data, "evaluated"), self.engine, self._open)
+        self._state.fit_in_memory(sets.feeds)
         with closing(sets), self._state.final_weights(weights):
             if isinstance(data, dict):
                 return sets.measure(sets.sets, self._beat)
@@ -226,6 +228,7 @@ class Trainer:
     ) -> Iterator[Any]:
         """Like `predict`, but `batch_size` samples at a time, so that memory does not grow."""
         feed = self._open(data, "The data to predict", collate=collate, predicting=True)
+        self._state.fit_in_memory([feed])
         with closing(feed), self._state.final_weights():
             for outputs in prediction.predict_steps(self.engine, feed, fn or prediction.forward):
                 self._beat()
@@ -267,7 +270,8 @@ class Trainer:
         training: bool = False,
         predicting: bool = False,
     ) -> Feed:
-        engine, has_own = self.engine, hasattr(data, "collate_fn") and not training
+        has_own = isinstance(data, DataLoader) and data.collate_fn is not default_collate
+        engine, has_own = self.engine, has_own and not training
         return open_feed(
             data,
             collate or (None if has_own else self._collate),

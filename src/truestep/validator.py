@@ -7,6 +7,7 @@ from truestep.cadence import Alarm, Cadence
 from truestep.cluster.ballot import Ballot
 from truestep.data.batches import StepData
 from truestep.data.feed import Feed
+from truestep.data.fingerprint import difference
 from truestep.engines.base import Engine
 from truestep.errors import UsageError
 from truestep.evaluation import evaluate
@@ -45,12 +46,12 @@ class Sets:
             for metric, value in self.evaluate(name, between_steps).items()
         }
 
-    def limit_micro_batches(self, size: int) -> None:
-        for feed in self._feeds.values():
-            feed.micro_batch_size = min(feed.micro_batch_size, size)
+    @property
+    def feeds(self) -> Iterable[Feed]:
+        return self._feeds.values()
 
     def close(self) -> None:
-        for feed in self._feeds.values():
+        for feed in self.feeds:
             feed.close()
 
 
@@ -106,8 +107,12 @@ class Validator(Sets):
 
     def note_done(self, names: list[str], step: int) -> None:
         self.owed = [name for name in self.owed if name not in names]
+        self.done_at |= dict.fromkeys(names, step)
+
+    def rest(self, names: list[str], ballot: Ballot) -> None:
+        """A full period of training follows, even if the clock rang during the validation."""
         for name in names:
-            self.done_at[name] = step
+            ballot.carried(f"validate {name}")
             self._alarms[name].restart()
 
     def behind(self, step: int) -> list[str]:
@@ -115,9 +120,26 @@ class Validator(Sets):
         return [name for name in self.sets if self.done_at.get(name) != step]
 
     def state(self) -> dict[str, Any]:
-        return {"owed": self.owed, "done_at": self.done_at, "scoring": self.scoring.state()}
+        progress = {"owed": self.owed, "done_at": self.done_at}
+        return {**progress, "scoring": self.scoring.state(), "scored": self._scored()}
 
     def restore(self, state: Mapping[str, Any]) -> None:
         self.owed = [name for name in state["owed"] if name in self.sets]
         self.done_at = dict(state["done_at"])
         self.scoring.restore(state["scoring"])
+
+    def change_since(self, state: Mapping[str, Any]) -> str | None:
+        """Why the saved scores could not be compared with those to come, if they could not."""
+        was, now = state["scored"], self._scored()
+        if not state["done_at"] or not now:
+            return None
+        if was.keys() != now.keys():
+            return f"The score was that of {', '.join(was)}, and is now that of {', '.join(now)}"
+        for name in now:
+            if was[name] and now[name] and (change := difference(was[name], now[name])):
+                return f"The {name} set has changed: {change}"
+        return None
+
+    def _scored(self) -> dict[str, Any]:
+        feeds = self._feeds.items()
+        return {name: feed.fingerprint for name, feed in feeds if name in self.scoring.sets}

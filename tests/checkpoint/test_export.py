@@ -11,7 +11,7 @@ from tests.checkpoint.support import file_of, flip, listing, opened, save_steps,
 from tests.support import assert_identical, tagger
 from truestep import CheckpointError, UsageError, load_weights
 from truestep.checkpoint.export import export_weights
-from truestep.checkpoint.inspection import inspect_run, read_run_file
+from truestep.checkpoint.inspection import inspect_run
 from truestep.checkpoint.storage import Disk
 
 
@@ -132,8 +132,6 @@ def test_inspection():
     assert [row.step for row in inspect_run(rows[1].path)] == [2]
     with pytest.raises(UsageError, match="no run at"):
         inspect_run("nowhere")
-    with pytest.raises(CheckpointError, match=r"config\.yaml is missing"):
-        read_run_file("run", "config.yaml")
 
 
 def test_inspection_does_not_import_torch():

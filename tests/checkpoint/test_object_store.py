@@ -18,7 +18,7 @@ from truestep import CheckpointConfig, CheckpointError, load_weights
 from truestep.checkpoint import lock
 from truestep.checkpoint.export import export_weights
 from truestep.checkpoint.folder import RunFolder
-from truestep.checkpoint.inspection import inspect_run, read_run_file
+from truestep.checkpoint.inspection import inspect_run
 from truestep.checkpoint.storage import Bucket, open_storage, public
 from truestep.checkpoint.store import Checkpoints
 from truestep.cluster.ranks import Ranks
@@ -174,10 +174,10 @@ def test_a_trainer_resumes_with_its_log(url):
     support.make_trainer(run_dir=url, callbacks=[support.stop_at(2)], **options).fit()
     support.make_trainer(run_dir=url, **options).fit()
     support.assert_identical(load_weights(url), load_weights("unbroken"))
-    lines = map(json.loads, read_run_file(url, "metrics.jsonl").splitlines())
+    lines = map(json.loads, open_storage(url).read("metrics.jsonl").splitlines())
     expected = [line["train/loss"] for line in support.read_lines("unbroken")]
     assert [line["train/loss"] for line in lines] == expected
-    assert json.loads(read_run_file(url, "summary.json"))["step"] == 4
+    assert json.loads(open_storage(url).read("summary.json"))["step"] == 4
 
 
 def test_the_log_reaches_the_store_before_the_commit(server, url):

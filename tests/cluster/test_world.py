@@ -76,6 +76,10 @@ def test_job_id_survives_a_requeue_but_tells_commands_apart(variables, monkeypat
     assert job_id() not in (before, None)
     variables({"SLURM_JOB_ID": "81"})  # salloc
     assert job_id() is None
+    variables({"TORCHELASTIC_RUN_ID": "456"})  # a fixed --rdzv-id
+    before = job_id()
+    monkeypatch.setattr(sys, "argv", ["another.py", "--lr=2"])
+    assert job_id() not in (before, None)
 
 
 def test_one_process_starts_no_group():

@@ -22,10 +22,11 @@ class _Average(Callback):
     """Holds this rank's part of an average of the trainable weights and the running statistics."""
 
     passive = True
+    count = 0
+    """How many snapshots the average holds."""
 
     def setup(self, trainer: "Trainer") -> None:
         self.count = 0
-        """How many snapshots the average holds."""
         self._engine = trainer.engine
         self._averages: dict[str, Pieces] = {}
         parameters = self._engine.parameters()

@@ -48,11 +48,6 @@ def inspect_run(path: Location) -> list[Row]:
     return sorted(rows, key=lambda row: (row.step, not row.set_aside))
 
 
-def read_run_file(path: Location, name: str) -> bytes:
-    """A file of a run, such as `config.yaml`. One that is not there is a `CheckpointError`."""
-    return open_storage(path).read(name)
-
-
 class _Inspector:
     def __init__(self, storage: Storage) -> None:
         self._storage = storage

@@ -154,22 +154,39 @@ def _candidates(storage: Storage, which: Which) -> list[int]:
         if which not in steps:
             raise UsageError(f"{storage.url} has no step {which}. It has {sorted(steps)}.")
         return [which]
-    records = []
+    records, reached = [], None
     for step in steps:
         folder = catalog.folder_of(step)
         try:
-            records.append(catalog.record_of(catalog.read_manifest(storage, folder, step)))
+            manifest = catalog.read_manifest(storage, folder, step)
+            records.append(catalog.record_of(manifest))
+            reached = _best_so_far(manifest) if step == steps[0] else reached
         except Damage as damage:
             if catalog.was_committed(storage, folder):
                 warn(f"Step {step} is damaged, so its score is not known: {damage}.")
     if not records:
         return steps
-    if best := ranked(records, records[0].mode):
-        return best
+    mode = records[0].mode
+    if best := ranked(records, mode):
+        kept = next(record.score for record in records if record.step == best[0]) or 0.0
+        missed = reached is not None and (reached < kept if mode == "min" else reached > kept)
+        if not missed or len(records) < len(steps):
+            return best
+        raise UsageError(
+            f"The best weights of {storage.url}, which scored {reached:.6g}, were not kept. Train "
+            f"with checkpoint.keep_best, or ask for step {best[0]}, which scored {kept:.6g}."
+        )
     raise UsageError(
         f"No checkpoint in {storage.url} has a score. Train with validation data and "
         "checkpoint.keep_best, or load the newest."
     )
+
+
+def _best_so_far(manifest: Manifest) -> float | None:
+    match manifest.state:
+        case {"loop": {"validation": {"scoring": {"best": float(score)}}}}:
+            return score
+    return None
 
 
 def _tree(storage: Storage, folder: str, manifest: Manifest) -> dict[str, Any]:

@@ -27,12 +27,12 @@ from torch.distributed.elastic.agent.server import (
 )
 from torch.distributed.elastic.rendezvous.static_tcp_rendezvous import StaticTCPRendezvous
 
+from truestep.cluster.ballot import EXIT_CODES
 from truestep.cluster.signals import STOP_SIGNALS
 from truestep.messages import warn
 
 USAGE_ERROR = 2
-# What `Interrupted` exits with: for the time limit, and for each signal.
-STOPPED = {os.EX_TEMPFAIL, *(128 + number for number in STOP_SIGNALS)}
+STOPPED = set(EXIT_CODES.values())
 
 # How long the other ranks may outlive the first that fails, or the first that stops in good order.
 _SECONDS_AFTER_FAILURE = 8

@@ -15,8 +15,8 @@ from truestep.cluster.signals import STOP_SIGNALS, StopSignals
 OUT_OF_TIME = 75
 """The exit code for the time limit: EX_TEMPFAIL, which asks for another try."""
 STOP, SAVE, TIME_LIMIT = "stop", "save", "max_time"
-_EXIT_CODES = {number.name: 128 + number for number in STOP_SIGNALS}
-_EXIT_CODES[TIME_LIMIT] = OUT_OF_TIME
+EXIT_CODES = {number.name: 128 + number for number in STOP_SIGNALS}
+EXIT_CODES[TIME_LIMIT] = OUT_OF_TIME
 
 
 class Ballot:
@@ -30,7 +30,7 @@ class Ballot:
     ) -> None:
         self._world = world
         self._signals = signals
-        self._questions = [STOP, SAVE, *dict.fromkeys([*_EXIT_CODES, *alarms])]
+        self._questions = [STOP, SAVE, *dict.fromkeys([*EXIT_CODES, *alarms])]
         timed = {name: alarm for name, alarm in alarms.items() if alarm.timed}
         self._alarms = timed if world.rank == 0 else {}
         self._requests = requests
@@ -93,6 +93,6 @@ class Ballot:
     def _carry(self, questions: set[str]) -> None:
         if questions:
             self._carried |= questions
-            self.cause = self.cause or next((x for x in _EXIT_CODES if x in questions), None)
-            self.exit_code = _EXIT_CODES.get(self.cause or "", 0)
+            self.cause = self.cause or next((x for x in EXIT_CODES if x in questions), None)
+            self.exit_code = EXIT_CODES.get(self.cause or "", 0)
             self.stop = self.stop or STOP in questions or bool(self.exit_code)

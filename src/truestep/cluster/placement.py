@@ -61,13 +61,13 @@ def restart_count() -> int:
 
 def job_id() -> str | None:
     """A name for this job that stays the same over elastic restarts and requeues."""
+    command = f"{zlib.crc32(repr(sys.argv).encode()):08x}"  # one id may serve several
     # An interactive allocation holds many unrelated runs, so only a batch job counts.
-    if "SLURM_JOB_ID" in os.environ and not _interactive_allocation():
-        command = zlib.crc32(repr(sys.argv).encode())  # its script may run several
-        return f"slurm-{os.environ['SLURM_JOB_ID']}-{command:08x}"
+    if "SLURM_JOB_ID" in os.environ and not _is_interactive():
+        return f"slurm-{os.environ['SLURM_JOB_ID']}-{command}"
     run_id = os.environ.get("TORCHELASTIC_RUN_ID", "none")
     if run_id != "none":
-        return run_id
+        return f"{run_id}-{command}"
     # torchrun's default rendezvous has no id, but each agent makes one temporary folder.
     if error_file := os.environ.get("TORCHELASTIC_ERROR_FILE"):
         found = re.search(r"none_(\w+)/attempt_", error_file)
@@ -75,5 +75,6 @@ def job_id() -> str | None:
     return None
 
 
-def _interactive_allocation() -> bool:
-    return os.environ.get("ENVIRONMENT") != "BATCH"  # sbatch sets this, salloc does not
+def _is_interactive() -> bool:
+    batch = os.environ.get("ENVIRONMENT") == "BATCH"  # sbatch sets this, salloc does not
+    return not batch or "ipykernel" in sys.modules

@@ -67,6 +67,11 @@ class Feed(ABC):
     def close(self) -> None:
         """End the workers. A later `steps` starts new ones."""
 
+    @property
+    def fingerprint(self) -> dict[str, Any] | None:
+        """What tells this data from other data, where that can be known without a pass over it."""
+        return None
+
     def state(self, position: Position) -> dict[str, Any]:
         """What to save with a checkpoint. Collective, and the same on every rank."""
         place = {"epoch": position.epoch, "offset": position.offset}

@@ -116,7 +116,7 @@ class IndexedFeed(Feed):
         self._workers: Workers | None = None
         self._prefetched: tuple[int, int, int, int] | None = None
         self._job: Job | None = None
-        self._fingerprint = self._identify()
+        self._fingerprint = self._identify() if self.training or self.ranks.size > 1 else None
         lengths = self._find_lengths()
         self._schedule = Schedule(
             order, config.batch_size, config.drop_last, config.batch_tokens, lengths
@@ -142,16 +142,21 @@ class IndexedFeed(Feed):
             return None
         return step + self._schedule.count_until(max_epochs, position.epoch, position.offset)
 
+    @property
+    def fingerprint(self) -> dict[str, Any]:
+        self._fingerprint = self._fingerprint or self._identify()
+        return self._fingerprint
+
     def _state(self, position: Position) -> dict[str, Any]:
         return {
             "order": self._schedule.order.describe(),
-            "fingerprint": self._fingerprint,
+            "fingerprint": self.fingerprint,
         }
 
     def _restore(self, state: dict[str, Any]) -> Position:
         if "fingerprint" not in state:
             raise changed(self.name, "that was a stream, and this has indices")
-        if change := difference(state["fingerprint"], self._fingerprint):
+        if change := difference(state["fingerprint"], self.fingerprint):
             raise changed(self.name, change)
         if state["order"] != (order := self._schedule.order.describe()):
             raise changed(self.name, f"an epoch was {state['order']}, and is now {order}")
@@ -206,8 +211,6 @@ class IndexedFeed(Feed):
 
     def _identify(self) -> dict[str, Any]:
         """The data's fingerprint, which must be the same on every rank."""
-        if not self.training and self.ranks.size == 1:
-            return {}
         probes = 16 if self._loader.reader.collates else 4  # The user's own reads may be slow.
         own: dict[str, Any] = self._away(fingerprint, self._loader.probe, self._size, probes)
         prints = self.ranks.gather(own)

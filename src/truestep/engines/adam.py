@@ -10,7 +10,7 @@ from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimize
 
 def step_directly(optimizer: Any, divisor: Tensor | None, skip: Tensor) -> bool:
     """Do what a fused optimizer's `step` does. Returns False, having done nothing, if it cannot."""
-    if type(optimizer) not in (Adam, AdamW) or _is_watched(optimizer):
+    if type(optimizer) not in (Adam, AdamW) or is_watched(optimizer):
         return False
     work, state, device = [], optimizer.state, skip.device
     for group in optimizer.param_groups:
@@ -46,7 +46,7 @@ def step_directly(optimizer: Any, divisor: Tensor | None, skip: Tensor) -> bool:
     return True
 
 
-def _is_watched(optimizer: Any) -> bool:
+def is_watched(optimizer: Any) -> bool:
     """Whether a hook, or any wrapper but a scheduler's, expects `step` to be called."""
     own = vars(optimizer).get("step")
     return bool(

@@ -20,7 +20,7 @@ from truestep.cluster import collectives
 from truestep.cluster.batch_norm import synchronise_batch_norm
 from truestep.cluster.ranks import Ranks
 from truestep.config import Config
-from truestep.data.batches import MicroBatch, StepData
+from truestep.data.batches import MicroBatch, StepData, map_tensors
 from truestep.engines import gradients
 from truestep.engines.buffers import Buffers
 from truestep.engines.meta import materialise, refuse_blank
@@ -146,8 +146,14 @@ class Engine:
             refuse_blank(self.blank)
         collectives.context.ranks = self.data
         collectives.context.filler = micro_batch.filler
+        if self.config.compile and self._has_few_sizes(micro_batch):
+            map_tensors(_keep_size_static, micro_batch.batch)
         with self.autocast():
             return function(self.model, micro_batch.batch)
+
+    def _has_few_sizes(self, micro_batch: MicroBatch) -> bool:
+        whole = self.config.micro_batch_size is None and isinstance(micro_batch.rows, range)
+        return whole and torch.is_grad_enabled()
 
     def rest(self) -> None:
         """Called after passes that have no backward pass, to let go of what they gathered."""
@@ -284,6 +290,13 @@ class Engine:
                 norm = gradients.norm([gradients.elements(tensor)])
                 norms[name] = norm if kind == "weights" else norm / self.divisor
         return norms
+
+
+def _keep_size_static(tensor: Tensor) -> Tensor:
+    """Or an epoch's short last step would change the kernels of all later ones, until a resume."""
+    if tensor.ndim:
+        torch._dynamo.mark_static(tensor, 0)
+    return tensor
 
 
 def _read_like(value: Any, parameter: Tensor) -> Any:

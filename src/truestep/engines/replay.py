@@ -7,6 +7,8 @@ the call of that graph is swapped for the replay.
 
 import dataclasses
 import functools
+import gc
+import warnings
 from collections import Counter
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
@@ -18,9 +20,10 @@ from torch._dynamo.exc import FailOnRecompileLimitHit, TorchDynamoException
 from torch._inductor.compile_fx import compile_fx
 
 from truestep.data.batches import MicroBatch, StepData, map_tensors
+from truestep.engines.adam import is_watched
 from truestep.engines.base import Engine, Learned
 from truestep.engines.optimizers import is_dense
-from truestep.losses.contract import as_loss, lean
+from truestep.losses.contract import Loss, as_loss, lean
 
 _WARM_UP_STEPS = 2
 _MOST_RECORDINGS = 8
@@ -48,13 +51,16 @@ class Replaying(Engine):
     def compiled(self, function: Callable[..., Any]) -> Callable[..., Any]:
         self._recordings: dict[Hashable, _Recording] = {}
         self._seen: Counter[Hashable] = Counter()
-        self._budget = _MOST_RECORDINGS
+        self._waiting: set[Hashable] = set()
+        self._graphs: list[torch.cuda.CUDAGraph] = []  # none is freed, as they share one pool
         self._pool = torch.cuda.graph_pool_handle()
         self._rates: list[Tensor] = []
         self._rate_values: list[Any] = []
         self._intercept: Callable[..., Any] | None = None
         in_pieces = super().compiled(function)
-        whole = torch.compile(lean(function), backend=self._backend, fullgraph=True)
+        whole = torch.compile(
+            lean(function, _counted_on_device), backend=self._backend, fullgraph=True
+        )
         self._is_one_graph = True
 
         @functools.wraps(in_pieces)
@@ -74,8 +80,8 @@ class Replaying(Engine):
         for each in data.micro_batches:  # so that a recording's copy passes the same guards
             each.batch = map_tensors(_dense, each.batch)
         self._update_rates()
-        fused = all(updater.fused for updater in self._updaters)
-        if not (alone and fused and self._is_one_graph and len(data.micro_batches) == 1):
+        whole = self._is_one_graph and len(data.micro_batches) == 1
+        if not (alone and whole and self._needs_no_python()):
             return learn(data)
         (micro_batch,) = data.micro_batches
         self.before_write()
@@ -84,9 +90,15 @@ class Replaying(Engine):
         except _NotRecorded as missing:
             if len(self._seen) > 1000:
                 self._seen.clear()
-            self._seen[missing.key] += 1
-            warm = missing.key is not None and self._seen[missing.key] > _WARM_UP_STEPS
-        return self._record(data, learn) if warm and self._has_room() else learn(data)
+            key = missing.key
+        if key is None or key in self._waiting or not self._has_room():
+            return learn(data)
+        self._seen[key] += 1
+        if self._seen[key] < _WARM_UP_STEPS:
+            return learn(data)
+        if self._seen[key] == _WARM_UP_STEPS:
+            return self._rehearse(key, data, learn)
+        return self._record(data, learn)
 
     def update(self, divisor: Tensor, skip: Tensor, reevaluate: Callable[[], Tensor]) -> None:
         """Rates are tensors in every step, replayed or not, so that both round alike."""
@@ -94,7 +106,8 @@ class Replaying(Engine):
         own: list[dict[str, Any]] = [
             {key: group[key] for key in ("lr", "capturable") if key in group} for group in groups
         ]
-        self._update_rates()
+        if self._intercept is None:  # a capture would freeze the values
+            self._update_rates()
         for group, rate, settings in zip(groups, self._rates, own, strict=False):
             group.update(dict.fromkeys(settings, True), lr=rate)
         try:
@@ -102,6 +115,11 @@ class Replaying(Engine):
         finally:
             for group, settings in zip(groups, own, strict=True):
                 group.update(settings)
+
+    def _needs_no_python(self) -> bool:
+        """A replay would call no hook of an optimizer or of a parameter."""
+        hooked = any(p._backward_hooks or p._post_accumulate_grad_hooks for p in self._parameters)
+        return not hooked and all(u.fused and not is_watched(u.optimizer) for u in self._updaters)
 
     def _groups(self) -> list[dict[str, Any]]:
         return [group for optimizer in self.optimizers for group in optimizer.param_groups]
@@ -173,6 +191,22 @@ class Replaying(Engine):
         _, norm, skip = replayed[0]
         return Learned([as_loss(result, micro_batch.size).detached()], norm.clone(), skip.clone())
 
+    def _rehearse(
+        self, key: Hashable, data: StepData, learn: Callable[[StepData], Learned]
+    ) -> Learned:
+        """A failed capture cannot be undone, so a plain step first shows whether anything waits."""
+        mode = torch.cuda.get_sync_debug_mode()
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            torch.cuda.set_sync_debug_mode(max(mode, 1))
+            try:
+                learned = learn(data)
+            finally:
+                torch.cuda.set_sync_debug_mode(mode)
+        if any("called a synchronizing" in str(each.message) for each in caught):
+            self._waiting.add(key)
+        return learned
+
     def _record(self, data: StepData, learn: Callable[[StepData], Learned]) -> Learned:
         (micro_batch,) = data.micro_batches
         copies: dict[int, Tensor] = {}
@@ -188,7 +222,8 @@ class Replaying(Engine):
             return outputs
 
         graph, self._intercept = torch.cuda.CUDAGraph(), record
-        self._budget -= 1
+        self._graphs.append(graph)
+        gc.collect()  # or an old graph may be destroyed during the capture, which spoils it
         fence, self.before_write = self.before_write, lambda: None
         try:
             with torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"):
@@ -210,7 +245,14 @@ class Replaying(Engine):
     def _has_room(self) -> bool:
         capacity = torch.cuda.get_device_properties(self.device).total_memory
         peak = torch.cuda.max_memory_allocated(self.device)
-        return self._budget > 0 and peak < _MOST_MEMORY * capacity
+        return len(self._graphs) < _MOST_RECORDINGS and peak < _MOST_MEMORY * capacity
+
+
+def _counted_on_device(loss: Loss) -> Loss:
+    """A count that is only passed through is no input of the graph, so a replay would miss it."""
+    return Loss(
+        loss.total, loss.count + loss.total.new_zeros((), dtype=torch.float32), loss.metrics
+    )
 
 
 def _dense(tensor: Tensor) -> Tensor:

@@ -37,13 +37,13 @@ class Loss:
 LossFunction = Callable[[Any, Any], Loss | Tensor]
 
 
-def lean(function: LossFunction) -> LossFunction:
+def lean(function: LossFunction, then: Callable[[Loss], Loss] = lambda loss: loss) -> LossFunction:
     """The function without its `outputs` in training, so that a compiler need not produce them."""
 
     def loss(*arguments: Any) -> Loss | Tensor:
         result = function(*arguments)
         if isinstance(result, Loss) and torch.is_grad_enabled():
-            return Loss(result.total, result.count, result.metrics)
+            return then(Loss(result.total, result.count, result.metrics))
         return result
 
     loss.__code__ = loss.__code__.replace()  # Dynamo limits recompiles for each code object

@@ -146,8 +146,10 @@ def test_auto_halves_on_lack_of_memory_and_repeats_the_step(ranks, world, in_bac
             return support.criterion(model[1:](hidden), batch[1])
 
         options = {"loss": loss, "callbacks": callbacks, "valid_data": tagged(9), "shuffle": False}
+        options["test_data"] = tagged(10)
         trainer = make_trainer(run_dir=name, micro_batch_size="auto", max_steps=5, **options)
         trainer.fit()
+        trainer.evaluate(tagged(9))
         return sizes
 
     assert ranks(world, run, "run", stop_at(3))[0][0] == 8 // world

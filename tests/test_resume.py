@@ -325,3 +325,21 @@ def test_the_time_limit_saves_on_all_ranks_and_exits_non_zero(ranks):
     ranks(2, lambda: noisy("unbroken").fit())
     assert_identical(ts.load_weights("run"), ts.load_weights("unbroken"))
     assert read_lines() == read_lines("unbroken")
+
+
+def test_an_inherited_schedule_spans_both_runs():
+    options = {"scheduler": ts.schedules.linear(), "log": {"every": 1}, "max_steps": 4}
+    make_trainer(run_dir="first", **options).fit()
+    for callbacks in ([stop_at(2)], []):
+        init = {"path": "first", "optimizer": True}
+        make_trainer(init_from=init, callbacks=callbacks, **options).fit()
+    rates = [line["train/lr"] for line in read_lines()]
+    assert rates == pytest.approx([0.01 * left / 8 for left in (4, 3, 2, 1)])
+
+
+def test_another_built_in_schedule_applies_at_once_and_is_logged(caplog):
+    options = {"log": {"every": 1}, "max_steps": 8}
+    make_trainer(scheduler=ts.schedules.cosine(), callbacks=[stop_at(2)], **options).fit()
+    make_trainer(scheduler=ts.schedules.linear(), **options).fit()
+    assert "the scheduler is the new one" in caplog.text
+    assert read_lines()[2]["train/lr"] == pytest.approx(0.01 * 6 / 8)

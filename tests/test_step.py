@@ -341,7 +341,7 @@ def test_compile_gives_the_same_weights_and_does_not_keep_recompiling(monkeypatc
     graphs, compile_ = [], torch.compile
 
     def counting(graph, inputs):
-        graphs.append(graph)
+        graphs.append(inputs)
         return graph.forward
 
     # The real code generator needs a C++ compiler and a minute.
@@ -350,7 +350,8 @@ def test_compile_gives_the_same_weights_and_does_not_keep_recompiling(monkeypatc
     options = {"scheduler": support.decay, "clip_norm": 0.5}
     weights = fit(compile=True, max_epochs=5, log={"every": 2}, **options)
     assert_close(weights, plain_loop(tagger(), tagged(21), 8, 15, **options))
-    assert 1 <= len(graphs) <= 2  # the whole batch, and the short one
+    assert len(graphs) == 2  # the whole batch, and the short one
+    assert not any(isinstance(each, torch.SymInt) for inputs in graphs for each in inputs)
 
 
 @pytest.mark.parametrize("world", [1, 2])

@@ -5,6 +5,7 @@ import math
 import os
 import signal
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -154,3 +155,69 @@ def test_a_slip_in_the_validation_loses_no_work(ranks):
     assert saved_steps() == [3]
     ranks(2, run, "accuracy")
     assert steps_with("valid/loss") == [3, 6, 9]
+
+
+def test_best_weights_that_were_not_kept_are_an_error():
+    scripted([3, 1, 2, 4], valid={"every": 1}).fit()
+    with pytest.raises(ts.UsageError, match="which scored 1, were not kept"):
+        ts.load_weights("run", "best")
+
+
+def test_a_save_that_a_validation_asks_for_is_of_that_step():
+    class Keep(ts.Callback):
+        def on_validation_end(self, trainer):
+            if trainer.step == 2:
+                trainer.request_save()
+
+    scripted([3, 1, 2, 4], Keep(), valid={"every": 1}).fit()
+    assert saved_steps() == [2, 4]
+
+
+def test_a_validation_longer_than_its_period_is_followed_by_training(monkeypatch):
+    clock = SimpleNamespace(now=0.0, monotonic=lambda: clock.now)
+    for module in ("truestep.cadence", "truestep.cluster.ballot"):
+        monkeypatch.setattr(f"{module}.time", clock)
+
+    def loss(model, batch):
+        clock.now += 1 if model.training else 10
+        return support.loss(model, batch)
+
+    make_trainer(loss=loss, valid_data=tagged(20), valid={"every": "3 seconds"}, max_steps=9).fit()
+    assert steps_with("valid/loss") == [3, 6, 9]
+
+
+def test_the_best_weights_are_the_scored_average_even_at_the_last_step():
+    options = {"valid_data": tagged(8), "valid": {"load_best": True}, "max_steps": 3}
+    trainer = make_trainer(callbacks=[ts.EMA(0.9)], **options)
+    assert trainer.evaluate(tagged(8))["loss"] > 0  # before there is an average
+    trainer.fit()
+    support.assert_identical(trainer.model.state_dict(), ts.load_weights("run", "best"))
+
+
+def test_other_validation_data_is_refused_on_a_resume():
+    make_trainer(valid_data={"a": tagged(8), "b": tagged(5)}, max_steps=3).fit()
+    with pytest.raises(ts.UsageError, match="The a set has changed: 8 samples against 9"):
+        make_trainer(valid_data={"a": tagged(9)}, max_steps=4).fit()
+    with pytest.raises(ts.UsageError, match="was that of a, and is now that of b"):
+        make_trainer(valid_data={"b": tagged(5), "a": tagged(8)}, max_steps=4).fit()
+    assert make_trainer(valid_data={"a": tagged(8), "b": tagged(6)}, max_steps=4).fit().step == 4
+
+
+def test_a_test_set_cannot_take_a_validation_sets_name():
+    with pytest.raises(ts.UsageError, match="'news' names both"):
+        make_trainer(valid_data={"news": tagged(8)}, test_data={"news": tagged(5)})
+
+
+def test_the_trainers_collate_serves_all_data_that_brings_none():
+    class Rows(list):
+        @staticmethod
+        def collate_fn(samples):
+            tokens, labels = torch.utils.data.default_collate(samples)
+            return tokens.flip(1), labels
+
+    data = Rows(tagged(8))
+    trainer = make_trainer(collate=data.collate_fn)
+    total = support.loss(trainer.model, data.collate_fn(data))
+    expected = pytest.approx((total.total / total.count).item())
+    assert trainer.evaluate(data)["loss"] == expected
+    assert trainer.evaluate(torch.utils.data.DataLoader(data, 4))["loss"] == expected

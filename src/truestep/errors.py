@@ -6,9 +6,14 @@ from collections.abc import Callable, Iterable
 from difflib import get_close_matches
 from types import ModuleType
 
+from truestep.credentials import scrub
+
 
 class TruestepError(Exception):
     """A failure whose message names the cause and the cure."""
+
+    def __str__(self) -> str:
+        return scrub(super().__str__())
 
 
 class UsageError(TruestepError, ValueError):

@@ -5,6 +5,8 @@ import logging
 import os
 import sys
 
+from truestep.credentials import scrub
+
 
 class _Stderr(logging.Handler):
     """Shows messages unless the program has set up logging itself."""
@@ -36,10 +38,10 @@ def is_main_process() -> bool:
 def say(message: str) -> None:
     """Show a message once, however many ranks call this."""
     if is_main_process():
-        _logger().info(message)
+        _logger().info(scrub(message))
 
 
 def warn(message: str, *, any_rank: bool = False) -> None:
     """Show a warning once, or with `any_rank` from whichever rank has it."""
     if any_rank or is_main_process():
-        _logger().warning(message)
+        _logger().warning(scrub(message))

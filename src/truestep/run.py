@@ -12,10 +12,10 @@ from truestep.checkpoint.store import Checkpoints
 from truestep.cluster.ballot import SAVE, TIME_LIMIT, Ballot
 from truestep.cluster.signals import StopSignals
 from truestep.cluster.watchdog import Watchdog
+from truestep.credentials import scrub
 from truestep.errors import Interrupted
 from truestep.introduction import introduce
 from truestep.messages import say, warn
-from truestep.metrics.redaction import scrub
 from truestep.metrics.trackers.base import Status
 from truestep.metrics.window import Reading
 from truestep.modules import enter_training_mode

@@ -75,6 +75,8 @@ def _schedule(warmup: float, floor: float, curve: Callable[[int, int | None], _C
 class _Factor:
     """torch saves a callable object's attributes, so a resume notices another schedule."""
 
+    __slots__ = ("__dict__", "height")  # a function is not for saving
+
     def __init__(self, warm: int, floor: float, height: _Curve, total: int | None) -> None:
         self.warm, self.floor, self.height = warm, floor, height
         self.outline = [round(self((total or 10**6) * part // 37), 9) for part in range(37)]

@@ -12,6 +12,7 @@ from truestep.callbacks.base import Hooks
 from truestep.checkpoint.reader import Checkpoint, exported, open_checkpoint, restore
 from truestep.checkpoint.tree import check_storable
 from truestep.config import InitConfig
+from truestep.credentials import scrub
 from truestep.data.batches import Position, StepData
 from truestep.data.feed import Feed
 from truestep.engines.base import Engine
@@ -20,7 +21,7 @@ from truestep.errors import UsageError
 from truestep.guards import check_replicas
 from truestep.messages import say
 from truestep.metrics.journal import Journal
-from truestep.metrics.redaction import flatten, redact, scrub
+from truestep.metrics.redaction import flatten, redact
 from truestep.metrics.window import Window
 from truestep.scheduling import Schedule
 from truestep.step import Step

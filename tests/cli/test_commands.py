@@ -216,6 +216,16 @@ def test_export_overwrites_no_folder_and_a_scripts_run_is_not_evaluated(capfd):
     assert "not trained from a config file" in capfd.readouterr().err
 
 
+def test_a_hidden_setting_is_asked_for_and_a_reference_in_a_link_is_kept(monkeypatch, capfd):
+    monkeypatch.setenv("DATA_TOKEN", "hunter2hunter2")
+    link = "data.link=https://me:${oc.env:DATA_TOKEN}@example.org/a?token=${oc.env:DATA_TOKEN}"
+    run_cli(*TRAIN, "data.answer_key=b", link)
+    assert link.partition("=")[2] in Path("run/config.yaml").read_text()
+    run_cli("evaluate", "run", code=2)
+    assert "Add data.answer_key=..." in capfd.readouterr().err
+    run_cli("evaluate", "run", "data.answer_key=b")
+
+
 def test_an_exception_in_the_users_code_is_not_caught():
     with pytest.raises(ZeroDivisionError):
         run_cli(*TRAIN, "model.fault=bug")

@@ -124,3 +124,8 @@ class OwnLoader(DataLoader):
 def test_what_cannot_be_honoured_is_refused_by_name(loader, settings, message):
     with pytest.raises(ts.UsageError, match=message):
         feed_of(loader, **settings)
+
+
+def test_a_loader_of_micro_batches_is_accumulated():
+    config = adopt_settings(DataLoader(DATA, 4), ts.Config(batch_size=8, micro_batch_size=4))
+    assert (config.batch_size, config.micro_batch_size, config.shuffle) == (8, 4, False)

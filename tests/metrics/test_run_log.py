@@ -14,7 +14,8 @@ import yaml
 import truestep as ts
 from tests.metrics.logs import open_log, write_steps
 from tests.support import read_lines
-from truestep.metrics.redaction import redact, scrub
+from truestep.credentials import scrub
+from truestep.metrics.redaction import redact
 from truestep.metrics.run_log import write_summary
 
 SECRET = """

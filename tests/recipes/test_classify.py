@@ -79,6 +79,24 @@ def test_text_pairs_survive_and_export_to_plain_transformers(ranks):
     assert summary("whole")["test/loss"] == pytest.approx(loss, abs=1e-5)
 
 
+def test_lora_exports_its_new_head_and_predictions_spare_the_data(capsys):
+    transformers, _ = pytest.importorskip("transformers"), pytest.importorskip("peft")
+    config = configure_text()
+    run_cli("train", config, "trainer.run_dir=first", "trainer.max_steps=1")
+    run_cli("export", "first", "base")
+    lora = ["model={name: base, lora: {}, labels: [NA, cat, 1.0]}"]
+    run_cli("train", config, *lora)
+    run_cli("export", "run", "out")
+    model = transformers.AutoModelForSequenceClassification.from_pretrained("out")
+    assert model.config.id2label == {0: "NA", 1: "cat", 2: "1"}
+    text = read_rows(Path("test.jsonl").read_text())[0]["text"]
+    logits = model(**transformers.AutoTokenizer.from_pretrained("out")(text, return_tensors="pt"))
+    torch.testing.assert_close(probabilities("run")[:1], logits.logits.softmax(1))
+
+    run_cli("predict", "run", "--out", "test.jsonl", code=2)
+    assert "is also an input" in capsys.readouterr().err
+
+
 def test_cut_texts_are_counted_and_new_labels_refused(caplog, capsys):
     config = configure_text(max_length=12)
     rows = [{"text": "cat " * 20, "label": "cat"}, {"text": "a", "label": "NA"}]

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import truestep as ts
-from truestep.recipes.files import read_lines, read_rows, read_table, read_text
+from truestep.recipes.files import read_lines, read_rows, read_table, read_text, suffix
 
 CLEAN = {"text": ["007", "NA", 'a "b", c'], "label": ["1", "0", "1"]}
 CSV = 'text,label\n007,1\nNA,0\n"a ""b"", c",1\n'
@@ -176,3 +176,16 @@ def test_reading_text_imports_nothing_heavy(tmp_path):
     )
     command = [sys.executable, "-c", script, save(tmp_path, "a.csv", CSV)]
     assert subprocess.check_output(command, text=True).strip() == "set()"
+
+
+def test_a_table_in_a_txt_file_stays_one_when_a_single_column_is_read(tmp_path):
+    assert read_table(save(tmp_path, "table.txt", TSV), ["text"])["text"] == CLEAN["text"]
+    lines = save(tmp_path, "lines.txt", "one, two\ntext\n")
+    assert read_table(lines, ["text"])["text"] == ["one, two", "text"]
+
+
+def test_a_links_query_is_neither_its_format_nor_in_a_message():
+    assert suffix("https://example.org/train.JSONL.gz?download=true") == ".jsonl"
+    with pytest.raises(ts.UsageError, match="Cannot open s4://") as raised:
+        read("s4://me:hunter2@bucket/train.csv")
+    assert "hunter2" not in str(raised.value)

@@ -5,15 +5,15 @@ import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import fsspec
 import torch
 from torch.profiler import profile, record_function
 
 from truestep.callbacks.base import Callback
 from truestep.config import DebugConfig
+from truestep.credentials import scrub
 from truestep.errors import UsageError, require
+from truestep.locations import locate
 from truestep.messages import say, warn
-from truestep.metrics.redaction import scrub
 
 if TYPE_CHECKING:
     from truestep.trainer import Trainer
@@ -108,7 +108,7 @@ class Profiler(Callback):
         name = f"step_{self._opens_at + 1:06}_rank_{trainer.ranks.rank}.json"
         with tempfile.TemporaryDirectory() as scratch:
             recording.export_chrome_trace(str(trace := Path(scratch, name)))
-            files, path = fsspec.url_to_fs(folder)
+            files, path = locate(folder)
             files.makedirs(path, exist_ok=True)
             with trace.open("rb") as source, files.open(f"{path}/{name}", "wb") as target:
                 shutil.copyfileobj(source, target)

@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import fsspec
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from truestep.cli.yaml_text import MOST_BYTES, MOST_LEVELS, MOST_VALUES, parse_yaml
+from truestep.credentials import is_secret
 from truestep.errors import UsageError
-from truestep.metrics.redaction import is_secret
+from truestep.locations import locate
 
 MOST_REFERENCES = 2_000
 
@@ -45,8 +45,9 @@ class ConfigFile:
 
 
 def read_yaml(path: str) -> dict[str, Any]:
+    system, inner = locate(path)
     try:
-        with fsspec.open(path, "rb", expand=False) as file:
+        with system.open(inner, "rb") as file:
             content = file.read(MOST_BYTES + 1)
         if len(content) > MOST_BYTES:
             raise UsageError(f"{path} is over {MOST_BYTES:,} bytes, too large for a config file.")

@@ -9,15 +9,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import fsspec
 import numpy as np
 import torch
 
 import truestep as ts
 from truestep.cli.config_file import ConfigFile, read_yaml, resolve
 from truestep.cluster.world import connect
+from truestep.credentials import was_hidden
 from truestep.errors import UsageError, nearest
+from truestep.locations import locate
 from truestep.metrics import records
+from truestep.metrics.redaction import flatten
 from truestep.recipes import BUILT_IN
 from truestep.recipes.base import Job, OpenSpec, Purpose, Spec
 
@@ -67,6 +69,7 @@ def check(file: ConfigFile, purpose: Purpose, beside: Path | None = None) -> Rec
     # A heading with nothing under it is an empty section.
     values: dict[str, Any] = {"model": {}, "data": {}}
     values |= {key: value for key, value in file.values.items() if value is not None}
+    _refuse_hidden({name: values.get(name) for name in ("model", "data", "optimizer")})
     function, values["recipe"] = _find_recipe(values, beside)
     try:
         spec = _spec_class(function).parse(values)
@@ -75,10 +78,19 @@ def check(file: ConfigFile, purpose: Purpose, beside: Path | None = None) -> Rec
     return Recipe(function, spec.for_purpose(purpose), file)
 
 
+def _refuse_hidden(sections: dict[str, Any]) -> None:
+    for key, value in flatten(sections).items():
+        if any(was_hidden(key, each) for each in (value if isinstance(value, list) else [value])):
+            raise UsageError(
+                f"{key} looked like a credential, so the run did not save it. Add {key}=... to "
+                "the command, or train with it written as ${oc.env:NAME}."
+            )
+
+
 def _run_of(path: str) -> str | None:
     """The run that saved this config file, if one did."""
     folder, _, name = path.rpartition("/")
-    system, inner = fsspec.url_to_fs(folder or ".")
+    system, inner = locate(folder or ".")
     marks = (system.exists(f"{inner}/{each}") for each in (records.EVENTS, records.METRICS))
     return (folder or ".") if name == records.CONFIG and all(marks) else None
 

@@ -2,13 +2,13 @@
 
 import contextlib
 import json
+import os
 import re
 import tempfile
 from collections.abc import Iterable, Sequence
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
-
-import fsspec
 
 import truestep as ts
 from truestep.checkpoint.export import export_weights
@@ -18,6 +18,8 @@ from truestep.cli.jobs import Recipe, check
 from truestep.cli.rows import Row, as_rows, check_destination, write_rows
 from truestep.cli.training import Layout
 from truestep.errors import UsageError, nearest
+from truestep.locations import locate
+from truestep.metrics.redaction import flatten
 from truestep.recipes.base import Job, Purpose
 
 # These describe the job that trained the model, which may have had other hardware.
@@ -28,7 +30,7 @@ class SavedRun:
     def __init__(self, path: str, weights: str | None) -> None:
         self.path = path
         folder = re.sub(r"[/\\]checkpoints[/\\][^/\\]+$", "", path.rstrip("/\\"))
-        system, inner = fsspec.url_to_fs(config := f"{folder}/config.yaml")
+        system, inner = locate(config := f"{folder}/config.yaml")
         if not system.exists(inner):
             open_checkpoint(path)  # It tells what is wrong if this is no run at all.
         self.values = read_yaml(config) if system.exists(inner) else {}
@@ -76,10 +78,10 @@ def predict(
     overrides = [each for each in arguments if is_override(each) and not Path(each).exists()]
     inputs = [each for each in arguments if each not in overrides]
     check_destination(out)
-    if out is not None and out.resolve() in [Path(each).resolve() for each in inputs]:
-        raise UsageError(f"--out {out} is also an input. Name another file.")
     saved = SavedRun(run, weights)
     recipe = saved.recipe(overrides, "use")
+    if out is not None:
+        _spare_inputs(out, [*inputs, *flatten(recipe.file.values.get("data") or {}).values()])
     Layout(nproc).hand_over(["predict", run, *arguments, *_flags(out=out, weights=weights)])
     job = saved.load(recipe.job())
     rows = _predictions(job, inputs, recipe)
@@ -118,6 +120,17 @@ def export(run: str, out: Path, overrides: Sequence[str], weights: str | None) -
             job.export(folder)
         folder.replace(out.absolute())
     ts.say(f"Wrote {out}")
+
+
+def _spare_inputs(out: Path, sources: Iterable[Any]) -> None:
+    """`sources` are paths, globs and lists of them, among other settings."""
+    for source in sources:
+        if isinstance(source, list):
+            _spare_inputs(out, source)
+        elif isinstance(source, str) and "\0" not in source and out.exists():
+            named = os.path.realpath(source)
+            if str(out.resolve()) == named or fnmatchcase(str(out.resolve()), named):
+                raise UsageError(f"--out {out} is also an input. Name another file.")
 
 
 def _predictions(job: Job, inputs: list[str], recipe: Recipe) -> Iterable[Row]:

@@ -32,6 +32,9 @@ class Source:
 def adopt_settings(data: Any, config: Config) -> Config:
     """The config with a training DataLoader's settings in it. A contradiction is refused."""
     settings = unwrap(data, None, config.seed, "train_data").settings
+    both = {"batch_size", "micro_batch_size"} <= config.model_fields_set
+    if settings and both and config.micro_batch_size == data.batch_sampler.batch_size:
+        del settings["batch_size"]  # the loader of a script that accumulates
     for key, value in settings.items():
         if key in config.model_fields_set and getattr(config, key) != value:
             per_rank = key == "batch_size" and value != data.batch_sampler.batch_size
@@ -39,6 +42,8 @@ def adopt_settings(data: Any, config: Config) -> Config:
             raise UsageError(
                 f"The config has {key}={getattr(config, key)}, but the DataLoader has "
                 f"{key}={value}{note}. Set it in one place, or pass the loader's `.dataset`."
+                + " To accumulate, set micro_batch_size to the loader's."
+                * (key == "batch_size")
             )
     return config.model_copy(update=settings) if settings else config
 

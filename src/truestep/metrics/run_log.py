@@ -10,11 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from truestep.config import LogConfig
+from truestep.credentials import scrub
 from truestep.errors import CheckpointError
 from truestep.metrics import records
 from truestep.metrics.media import Value
 from truestep.metrics.progress import Progress, open_progress
-from truestep.metrics.redaction import redact, scrub
+from truestep.metrics.redaction import redact
 from truestep.metrics.trackers.base import Status
 from truestep.metrics.trackers.relay import Relays
 

@@ -33,7 +33,8 @@ def _absolute(path: str) -> str:
 
 
 def _absolute_if_found(name: str) -> str:
-    return _absolute(name) if Path(name).expanduser().exists() else name
+    is_built_in = name == "cnn"
+    return _absolute(name) if Path(name).expanduser().exists() and not is_built_in else name
 
 
 Source = Annotated[str, Field(min_length=1), AfterValidator(_absolute_if_found)]

@@ -25,7 +25,8 @@ def pixels_of(picture: Picture) -> Pixels:
             upright = operations.exif_transpose(image)
     except OSError as error:
         name = picture if isinstance(picture, Path) else "An image in a table"
-        raise ts.UsageError(f"{name} cannot be read as an image: {error}") from None
+        cure = "Replace it with a sound one: a run does not resume on data with a sample fewer."
+        raise ts.UsageError(f"{name} cannot be read as an image: {error}. {cure}") from None
     if upright.mode.startswith("I;16"):  # converting would clip these, not scale them
         return np.atleast_3d(np.asarray(upright) >> 8).astype(np.uint8)
     return np.atleast_3d(np.array(upright.convert("L" if upright.mode in ("1", "L") else "RGB")))

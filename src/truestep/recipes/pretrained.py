@@ -113,16 +113,16 @@ def context_of(model: Any, tokenizer: Any, max_length: int | None) -> int:
 
 def export_model(settings: HubModel, model: Any, tokenizer: Any, folder: Path) -> None:
     """Write what `from_pretrained` loads: the model or its adapter, and the tokenizer."""
-    if settings.lora is not None and (settings.lora.merge or not _has_base(settings)):
+    if settings.lora is not None and (settings.lora.merge or not _has_base(settings, model)):
         model = model.merge_and_unload()
     model.save_pretrained(folder)
     if tokenizer is not None:
         tokenizer.save_pretrained(folder)
 
 
-def _has_base(settings: HubModel) -> bool:
-    """Whether an adapter alone could find the weights that it was trained on."""
-    return settings.name is not None and settings.pretrained
+def _has_base(settings: HubModel, model: Any) -> bool:
+    """Whether an adapter alone could find the weights that it was trained on. No new head can."""
+    return settings.name is not None and settings.pretrained and model.can_generate()
 
 
 def _configuration(settings: HubModel, from_recipe: dict[str, Any]) -> Any:

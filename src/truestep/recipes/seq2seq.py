@@ -12,6 +12,7 @@ from pydantic import BeforeValidator, Field
 import truestep as ts
 from truestep.recipes import files
 from truestep.recipes.base import Files, Job, Spec, is_table
+from truestep.recipes.files.delimited import has_header
 from truestep.recipes.generation import Generation, answer
 from truestep.recipes.pretrained import (
     HubModel,
@@ -225,7 +226,7 @@ def read_pairs(pairs: list[str], columns: Columns, name: str) -> tuple[list[str]
 
 def read_sources(inputs: list[str], columns: Columns) -> list[str]:
     """A text file's blank lines are kept, so that the output matches it line for line."""
-    if all(map(is_table, files.expand(inputs))):
+    if all(is_table(x) or has_header(x, columns.source) for x in files.expand(inputs)):
         return files.read_table(inputs, [columns.source]).text(columns.source)
     return _lines(inputs)
 

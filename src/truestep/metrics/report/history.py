@@ -7,16 +7,17 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import fsspec
 import numpy as np
 import yaml
 from numpy.typing import NDArray
 from pydantic_core import from_json
 
+from truestep.credentials import scrub
 from truestep.errors import UsageError
+from truestep.locations import locate
 from truestep.metrics import records
 from truestep.metrics.media import Value
-from truestep.metrics.redaction import flatten, redact, scrub
+from truestep.metrics.redaction import flatten, redact
 
 Array = NDArray[np.float64]
 
@@ -34,10 +35,7 @@ class History:
 
     def __init__(self, url: str) -> None:
         self.url = scrub(url).rstrip("/")
-        try:
-            self._files, self._root = fsspec.url_to_fs(url)
-        except (ImportError, ValueError) as error:
-            raise UsageError(f"Cannot open {self.url}: {scrub(str(error))}") from None
+        self._files, self._root = locate(url)
         if not self._files.isfile(f"{self._root}/{records.METRICS}"):
             raise UsageError(f"{self.url} is not a run's folder: it has no {records.METRICS}.")
         self.name = scrub(self._root.rstrip("/").rpartition("/")[2])

@@ -11,14 +11,14 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
-import fsspec
 import numpy as np
 
+from truestep.credentials import scrub
 from truestep.errors import UsageError
+from truestep.locations import locate
 from truestep.metrics import records
 from truestep.metrics.formatting import amount, duration
 from truestep.metrics.media import Image, Table, Text
-from truestep.metrics.redaction import scrub
 from truestep.metrics.report.charts import COLOURS, Curve, chart, describe, timeline
 from truestep.metrics.report.history import History
 
@@ -46,7 +46,7 @@ def write_report(runs: Location | Iterable[Location], out: Location) -> None:
             history.name = history.url
     page = _Page(histories).render().encode(errors="backslashreplace")
     try:
-        store, path = fsspec.url_to_fs(os.fspath(out))
+        store, path = locate(os.fspath(out))
         store.makedirs(str(Path(path).parent), exist_ok=True)
         store.pipe_file(path, page)
     except OSError as error:

@@ -55,11 +55,12 @@ class MLflow(Tracker):
         return {name: step for name, step in sent.items() if _name(name) not in self._held}
 
     def log(self, step: int, values: dict[str, Value]) -> None:
+        media = {name: x for name, x in values.items() if isinstance(x, Text | Image | Table)}
         for name, value in values.items():
-            if isinstance(value, Text | Image | Table):
-                self._log_artifact(_name(name), step, value)
-            elif step > self._held.get(key := _name(name), -1):
+            if name not in media and step > self._held.get(key := _name(name), -1):
                 self._pending.append(self._entities.Metric(key, value, int(self.time * 1000), step))
+        for name, value in media.items():  # last, so that a failed upload costs no number
+            self._log_artifact(_name(name), step, value)
 
     def flush(self) -> None:
         self._client.log_batch(self._id, metrics=self._pending, synchronous=True)

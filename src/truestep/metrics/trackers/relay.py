@@ -17,10 +17,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from truestep.credentials import scrub
 from truestep.errors import UsageError
 from truestep.messages import warn
 from truestep.metrics import records
-from truestep.metrics.redaction import scrub
 from truestep.metrics.trackers.base import PATIENCE, Run, Status, Tracker
 
 FOLDER = "trackers"

@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from truestep.credentials import is_secret, scrub
 from truestep.errors import require
 from truestep.metrics.media import Image, Table, Text, Value
-from truestep.metrics.redaction import is_secret, scrub
 from truestep.metrics.trackers.base import PATIENCE, Run, Status, Tracker
 
 

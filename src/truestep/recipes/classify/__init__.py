@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 import truestep as ts
+from truestep.credentials import scrub
 from truestep.recipes.base import Job
 from truestep.recipes.classify.examples import Examples
 from truestep.recipes.classify.picture_files import holds_pictures
@@ -99,7 +100,7 @@ def _predict(
     logits = trainer.predict(inputs.samples(examples, ", ".join(files)), _logits)
     for row, probabilities in enumerate(logits.softmax(1)):
         yield {
-            "input": examples.place(row),
+            "input": scrub(examples.place(row)),
             "label": classes[probabilities.argmax()],
             "probabilities": dict(zip(classes, probabilities.tolist(), strict=True)),
         }

@@ -13,6 +13,11 @@ _WHOLE = re.compile(r"(-?\d+)(?:\.0*)?")
 _FRACTION = re.compile(r"-?\d*[.,]\d+")
 
 
+def class_name(label: object) -> str:
+    """A spreadsheet writes 1 as 1.0."""
+    return whole[1] if (whole := _WHOLE.fullmatch(str(label))) else str(label)
+
+
 @dataclass
 class Examples:
     inputs: Sequence[Any]
@@ -22,9 +27,8 @@ class Examples:
     """Where a row came from, for messages."""
 
     def __post_init__(self) -> None:
-        # A spreadsheet writes 1 as 1.0.
-        plain = {name: whole[1] for name in set(self.labels) if (whole := _WHOLE.fullmatch(name))}
-        self.labels = [plain.get(name, name) for name in self.labels]
+        plain = {name: class_name(name) for name in set(self.labels)}
+        self.labels = [plain[name] for name in self.labels]
 
     def take(self, rows: list[int]) -> "Examples":
         inputs, labels = [self.inputs[row] for row in rows], [self.labels[row] for row in rows]

@@ -6,6 +6,7 @@ from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 import truestep as ts
 from truestep.recipes.base import Files, Spec
+from truestep.recipes.classify.examples import class_name
 from truestep.recipes.held_out import HeldOutShare
 from truestep.recipes.pretrained import HubModel
 from truestep.settings import PositiveInt
@@ -27,7 +28,9 @@ class ModelSettings(HubModel):
     cnn: CnnSettings = Field(default_factory=CnnSettings)
     input: Literal["text", "image"] | None = None
     """By default, told from `data`."""
-    labels: list[Annotated[str, BeforeValidator(str)]] | None = Field(default=None, min_length=2)
+    labels: list[Annotated[str, BeforeValidator(class_name)]] | None = Field(
+        default=None, min_length=2
+    )
     """The classes in order. The default is the training data's, sorted."""
     label_smoothing: Share = 0.0
 

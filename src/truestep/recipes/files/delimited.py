@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from itertools import islice
 
 import truestep as ts
-from truestep.recipes.files.columns import Row, Wanted
+from truestep.recipes.files.columns import Column, Row, Wanted
 from truestep.recipes.files.text import fault, lines_of, suffix
 
 Records = Iterator[tuple[int, list[str]]]
@@ -44,6 +44,13 @@ def delimited_rows(path: str, wanted: Wanted) -> Iterator[Row]:
             yield (place, number), {key: cells[position] for key, position in positions.items()}
     if repeats:
         ts.say(f"{path}: passed over {repeats} repeat(s) of the header.")
+
+
+def has_header(path: str, column: Column) -> bool:
+    """Whether a text file starts with the names of several columns, and this is one."""
+    wanted, top = Wanted([column], (), False), list(islice(lines_of(path), 1))
+    header = _find_header(top, wanted, "\t,;|")[2] if "".join(top).strip() else None
+    return header is not None and len(header) > 1 and bool(wanted.find(header))
 
 
 def _find_header(

@@ -9,7 +9,7 @@ from typing import Any
 
 import truestep as ts
 from truestep.recipes.files.columns import Column, Row, Wanted
-from truestep.recipes.files.delimited import delimited_rows
+from truestep.recipes.files.delimited import delimited_rows, has_header
 from truestep.recipes.files.records import (
     dataset_records,
     json_records,
@@ -155,11 +155,15 @@ def _rows(path: str, wanted: Wanted) -> Iterator[Row]:
             return named_rows(json_records(path), wanted)
         case ".xlsx" | ".xls" | ".ods":
             raise ts.UsageError(f"{path} is a workbook. Save its sheet as CSV UTF-8.")
-        case ".txt" if len(wanted.required) == 1:
+        case ".txt" if _is_one_column(path, wanted):
             place, key = f"{path}, line", wanted.required[0]
             lines = enumerate(lines_of(path), 1)
             return (((place, n), {key: line.rstrip("\n")}) for n, line in lines if line.strip())
     return delimited_rows(path, wanted)
+
+
+def _is_one_column(path: str, wanted: Wanted) -> bool:
+    return len(wanted.required) == 1 and not has_header(path, wanted.names[wanted.required[0]])
 
 
 def _present(value: Any) -> Any:

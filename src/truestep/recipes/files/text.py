@@ -9,6 +9,7 @@ from typing import Any
 import fsspec
 
 import truestep as ts
+from truestep.locations import locate
 
 Location = str | os.PathLike[str]
 Source = Location | Sequence[Location]
@@ -40,7 +41,7 @@ def expand(source: Source) -> list[str]:
         if path.startswith(DATASET):
             paths.append(path)
             continue
-        system, inner = fsspec.url_to_fs(path)
+        system, inner = locate(path)
         if system.exists(inner):
             paths.append(path)
         elif found := sorted(system.glob(inner)):
@@ -52,7 +53,7 @@ def expand(source: Source) -> list[str]:
 
 def suffix(path: str) -> str:
     """The ending that tells the format: `.csv` for `Train.CSV.gz`."""
-    name = PurePath(path.lower())
+    name = PurePath(_name(path))
     return name.with_suffix("").suffix if _compression(path) else name.suffix
 
 
@@ -81,4 +82,9 @@ def fault(place: Place, cause: str) -> ts.UsageError:
 
 
 def _compression(path: str) -> str | None:
-    return fsspec.utils.infer_compression(path.lower())  # type: ignore[no-any-return]
+    return fsspec.utils.infer_compression(_name(path))  # type: ignore[no-any-return]
+
+
+def _name(path: str) -> str:
+    """A link may end in a query, such as its signature."""
+    return (path.partition("?")[0] if path.startswith(("http:", "https:")) else path).lower()

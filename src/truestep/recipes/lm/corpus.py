@@ -7,7 +7,6 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, BinaryIO
 
-import fsspec
 import numpy as np
 import torch
 import xxhash
@@ -16,6 +15,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 import truestep as ts
+from truestep.locations import locate
 from truestep.recipes import files
 from truestep.recipes.base import is_table
 from truestep.recipes.lm.vocabulary import Vocabulary
@@ -156,7 +156,7 @@ def _facts(path: str) -> list[dict[str, Any]]:
     """What changes when a source's content does. A data set on the hub is known by its name."""
     if path.startswith("dataset:"):
         return [{"name": path, "size": float("inf")}]
-    system, inner = fsspec.url_to_fs(path)
+    system, inner = locate(path)
     return [
         {"name": name, "size": system.size(name), "version": system.ukey(name)}
         for name in sorted(system.find(inner))

@@ -13,6 +13,7 @@ from torch.utils.data import TensorDataset
 
 import truestep as ts
 from benchmarks import harness
+from benchmarks.contenders import Tick
 from truestep.shards import local
 from truestep.testing import RankPool
 
@@ -62,16 +63,6 @@ def trainer_for(model, data, parallel, run_dir, callbacks=(), **settings):
 
 
 # Speed
-
-
-class Tick(ts.Callback):
-    passive = True
-
-    def __init__(self, watch):
-        self.watch = watch
-
-    def on_step_end(self, trainer):
-        self.watch.tick()
 
 
 def with_truestep(parallel, width, steps, run_dir):

@@ -24,22 +24,13 @@ import torch.nn.functional as F
 from torch.utils.data import TensorDataset
 
 import truestep as ts
+from benchmarks.contenders import Tick
 from truestep.metrics.report import write_report
 from truestep.recipes.lm.gpt import GPT, Shape
 
 VOCABULARY, CONTEXT, BATCH = 65, 64, 12
 NAMES = ["loss", "lr", "grad_norm", "grad_norm_clipped", "epoch", "skipped_steps"]
 RATES = ["samples_per_second", "targets_per_second", "step_time", "data_wait", "peak_memory"]
-
-
-class Tick(ts.Callback):
-    passive = True
-
-    def __init__(self, stopwatch):
-        self.stopwatch = stopwatch
-
-    def on_step_end(self, trainer):
-        self.stopwatch.tick()
 
 
 def loss(model, batch):

@@ -18,5 +18,5 @@ optimizer:
 trainer:
   run_dir: runs/sst2
   batch_size: 32
-  max_steps: 400
+  max_steps: 800
   clip_norm: 1.0

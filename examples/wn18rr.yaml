@@ -4,10 +4,10 @@ recipe: kge
 
 model:
   name: complex
-  dim: 256
-  training: 1vsAll
+  dim: 128
+  training: KvsAll
   loss: softmax
-  n3: 0.1
+  n3: 0.05
 
 data:
   train: data/wn18rr/train.txt
@@ -16,11 +16,11 @@ data:
 
 optimizer:
   name: adagrad
-  lr: 0.3
+  lr: 0.5
 
 trainer:
   run_dir: runs/wn18rr
   batch_size: 512
-  max_epochs: 20
+  max_epochs: 10
   log: {every: 100}
   valid: {every: 2 epochs}

@@ -369,3 +369,17 @@ def test_logging_validating_and_saving_never_change_the_weights(ranks, world):
     callbacks = [Peek(), ts.Norms()]
     busy = ranks(world, run, "busy", valid_data=support.Augmented(5), callbacks=callbacks, **often)
     assert_identical(busy[-1], ranks(world, run, "quiet")[0])
+
+
+def test_each_step_and_each_rank_draws_its_own_random_numbers(ranks):
+    def run():
+        draws = []
+
+        def loss(model, batch):
+            draws.append(torch.rand(()).item())
+            return support.loss(model, batch)
+
+        make_trainer(loss=loss, max_steps=4).fit()
+        return draws
+
+    assert len({draw for draws in ranks(2, run) for draw in draws}) == 8

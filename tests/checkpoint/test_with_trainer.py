@@ -24,6 +24,7 @@ from tests.support import (
     tagged,
     tagger,
 )
+from truestep.checkpoint.lock import HOLDER
 from truestep.checkpoint.storage import Disk
 
 
@@ -91,6 +92,20 @@ def test_the_optimizer_steps_while_a_save_is_written(monkeypatch):
     options = {"max_steps": 5, "checkpoint": {"every": 3}, "shuffle": False}
     make_trainer(callbacks=[At(5, lambda _: go.set())], **options).fit()
     assert_close(ts.load_weights("run", 3), plain_loop(tagger(), tagged(21), 8, 3))
+
+
+def test_a_job_that_loses_its_folder_during_a_save_commits_nothing(monkeypatch):
+    write = Disk.write
+
+    def taken_over(storage, path, *content):
+        write(storage, path, *content)
+        if "step_000004/weights" in path:
+            write(storage, HOLDER, b'{"token": "theirs"}')
+
+    monkeypatch.setattr(Disk, "write", taken_over)
+    with pytest.raises(ts.CheckpointError, match="in use by another job"):
+        fit()
+    assert not Path("run/checkpoints/step_000004/manifest.json").exists()
 
 
 def test_a_second_trainer_is_refused_and_the_first_is_unharmed():

@@ -48,6 +48,7 @@ def test_muon_leaves_embeddings_head_and_gains_to_the_rest():
 @pytest.mark.parametrize("options", [{}, {"ns_steps": 7, "nesterov": False}])
 def test_muon_is_torchs_own_without_the_rounding(shape, options, monkeypatch):
     monkeypatch.setattr(torch.Tensor, "bfloat16", torch.Tensor.double)
+    monkeypatch.setattr(torch, "bfloat16", torch.float64)  # newer torch rounds with `to`
     torch.manual_seed(0)
     ours = nn.Parameter(torch.randn(shape))
     theirs = nn.Parameter(ours.detach().clone())

@@ -89,6 +89,9 @@ class Passes:
     def get_bwd_send_ops(self, index: int) -> list[dist.P2POp]:
         return [] if self.is_first else self._link.send_gradients(self._inputs.pop(index))
 
+    def release_fwd_send_outputs(self, index: int) -> None:
+        """Only what the backward pass needs is kept. Called by torch after 2.13."""
+
     def clear_runtime_states(self) -> None:
         """Each step has a new one of these."""
 

@@ -19,7 +19,11 @@ class TensorBoard(Tracker):
 
     def start(self, run: Run) -> None:
         self._run = run
-        self._writer = self._files.EventFileWriter(str(run.folder / "tensorboard"))
+        folder = run.folder / "tensorboard"
+        # Readers go by the files' names, which tell their order only to the second.
+        while any(folder.glob(f"events.out.tfevents.{int(time.time())}.*")):
+            time.sleep(0.1)
+        self._writer = self._files.EventFileWriter(str(folder))
 
     def resume(self, sent: dict[str, int]) -> dict[str, int]:
         kept = -1 if self._run.resumed_at is None else self._run.resumed_at

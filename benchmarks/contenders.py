@@ -93,11 +93,15 @@ def truestep(job, compile=False):
     return watch.seconds_a_step
 
 
+def without_onednn():
+    return mock.patch.object(products, "_processor_gains", lambda: False)
+
+
 def on_torchs_products(run):
     """Where truestep gives matrix products to oneDNN, a contender to show it without."""
 
     def plain(*arguments):
-        with mock.patch.object(products, "_processor_gains", lambda: False):
+        with without_onednn():
             return run(*arguments)
 
     applies = products._processor_gains() and not torch.cuda.is_available()

@@ -13,7 +13,7 @@ from torch.utils.data import TensorDataset
 
 import truestep as ts
 from benchmarks import harness
-from benchmarks.contenders import Tick
+from benchmarks.contenders import Tick, without_onednn
 from truestep.shards import local
 from truestep.testing import RankPool
 
@@ -69,7 +69,11 @@ def with_truestep(parallel, width, steps, run_dir):
     harness.quieten()
     watch = harness.Stopwatch(WARM_UP, steps)
     data = tokens(BATCH * watch.total)
-    trainer_for(stack(width), data, parallel, run_dir, [Tick(watch)], max_steps=watch.total).fit()
+    trainer = trainer_for(
+        stack(width), data, parallel, run_dir, [Tick(watch)], max_steps=watch.total
+    )
+    with without_onednn():  # so that only the engines differ
+        trainer.fit()
     return watch.seconds_a_step
 
 

@@ -1,5 +1,6 @@
 """Each native engine beside a hand-written loop, FSDP's memory, and a layout for 1,024 ranks."""
 
+import ctypes
 import functools
 import resource
 import tempfile
@@ -146,12 +147,17 @@ def speed(options):
 # Memory
 
 
+_M_MMAP_THRESHOLD = -3
+
+
 def peak_megabytes():
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
 
 
 def megabytes_to_train(parallel, depth, steps, folder):
     """How far a run raises this process's peak, beyond what a tiny run has loaded already."""
+    # glibc would keep what is freed, and the peak would measure that and not the tensors.
+    ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**17)
     harness.quieten()
     for name, width in (("tiny", 8), ("large", 512)):
         before = peak_megabytes()

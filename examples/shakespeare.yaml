@@ -17,7 +17,7 @@ data:
 
 optimizer:
   name: muon
-  lr: 0.015
+  lr: 0.022
   momentum: 0.9
   weight_decay: 0
   rest: {name: adamw, lr: 0.01, betas: [0.9, 0.99], weight_decay: 0}
@@ -26,5 +26,5 @@ optimizer:
 trainer:
   run_dir: runs/shakespeare
   batch_size: 12
-  max_steps: 320
+  max_steps: 280
   clip_norm: 1.0

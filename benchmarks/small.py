@@ -39,7 +39,7 @@ PEERS = {
 
 def main():
     options = harness.arguments(__doc__, models=list(MODELS), steps=300, compile=1)
-    runs = {"truestep": contenders.truestep, **contenders.on_torchs_products(contenders.truestep)}
+    runs = {"truestep": contenders.truestep}
     runs |= {"hand-tuned loop": contenders.hand_tuned, "textbook loop": contenders.textbook}
     for name, peer in PEERS.items():
         runs |= {f"{name}, defaults": peer, f"{name}, tuned": partial(peer, tuned=True)}

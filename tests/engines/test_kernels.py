@@ -19,6 +19,7 @@ needs_onednn = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reas
 def rerouted(monkeypatch):
     """On any processor. Lists whether each product was large enough to be rerouted."""
     seen, is_large = [], products._is_large
+    monkeypatch.setattr(products, "_LEAST_WEIGHTS", 2**16)
     monkeypatch.setattr(products, "_BLOCK_ELEMENTS", 1)
     monkeypatch.setattr(products, "_LEAST_BLOCK_ROWS", 150)
     monkeypatch.setattr(products, "_processor_gains", lambda: True)

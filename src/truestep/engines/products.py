@@ -19,7 +19,7 @@ from torch import Tensor, nn
 # Under these sizes, the call from Python costs more than it saves.
 _LEAST_MULTIPLICATIONS = 2**21
 _LEAST_SIDE = 8
-_LEAST_WEIGHT = 2**16
+_LEAST_WEIGHTS = 2**19
 _BLOCK_ELEMENTS, _LEAST_BLOCK_ROWS = 2**20, 256
 
 _OPERATORS = ("mm", "mm.out", "addmm", "addmm.out", "addmm_")
@@ -50,9 +50,8 @@ def fast_products(model: nn.Module, device: torch.device) -> Iterator[None]:
 
 
 def _is_mostly_matrices(model: nn.Module) -> bool:
-    matrices = [p.numel() for p in model.parameters() if p.ndim == 2]
-    everything = sum(p.numel() for p in model.parameters())
-    return max(matrices, default=0) >= _LEAST_WEIGHT and 2 * sum(matrices) > everything
+    in_matrices = sum(p.numel() for p in model.parameters() if p.ndim == 2)
+    return in_matrices >= max(_LEAST_WEIGHTS, sum(p.numel() for p in model.parameters()) / 2)
 
 
 @contextmanager

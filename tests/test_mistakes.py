@@ -134,3 +134,9 @@ assert not {"transformers", "datasets", "deepspeed", "wandb", "torch._dynamo"} &
 """
     subprocess.run([sys.executable, "-c", script], check=True)
     assert not list(Path().iterdir())
+
+
+def test_a_missing_extra_for_a_bucket_gives_the_install_command(monkeypatch):
+    monkeypatch.setitem(sys.modules, "s3fs", None)
+    with pytest.raises(ts.UsageError, match=r"pip install 'truestep\[s3\]'"):
+        ts.load_weights("s3://bucket/run")

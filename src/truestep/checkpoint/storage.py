@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from truestep.errors import CheckpointError, TruestepError, UsageError
+from truestep.locations import require_client
 
 CHUNK = 16 << 20
 PARTIAL = ".partial"
@@ -159,6 +160,7 @@ class Bucket(Storage):
     def __init__(self, url: str) -> None:
         from fsspec.core import url_to_fs
 
+        require_client(url)
         self.url = public(url).rstrip("/")
         self._secrets = re.findall(r"[^:@?&=]{4,}", ":".join(_CREDENTIALS.findall(url)))
         try:

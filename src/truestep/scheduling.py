@@ -54,7 +54,7 @@ class Schedule:
             scheduler.step(score)
 
     def state(self) -> dict[str, Any]:
-        names = {parameter: name for name, parameter in self._engine.parameters().items()}
+        names = self._engine.parameter_names()
         added = {
             key: {names[held]: True for held in group["params"] if held in names}
             for key, group in self._groups().items()

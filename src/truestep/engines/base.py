@@ -212,7 +212,7 @@ class Engine:
         """This rank's parameters. A tied one appears once, under its first name in the model."""
         return {own_name(name): p for name, p in self.model.named_parameters()}
 
-    def _names(self) -> dict[Tensor, str]:
+    def parameter_names(self) -> dict[Tensor, str]:
         return {parameter: name for name, parameter in self.parameters().items()}
 
     def weights(self) -> dict[str, Any]:
@@ -262,7 +262,7 @@ class Engine:
 
     def optimizer_state(self) -> dict[str, dict[str, Any]]:
         """Each parameter's live state, as `torch.optim` names and shapes it."""
-        names = self._names()
+        names = self.parameter_names()
         return {
             names[parameter]: dict(state)
             for optimizer in self.optimizers
@@ -272,7 +272,7 @@ class Engine:
 
     def load_optimizer_state(self, stored: Mapping[str, Mapping[str, Any]]) -> None:
         """Give each parameter exactly the state that was saved, which may be none."""
-        names = self._names()
+        names = self.parameter_names()
         for optimizer in self.optimizers:
             for parameter in (p for group in optimizer.param_groups for p in group["params"]):
                 if state := stored.get(names.get(parameter, "")):

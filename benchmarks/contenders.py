@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import truestep as ts
 from benchmarks.harness import Stopwatch, quieten
-from truestep.engines import products
+from truestep.utils import onednn as products
 
 RATE, CLIP = 1e-3, 1.0
 

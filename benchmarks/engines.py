@@ -15,7 +15,7 @@ from torch.utils.data import TensorDataset
 import truestep as ts
 from benchmarks import harness
 from benchmarks.contenders import Tick, without_onednn
-from truestep.shards import local
+from truestep.distributed.shards import local
 from truestep.testing import RankPool
 
 VOCABULARY, LENGTH, BATCH, WARM_UP = 512, 32, 32, 3
@@ -113,7 +113,7 @@ def with_fsdp(model):
 def with_tensor_parallelism(model):
     from torch.distributed.tensor.parallel import parallelize_module
 
-    from truestep.engines.tensor_plan import STYLES
+    from truestep.parallel.tensor_plan import STYLES
 
     return parallelize_module(model, mesh(), {name: STYLES[x]() for name, x in PLAN.items()})
 
@@ -195,7 +195,7 @@ def lay_out(sizes, ranks, parallel):
     from torch.testing._internal.distributed.fake_pg import FakeStore
     from transformers import LlamaConfig, LlamaForCausalLM
 
-    import truestep.engines.fsdp  # noqa: F401 (importing is not part of the time)
+    import truestep.parallel.fsdp  # noqa: F401 (importing is not part of the time)
 
     dist.init_process_group("fake", store=FakeStore(), rank=ranks // 3, world_size=ranks)
     try:

@@ -8,9 +8,9 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import truestep as ts
 from benchmarks.harness import arguments, interleave, table
-from truestep.cluster.ranks import Ranks
 from truestep.data.batches import Position
-from truestep.data.feed import open_feed
+from truestep.data.build import build_loader
+from truestep.distributed.group import Group
 
 BATCH = 64
 
@@ -29,7 +29,7 @@ def timed(batches, steps, device):
 
 def fed(data, device, position):
     config = ts.Config(batch_size=BATCH)
-    feed = open_feed(data, None, config, Ranks(), device, training=True, name="data")
+    feed = build_loader(data, None, config, Group(), device, training=True, name="data")
     return feed.steps(position, position.offset // BATCH)
 
 

@@ -18,8 +18,8 @@ from benchmarks.engines import (
     stack,
     tokens,
 )
-from truestep.cluster.world import connect
-from truestep.engines.deepspeed.library import starting
+from truestep.deepspeed.library import starting
+from truestep.distributed.init import connect
 from truestep.testing import RankPool
 
 MICRO_BATCHES = 8  # truestep's default for two stages

@@ -22,7 +22,7 @@ from tests.support import (
     tagged,
     tagger,
 )
-from truestep.engines import ddp
+from truestep.parallel import ddp
 
 
 def fit(model=None, data=None, **options):

@@ -175,7 +175,7 @@ def test_a_save_that_a_validation_asks_for_is_of_that_step():
 
 def test_a_validation_longer_than_its_period_is_followed_by_training(monkeypatch):
     clock = SimpleNamespace(now=0.0, monotonic=lambda: clock.now)
-    for module in ("truestep.cadence", "truestep.cluster.ballot"):
+    for module in ("truestep.cadence", "truestep.distributed.control"):
         monkeypatch.setattr(f"{module}.time", clock)
 
     def loss(model, batch):

@@ -12,9 +12,6 @@ if TYPE_CHECKING:
     from truestep.callbacks.base import Callback as Callback
     from truestep.callbacks.norms import Norms as Norms
     from truestep.checkpoint.export import load_weights as load_weights
-    from truestep.cluster.collectives import all_gather as all_gather
-    from truestep.cluster.collectives import gather_objects as gather_objects
-    from truestep.cluster.launching import launch as launch
     from truestep.config import CheckpointConfig as CheckpointConfig
     from truestep.config import Config as Config
     from truestep.config import DebugConfig as DebugConfig
@@ -24,28 +21,31 @@ if TYPE_CHECKING:
     from truestep.config import LossScaleConfig as LossScaleConfig
     from truestep.config import ParallelConfig as ParallelConfig
     from truestep.config import ValidConfig as ValidConfig
+    from truestep.data.iterable import Sharded as Sharded
     from truestep.data.mixture import Mixture as Mixture
-    from truestep.data.streams import Sharded as Sharded
     from truestep.data.tokens import TokenCollator as TokenCollator
+    from truestep.distributed.collectives import all_gather as all_gather
+    from truestep.distributed.collectives import gather_objects as gather_objects
+    from truestep.distributed.launch import launch as launch
     from truestep.errors import CheckpointError as CheckpointError
     from truestep.errors import Interrupted as Interrupted
     from truestep.errors import TrainingError as TrainingError
     from truestep.errors import TruestepError as TruestepError
     from truestep.errors import UsageError as UsageError
     from truestep.errors import require as require
+    from truestep.evaluation.validation import Validation as Validation
     from truestep.losses.contract import Loss as Loss
     from truestep.losses.cross_entropy import linear_cross_entropy as linear_cross_entropy
     from truestep.losses.supervised import Supervised as Supervised
-    from truestep.messages import say as say
-    from truestep.messages import warn as warn
     from truestep.metrics.media import Image as Image
     from truestep.metrics.media import Table as Table
     from truestep.metrics.media import Text as Text
     from truestep.metrics.trackers.base import Tracker as Tracker
-    from truestep.settings import Settings as Settings
     from truestep.trainer import Result as Result
     from truestep.trainer import Trainer as Trainer
-    from truestep.validation import Validation as Validation
+    from truestep.utils.messages import say as say
+    from truestep.utils.messages import warn as warn
+    from truestep.utils.settings import Settings as Settings
 
 # Names load on first use, so that the command line starts without torch.
 _HOMES = {
@@ -54,8 +54,8 @@ _HOMES = {
     "callbacks.base": ["Callback"],
     "callbacks.norms": ["Norms"],
     "checkpoint.export": ["load_weights"],
-    "cluster.collectives": ["all_gather", "gather_objects"],
-    "cluster.launching": ["launch"],
+    "distributed.collectives": ["all_gather", "gather_objects"],
+    "distributed.launch": ["launch"],
     "config": [
         "CheckpointConfig",
         "Config",
@@ -68,7 +68,7 @@ _HOMES = {
         "ValidConfig",
     ],
     "data.mixture": ["Mixture"],
-    "data.streams": ["Sharded"],
+    "data.iterable": ["Sharded"],
     "data.tokens": ["TokenCollator"],
     "errors": [
         "CheckpointError",
@@ -81,12 +81,12 @@ _HOMES = {
     "losses.contract": ["Loss"],
     "losses.cross_entropy": ["linear_cross_entropy"],
     "losses.supervised": ["Supervised"],
-    "messages": ["say", "warn"],
+    "utils.messages": ["say", "warn"],
     "metrics.media": ["Image", "Table", "Text"],
     "metrics.trackers.base": ["Tracker"],
-    "settings": ["Settings"],
+    "utils.settings": ["Settings"],
     "trainer": ["Result", "Trainer"],
-    "validation": ["Validation"],
+    "evaluation.validation": ["Validation"],
 }
 _HOME_OF = {name: home for home, names in _HOMES.items() for name in names}
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Literal
 from truestep.errors import UsageError
 
 if TYPE_CHECKING:
-    from truestep.data.batches import StepData
+    from truestep.data.batches import Batch
 
 Unit = Literal["step", "epoch", "second"]
 
@@ -54,7 +54,7 @@ class Cadence:
         return f"{amount:.15g} {unit}{'' if amount == 1 else 's'}"
 
 
-class Alarm:
+class Trigger:
     """Tells when a cadence is due.
 
     Steps and epochs are the same on every rank. Clocks are not, so a timed alarm `rings` on
@@ -77,7 +77,7 @@ class Alarm:
         self._deadline = float("inf")
         return True
 
-    def due(self, step: int, data: "StepData", rang: bool) -> bool:
+    def due(self, step: int, data: "Batch", rang: bool) -> bool:
         """Whether it is due after this step."""
         every, after, epoch = self._every, self._after, data.position.epoch
         if rang:

@@ -9,7 +9,7 @@ from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from truestep.cadence import Cadence
 from truestep.errors import nearest
-from truestep.settings import Count, Delay, Period, PositiveFloat, PositiveInt, Settings
+from truestep.utils.settings import Count, Delay, Period, PositiveFloat, PositiveInt, Settings
 
 TRACKERS = ("tensorboard", "wandb", "mlflow")
 _LOWER_IS_BETTER = {"loss", "perplexity", "error", "mse", "rmse", "mae", "nll", "wer", "cer"}

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from difflib import get_close_matches
 from types import ModuleType
 
-from truestep.credentials import scrub
+from truestep.utils.credentials import scrub
 
 
 class TruestepError(Exception):

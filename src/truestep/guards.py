@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
-from truestep.cluster.ranks import Ranks
 from truestep.config import GuardConfig, LossScaleConfig
+from truestep.distributed.group import Group
+from truestep.distributed.shards import LocalShards, TensorOrShards
 from truestep.errors import TrainingError
-from truestep.metrics.window import Reading
-from truestep.shards import Held, Pieces
+from truestep.metrics.accumulator import Reading
 
 _SPIKE_WARM_UP = 10
 _SPIKE_MEMORY = 50
@@ -123,19 +123,19 @@ class Skips:
         self._usual_norm, self._norms_seen = state["usual_norm"], state["norms_seen"]
 
 
-def check_replicas(weights: Mapping[str, Any], world: Ranks, step: int) -> None:
+def check_replicas(weights: Mapping[str, Any], world: Group, step: int) -> None:
     """Ranks that hold the same part of a weight must hold the same bits."""
     boxes = {
         (name, offset): box
         for name, value in weights.items()
-        if isinstance(value, Held)
-        for offset, box in Pieces.of(value).boxes
+        if isinstance(value, TensorOrShards)
+        for offset, box in LocalShards.of(value).shards
         if box.layout == torch.strided and box.element_size() in _INTEGERS
     }
     sums = [box.view(_INTEGERS[box.element_size()]).sum() for box in boxes.values()]
     own = dict(zip(boxes, map(int, sums), strict=True))
     first: dict[Any, tuple[int, int]] = {}
-    for rank, theirs in enumerate(world.gather(own)):
+    for rank, theirs in enumerate(world.all_gather_object(own)):
         for key, checksum in theirs.items():
             holder, expected = first.setdefault(key, (rank, checksum))
             if checksum != expected:

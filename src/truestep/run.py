@@ -5,22 +5,22 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from typing import Any
 
-from truestep.cadence import Alarm
-from truestep.checkpoint.folder import RunFolder
-from truestep.checkpoint.reader import restore
-from truestep.checkpoint.store import Checkpoints
-from truestep.cluster.ballot import SAVE, TIME_LIMIT, Ballot
-from truestep.cluster.signals import StopSignals
-from truestep.cluster.watchdog import Watchdog
-from truestep.credentials import scrub
+from truestep.cadence import Trigger
+from truestep.checkpoint.load import read_tensors
+from truestep.checkpoint.manager import CheckpointManager
+from truestep.checkpoint.run_dir import RunDirectory
+from truestep.diagnostics.summary import introduce
+from truestep.distributed.control import SAVE, TIME_LIMIT, Ballot
+from truestep.distributed.signals import StopSignals
+from truestep.distributed.watchdog import Watchdog
 from truestep.errors import Interrupted
-from truestep.introduction import introduce
-from truestep.messages import say, warn
+from truestep.evaluation.evaluator import Sets
+from truestep.metrics.accumulator import Reading
 from truestep.metrics.trackers.base import Status
-from truestep.metrics.window import Reading
-from truestep.modules import enter_training_mode
 from truestep.state import State
-from truestep.validator import Sets
+from truestep.utils.credentials import scrub
+from truestep.utils.messages import say, warn
+from truestep.utils.modules import enter_training_mode
 
 _SAMPLES_SHOWN = 64
 
@@ -32,7 +32,7 @@ class _Abandoned(Exception):
 class Run:
     """One call of `fit`. All ranks call each method together."""
 
-    def __init__(self, state: State, tests: Sets, folder: RunFolder, settings: Any) -> None:
+    def __init__(self, state: State, tests: Sets, folder: RunDirectory, settings: Any) -> None:
         self._state, self._tests, self._folder = state, tests, folder
         self._settings: Mapping[str, Any] = settings
         self._config, self._world = state.engine.config, state.engine.world
@@ -55,7 +55,7 @@ class Run:
             stack.enter_context(self._folder)
             self._journal.open(self._folder.local, self._name.rstrip("/").rpartition("/")[2])
             stack.callback(lambda: self._journal.close(self._status))
-            self.checkpoints = Checkpoints(self._folder, retention, self._world)
+            self.checkpoints = CheckpointManager(self._folder, retention, self._world)
             for each in (self.checkpoints, self._state.feed, self._validator, self._tests):
                 stack.enter_context(closing(each))
             stack.enter_context(self.watchdog)
@@ -73,7 +73,7 @@ class Run:
             else:
                 self._hooks("on_load_start")
                 changes = state.resume(checkpoint, self._settings)
-                mark = restore(checkpoint.tree["loop"]["log"])
+                mark = read_tensors(checkpoint.tree["loop"]["log"])
                 self._hooks("on_load_end")
             self.resumed = checkpoint is not None
             if self._already_finished():
@@ -82,7 +82,9 @@ class Run:
             say(introduce(state))
             say(f"Run: {self._name}" + f", resumed at step {state.step:,}" * self.resumed)
             journal.start(self._settings, state.step, state.total_steps, mark)
-            self._world.first(self._folder.push)  # so that a tracker's run outlives an early kill
+            self._world.run_on_rank0(
+                self._folder.push
+            )  # so that a tracker's run outlives an early kill
         if journal.timings.flops_per_target is None:
             journal.timings.flops_per_target = getattr(state.engine.model, "flops_per_target", None)
         journal.event("resume" if self.resumed else "start", state.step, ranks=self._world.size)
@@ -106,13 +108,16 @@ class Run:
 
     def _set_alarms(self) -> None:
         config, stepper = self._config, self._state.stepper
-        self.log_alarm = Alarm(config.log.every)
-        self.save_alarm = Alarm(config.checkpoint.every, config.checkpoint.after)
+        self.log_alarm = Trigger(config.log.every)
+        self.save_alarm = Trigger(config.checkpoint.every, config.checkpoint.after)
         alarms = {"log": self.log_alarm, "checkpoint": self.save_alarm}
-        alarms |= {TIME_LIMIT: Alarm(config.max_time)} if config.max_time else {}
+        alarms |= {TIME_LIMIT: Trigger(config.max_time)} if config.max_time else {}
         alarms |= self._validator.start_alarms()
         self.ballot = Ballot(self._world, self._signals, self._state.requests, alarms)
-        stepper.ballot, self._state.engine.before_write = self.ballot, self.checkpoints.fence
+        stepper.ballot, self._state.engine.before_write = (
+            self.ballot,
+            self.checkpoints.wait_for_staging,
+        )
 
     def review(self) -> None:
         """Read the steps made so far from the device, log them, and act on skipped ones."""
@@ -180,7 +185,7 @@ class Run:
         return metrics
 
     def _between_validation_steps(self) -> None:
-        self.watchdog.beat()
+        self.watchdog.heartbeat()
         self.ballot.poll()
         if self.ballot.exit_code:
             raise _Abandoned
@@ -204,7 +209,7 @@ class Run:
             journal.event("save", state.step, score=state.score)
             self.save_alarm.restart()
             if self._hooks.may_write_before_update:
-                self.checkpoints.fence()
+                self.checkpoints.wait_for_staging()
             self._hooks("on_save_end")
             journal.write_held(state.step)
 
@@ -240,7 +245,7 @@ class Run:
             if self._tests.sets:
                 state.fit_in_memory(self._tests.feeds)
                 with state.final_weights():
-                    journal.hold(self._tests.measure(self._tests.sets, self.watchdog.beat))
+                    journal.hold(self._tests.measure(self._tests.sets, self.watchdog.heartbeat))
         with self.watchdog.patient("finishing"):
             journal.write_held(state.step)
             self._hooks("on_fit_end")
@@ -262,6 +267,6 @@ class Run:
             if best.step != state.step or "average" in best.tree:
                 state.load(best, "the best checkpoint")
                 say(f"Loaded the best weights, those of step {best.step:,}.")
-        saved, sets = restore(best.tree["loop"]["metrics"]), self._validator.sets
+        saved, sets = read_tensors(best.tree["loop"]["metrics"]), self._validator.sets
         self._journal.remember({name: x for name, x in saved.items() if name.split("/")[0] in sets})
         self._journal.remember({"best/step": best.step})

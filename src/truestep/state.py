@@ -9,23 +9,23 @@ from typing import Any, Literal
 from torch import is_tensor
 
 from truestep.callbacks.base import Hooks
-from truestep.checkpoint.reader import Checkpoint, exported, open_checkpoint, restore
-from truestep.checkpoint.tree import check_storable
+from truestep.checkpoint.load import Checkpoint, exported, open_checkpoint, read_tensors
+from truestep.checkpoint.serialization import check_storable
 from truestep.config import InitConfig
-from truestep.credentials import scrub
-from truestep.data.batches import Position, StepData
-from truestep.data.feed import Feed
-from truestep.engines.base import Engine
-from truestep.engines.optimizers import EXAMPLE
+from truestep.data.batches import Batch, Position
+from truestep.data.build import StepLoader
 from truestep.errors import UsageError
+from truestep.evaluation.evaluator import Validator
 from truestep.guards import check_replicas
-from truestep.messages import say
-from truestep.metrics.journal import Journal
+from truestep.metrics.accumulator import Window
+from truestep.metrics.logger import Journal
 from truestep.metrics.redaction import flatten, redact
-from truestep.metrics.window import Window
-from truestep.scheduling import Schedule
+from truestep.optim.lr_schedulers import Schedule
+from truestep.optim.optimizers import EXAMPLE
+from truestep.parallel.base import Engine
 from truestep.step import Step
-from truestep.validator import Validator
+from truestep.utils.credentials import scrub
+from truestep.utils.messages import say
 
 Change = tuple[str, Any, Any]
 """A setting's name, its saved value and its new one."""
@@ -40,7 +40,12 @@ class State:
     """Everything that the rest of a run depends on."""
 
     def __init__(
-        self, engine: Engine, feed: Feed | None, hooks: Hooks, validator: Validator, scheduler: Any
+        self,
+        engine: Engine,
+        feed: StepLoader | None,
+        hooks: Hooks,
+        validator: Validator,
+        scheduler: Any,
     ) -> None:
         self.engine, self._feed, self.hooks, self.validator = engine, feed, hooks, validator
         self._config = config = engine.config
@@ -60,7 +65,7 @@ class State:
         self._drift_every = config.guard.drift_every if engine.world.size > 1 else None
 
     @property
-    def feed(self) -> Feed:
+    def feed(self) -> StepLoader:
         if self._feed is None:
             raise UsageError("The trainer has no train_data.")
         return self._feed
@@ -102,7 +107,7 @@ class State:
         if every is not None and (self.step % every == 0) != at_end:
             check_replicas(self.engine.weights(), self.engine.world, self.step)
 
-    def fit_in_memory(self, feeds: Iterable[Feed]) -> None:
+    def fit_in_memory(self, feeds: Iterable[StepLoader]) -> None:
         """Give other data no larger micro-batches than training has been found to allow."""
         if self._config.micro_batch_size == "auto" and self._feed is not None:
             for feed in feeds:
@@ -117,7 +122,7 @@ class State:
             raise UsageError("The run would never end. Set max_steps or max_epochs.")
         self.validator.check([])
 
-    def advance(self, data: StepData) -> list[Any]:
+    def advance(self, data: Batch) -> list[Any]:
         """Count a step. Returns the learning rates that it used."""
         self.step += 1
         self.position, self.score, self.unsaved = data.position, None, True
@@ -199,7 +204,7 @@ class State:
 
     def resume(self, checkpoint: Checkpoint, settings: Mapping[str, Any]) -> list[Change]:
         """Continue from a checkpoint. Returns the changes that apply, and refuses the others."""
-        tree, loop, stepper = checkpoint.tree, restore(checkpoint.tree["loop"]), self.stepper
+        tree, loop, stepper = checkpoint.tree, read_tensors(checkpoint.tree["loop"]), self.stepper
         changes = self._changed_settings(loop, flatten(redact(settings)))
         check_weights(
             self.engine, tree["model"], "the run's checkpoint", f" Restore it, {_NEW_RUN}."
@@ -207,7 +212,7 @@ class State:
         if change := self.validator.change_since(loop["validation"]):
             raise UsageError(f"{change}. {_SCORES} Set it back, {_NEW_RUN}.")
         self.step = checkpoint.step
-        self.position = self.feed.restore(restore(tree["data"]))
+        self.position = self.feed.restore(read_tensors(tree["data"]))
         changes += self._restore_schedule(checkpoint)
         changes += self._restore_trainable(loop) + self.roll_back(checkpoint)
         self._holds_loaded_weights = self.unsaved = False
@@ -227,14 +232,14 @@ class State:
         for name, callback in callbacks.items():
             if tree["callbacks"].get(name):
                 like = callback.state_dict()
-                callback.load_state_dict(restore(tree["callbacks"][name], like))
+                callback.load_state_dict(read_tensors(tree["callbacks"][name], like))
         saved = [name for name, state in tree["callbacks"].items() if state]
         now = [name for name, callback in callbacks.items() if callback.state_dict()]
         return [("the callbacks with state", saved, now)] if set(saved) != set(now) else []
 
     def _restore_schedule(self, checkpoint: Checkpoint) -> list[Change]:
         """A schedule that began in another run spans that run's steps and this one's."""
-        saved = restore(checkpoint.tree["schedule"])
+        saved = read_tensors(checkpoint.tree["schedule"])
         self._inherited_steps = saved["steps"] - self.step
         return self.schedule.restore(saved)
 
@@ -300,7 +305,7 @@ def check_weights(
         if hasattr(given.get(name), "shape")
         if hasattr(value, "shape") and tuple(given[name].shape) != tuple(value.shape)
     ]
-    ranks = engine.world.gather((list(own), faults))
+    ranks = engine.world.all_gather_object((list(own), faults))
     known = {name for names, _ in ranks for name in names}
     faults = list(dict.fromkeys(fault for _, theirs in ranks for fault in theirs))
     faults += [f"{name} is not in the model" for name in given if name not in known]

@@ -15,16 +15,16 @@ import torch
 from torch import Tensor
 
 from truestep.callbacks.base import Hooks
-from truestep.cluster.ballot import Ballot
-from truestep.data.batches import StepData
-from truestep.data.feed import Feed
+from truestep.data.batches import Batch
+from truestep.data.build import StepLoader
 from truestep.data.seeding import seed_generators
-from truestep.engines.base import Engine, Learned
+from truestep.distributed.control import Ballot
 from truestep.errors import TrainingError, UsageError
 from truestep.guards import LossScale, Skips
 from truestep.losses.contract import Loss, Number
-from truestep.messages import say
-from truestep.metrics.window import Outcome
+from truestep.metrics.accumulator import Outcome
+from truestep.parallel.base import Engine, Learned
+from truestep.utils.messages import say
 
 _CLIP_EPSILON = 1e-6  # as in torch's clip_grad_norm_
 
@@ -42,7 +42,7 @@ class Passes:
 
 
 class Step:
-    def __init__(self, engine: Engine, feed: Feed, hooks: Hooks) -> None:
+    def __init__(self, engine: Engine, feed: StepLoader, hooks: Hooks) -> None:
         self._engine, self._feed, self._hooks = engine, feed, hooks
         self._config = config = engine.config
         self.skips = Skips(config.guard)
@@ -53,7 +53,7 @@ class Step:
         self._constant = functools.cache(self._make_constant)
         self.ballot: Ballot | None = None
 
-    def run(self, data: StepData, number: int) -> Outcome:
+    def run(self, data: Batch, number: int) -> Outcome:
         """Make step `number`, counted from 1."""
         engine, hooks = self._engine, self._hooks
         if self._passes_write:
@@ -65,7 +65,7 @@ class Step:
         hooks("on_update_end")
         return Outcome(number, losses, norm, skipped, data.samples, data.indices, data.ends_epoch)
 
-    def _learn(self, data: StepData, number: int) -> Learned:
+    def _learn(self, data: Batch, number: int) -> Learned:
         engine, hooks = self._engine, self._hooks
         if engine.buffers:
             engine.buffers.remember()
@@ -90,7 +90,7 @@ class Step:
             engine.buffers.settle(skip)
         return Learned(passes.losses, norm, skip)
 
-    def _accumulate(self, data: StepData, number: int) -> Passes:
+    def _accumulate(self, data: Batch, number: int) -> Passes:
         """Leave the summed gradient in the model, repeating the passes until they succeed."""
         while True:
             passes = self._passes(data)
@@ -108,7 +108,7 @@ class Step:
     def seed(self, number: int) -> None:
         seed_generators(self._engine.device, self._config.seed, number, self._engine.seed_rank)
 
-    def _passes(self, data: StepData) -> Passes | None:
+    def _passes(self, data: Batch) -> Passes | None:
         """Run all micro-batches and sum over the ranks. None if any rank ran out of memory."""
         engine, adapts = self._engine, self._config.micro_batch_size == "auto"
         scale = self.loss_scale.factor if self.loss_scale else 1.0
@@ -159,7 +159,7 @@ class Step:
         loss_scale.overflowed(number, float(passes.count))
         return True
 
-    def _halved(self, data: StepData, number: int) -> StepData:
+    def _halved(self, data: Batch, number: int) -> Batch:
         halved = self._feed.halve(data)
         if halved is None:
             raise TrainingError(
@@ -172,7 +172,10 @@ class Step:
         return halved
 
     def _check_something_learns(self, passes: Passes) -> None:
-        if not any(self._engine.world.gather(self._engine.has_gradients())) and passes.count:
+        if (
+            not any(self._engine.world.all_gather_object(self._engine.has_gradients()))
+            and passes.count
+        ):
             raise UsageError(
                 "The loss does not depend on any trainable parameter. Look for .detach(), "
                 ".item(), argmax or no_grad between the model and the loss."
@@ -186,7 +189,7 @@ class Step:
     def _make_constant(self, values: Any) -> Tensor:
         return torch.tensor(values, dtype=torch.float32, device=self._engine.device)
 
-    def _reevaluate(self, data: StepData, number: int) -> Tensor:
+    def _reevaluate(self, data: Batch, number: int) -> Tensor:
         """The mean loss and its gradient at the present weights, for L-BFGS."""
         self._start_over(number)
         passes = self._accumulate(data, number)

@@ -18,7 +18,7 @@ import cloudpickle
 import torch
 import torch.distributed as dist
 
-from truestep.cluster.outcome import Outcome
+from truestep.distributed.outcome import Outcome
 
 T = TypeVar("T")
 

@@ -12,31 +12,31 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, default_collate
 
-from truestep import prediction
 from truestep.callbacks.base import Callback, Hooks
 from truestep.callbacks.debugging import debug_callbacks
-from truestep.checkpoint.folder import RunFolder
-from truestep.checkpoint.reader import open_checkpoint
-from truestep.cluster.ballot import SAVE, STOP
-from truestep.cluster.watchdog import Watchdog
-from truestep.cluster.world import connect
+from truestep.checkpoint.load import open_checkpoint
+from truestep.checkpoint.run_dir import RunDirectory
 from truestep.config import Config
-from truestep.data.batches import StepData
-from truestep.data.feed import Feed, open_feed
-from truestep.data.loaders import Collate, adopt_settings
-from truestep.engines.choose import create_engine
-from truestep.engines.optimizers import OptimizerSource
-from truestep.engines.products import fast_products
+from truestep.data.batches import Batch
+from truestep.data.build import StepLoader, build_loader
+from truestep.data.from_dataloader import Collate, adopt_settings
+from truestep.diagnostics.verify import Verdict, verify
+from truestep.distributed.control import SAVE, STOP
+from truestep.distributed.init import connect
+from truestep.distributed.watchdog import Watchdog
 from truestep.errors import UsageError, nearest
+from truestep.evaluation import prediction
+from truestep.evaluation.evaluator import Sets, Validator
+from truestep.evaluation.validation import Scoring, named_sets
 from truestep.losses.choose import choose_loss, missing_loss
 from truestep.losses.contract import LossFunction
 from truestep.losses.hugging_face import mixes_packed_samples
-from truestep.messages import say
+from truestep.optim.optimizers import OptimizerSource
+from truestep.parallel.build import create_engine
 from truestep.run import Run
 from truestep.state import State, check_weights
-from truestep.validation import Scoring, named_sets
-from truestep.validator import Sets, Validator
-from truestep.verification import Verdict, verify
+from truestep.utils.messages import say
+from truestep.utils.onednn import onednn_matmul
 
 Predictor = Callable[[Any, Any], Any]
 
@@ -94,7 +94,7 @@ class Trainer:
         self.engine.set_optimizers(optimizer)
         self.model, self.config = self.engine.model, self.engine.config
         self.hyperparameters = dict(hyperparameters or {})
-        self.folder = RunFolder(self.config.run_dir, self.ranks)
+        self.folder = RunDirectory(self.config.run_dir, self.ranks)
 
         self._train_data, self._collate = train_data, collate
         self.valid_data = named_sets(valid_data, "valid")
@@ -122,7 +122,7 @@ class Trainer:
         state.check_can_train()
         settings = {**self.hyperparameters, "trainer": self.config}
         self._run = run = Run(state, self._tests, self.folder, settings)
-        with fast_products(self.model, self.device), run.opened():
+        with onednn_matmul(self.model, self.device), run.opened():
             if run.start_or_resume():
                 self._train(run)
                 run.close_with_a_save()
@@ -154,7 +154,7 @@ class Trainer:
             validator.note_due(state.step, data, ballot)
             save_due |= run.save_alarm.due(state.step, data, ballot.carried("checkpoint"))
 
-    def _step(self, run: Run, steps: Iterator[StepData]) -> StepData:
+    def _step(self, run: Run, steps: Iterator[Batch]) -> Batch:
         state, hooks, ballot = self._state, self._state.hooks, run.ballot
         began = perf_counter()
         data = next(steps)
@@ -182,12 +182,12 @@ class Trainer:
             run.review()
         state.check_drift()
 
-        run.watchdog.beat()
+        run.watchdog.heartbeat()
         run.checkpoints.check()
         state.journal.advance(state.step, fetched - began, perf_counter() - fetched)
         return data
 
-    def _steps(self, run: Run) -> Iterator[StepData]:
+    def _steps(self, run: Run) -> Iterator[Batch]:
         steps = self._state.feed.steps(self._state.position, self.step)
         if run.resumed:  # a stream may have to be replayed
             with run.watchdog.patient("finding its place in the data"):
@@ -259,7 +259,7 @@ class Trainer:
 
     def _beat(self) -> None:
         if self._run:
-            self._run.watchdog.beat()
+            self._run.watchdog.heartbeat()
 
     def _open(
         self,
@@ -269,10 +269,10 @@ class Trainer:
         collate: Collate | None = None,
         training: bool = False,
         predicting: bool = False,
-    ) -> Feed:
+    ) -> StepLoader:
         has_own = isinstance(data, DataLoader) and data.collate_fn is not default_collate
         engine, has_own = self.engine, has_own and not training
-        return open_feed(
+        return build_loader(
             data,
             collate or (None if has_own else self._collate),
             self.config,

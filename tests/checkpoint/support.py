@@ -6,11 +6,11 @@ from pathlib import Path
 
 import torch
 
-from truestep.checkpoint.folder import RunFolder
+from truestep.checkpoint.manager import CheckpointManager
 from truestep.checkpoint.manifest import seal
-from truestep.checkpoint.store import Checkpoints
-from truestep.cluster.world import connect
+from truestep.checkpoint.run_dir import RunDirectory
 from truestep.config import CheckpointConfig
+from truestep.distributed.init import connect
 
 
 def world():
@@ -20,8 +20,8 @@ def world():
 @contextmanager
 def opened(url="run", **settings):
     with (
-        RunFolder(url, world()) as folder,
-        closing(Checkpoints(folder, CheckpointConfig(**settings), world())) as checkpoints,
+        RunDirectory(url, world()) as folder,
+        closing(CheckpointManager(folder, CheckpointConfig(**settings), world())) as checkpoints,
     ):
         yield checkpoints
 

@@ -12,7 +12,7 @@ from tests.support import assert_identical, tagger
 from truestep import CheckpointError, UsageError, load_weights
 from truestep.checkpoint.export import export_weights
 from truestep.checkpoint.inspection import inspect_run
-from truestep.checkpoint.storage import Disk
+from truestep.checkpoint.storage import LocalStorage
 
 
 @pytest.mark.parametrize(
@@ -76,7 +76,7 @@ def test_loading_beside_a_run_whose_retention_takes_the_checkpoint(
     reads_before, monkeypatch, caplog
 ):
     save_steps([1])
-    reads, read_into = iter(range(100)), Disk.read_into
+    reads, read_into = iter(range(100)), LocalStorage.read_into
     with opened(keep_last=1) as checkpoints:
 
         def overtaken(*args):
@@ -85,7 +85,7 @@ def test_loading_beside_a_run_whose_retention_takes_the_checkpoint(
                 checkpoints.wait()
             read_into(*args)
 
-        monkeypatch.setattr(Disk, "read_into", overtaken)
+        monkeypatch.setattr(LocalStorage, "read_into", overtaken)
         assert_identical(load_weights("run"), state_at(2)["model"])
     assert not caplog.records
 

@@ -8,10 +8,11 @@ import pytest
 
 from tests.checkpoint.support import listing, resumed_step, save_steps, world
 from truestep import CheckpointError, UsageError
-from truestep.checkpoint import folder, lock
-from truestep.checkpoint.folder import RunFolder
+from truestep.checkpoint import lock
+from truestep.checkpoint import run_dir as folder
+from truestep.checkpoint.run_dir import RunDirectory
 from truestep.checkpoint.storage import open_storage
-from truestep.cluster.ranks import Ranks
+from truestep.distributed.group import Group
 
 
 @pytest.fixture(autouse=True)
@@ -20,12 +21,12 @@ def _no_grace(monkeypatch):
 
 
 def enter(url):
-    with RunFolder(url, Ranks()):
+    with RunDirectory(url, Group()):
         pass
 
 
 def test_nothing_is_written_before_entry_and_each_new_run_has_its_own_folder():
-    first, second = RunFolder(None, Ranks()), RunFolder(None, Ranks())
+    first, second = RunDirectory(None, Group()), RunDirectory(None, Group())
     assert first.url != second.url and first.url.startswith("runs/")
     assert not list(Path().iterdir())
 
@@ -34,7 +35,7 @@ def test_a_restarted_job_gets_the_same_folders(monkeypatch):
     monkeypatch.setattr(folder, "job_id", lambda: "slurm/12")
     for _ in range(2):
         folder._runs_of_job.clear()
-        urls = [RunFolder(None, Ranks()).url for _ in range(2)]
+        urls = [RunDirectory(None, Group()).url for _ in range(2)]
         assert urls == ["runs/slurm-12", "runs/slurm-12_2"]
 
 
@@ -47,7 +48,7 @@ def test_home_and_file_urls_are_local_folders(url, monkeypatch, tmp_path):
 
 
 def test_a_run_stays_where_it_is_when_the_program_changes_folder(monkeypatch, tmp_path):
-    run = RunFolder("run", Ranks())
+    run = RunDirectory("run", Group())
     monkeypatch.chdir(tmp_path.parent)
     assert run.local == tmp_path / "run"
 
@@ -95,7 +96,7 @@ def test_other_files_and_a_runs_own_are_no_obstacle():
 
 
 def test_a_second_user_of_the_folder_in_this_process_is_refused():
-    with RunFolder("run", Ranks()):
+    with RunDirectory("run", Group()):
         for _ in range(2):
             with pytest.raises(CheckpointError, match=f"in use by .*process {os.getpid()} on"):
                 enter("run")
@@ -131,7 +132,7 @@ def enter_from_own_disk():
     with pytest.MonkeyPatch.context() as patch, pytest.raises(CheckpointError) as raised:
         patch.chdir(f"host{world().rank}")
         patch.setattr(folder, "SHARING_DELAY", 0.1)
-        RunFolder("run", world()).__enter__()
+        RunDirectory("run", world()).__enter__()
     return str(raised.value)
 
 
@@ -145,7 +146,7 @@ def test_hosts_that_do_not_share_the_folder_are_found_at_the_start(ranks, stale)
 
 
 def new_url():
-    with RunFolder(None, world()) as run:
+    with RunDirectory(None, world()) as run:
         return run.url
 
 

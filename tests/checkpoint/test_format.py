@@ -15,10 +15,10 @@ from hypothesis import strategies as st
 from tests.checkpoint.support import edit_manifest, file_of, opened, save_steps, sealed
 from truestep import CheckpointError, UsageError
 from truestep.checkpoint import manifest
+from truestep.checkpoint.load import open_checkpoint, read_tensors
 from truestep.checkpoint.manifest import Box, Layout
-from truestep.checkpoint.reader import open_checkpoint, restore
+from truestep.checkpoint.serialization import Flattened, check_storable, decode
 from truestep.checkpoint.tensor_file import DTYPES, bytes_of
-from truestep.checkpoint.tree import Flattened, check_storable, decode
 
 quick = settings(max_examples=150, deadline=None, derandomize=True, database=None)
 
@@ -26,7 +26,7 @@ quick = settings(max_examples=150, deadline=None, derandomize=True, database=Non
 def round_trip(tree):
     with opened() as checkpoints:
         checkpoints.save(1, tree)
-    return restore(open_checkpoint("run").tree)
+    return read_tensors(open_checkpoint("run").tree)
 
 
 @pytest.mark.filterwarnings("ignore:ComplexHalf")
@@ -166,7 +166,7 @@ def test_no_flipped_bit_or_cut_in_a_manifest_goes_unnoticed(sound):
     for at in range(len(data)):
         flipped = data[:at] + bytes([data[at] ^ 1 << at % 8]) + data[at + 1 :]
         for changed in (flipped, data[:at]):
-            with pytest.raises(manifest.Damage):
+            with pytest.raises(manifest.CorruptCheckpointError):
                 manifest.parse(changed, "manifest")
 
 
@@ -197,7 +197,7 @@ def test_a_manifest_with_any_content_loads_or_is_refused(sound, random, value):
     path.write_bytes(sealed(fields))
     try:
         checkpoint = open_checkpoint(path.parent)
-        restore(checkpoint.tree)
+        read_tensors(checkpoint.tree)
     except CheckpointError as error:
         assert len(str(error)) < 1000
     else:

@@ -11,11 +11,12 @@ from hypothesis import strategies as st
 
 from tests.checkpoint.support import edit_manifest, file_of, flip, opened, state_at, world
 from truestep import CheckpointError, UsageError
-from truestep.checkpoint import catalog, plan, stored
+from truestep.checkpoint import catalog, plan
+from truestep.checkpoint import lazy_tensor as stored
+from truestep.checkpoint.load import open_checkpoint, read_tensors
 from truestep.checkpoint.plan import Form, Spec
-from truestep.checkpoint.reader import open_checkpoint, restore
-from truestep.checkpoint.storage import Disk
-from truestep.shards import Pieces
+from truestep.checkpoint.storage import LocalStorage
+from truestep.distributed.shards import LocalShards
 
 GRID = torch.arange(35.0).view(5, 7)
 
@@ -23,16 +24,16 @@ GRID = torch.arange(35.0).view(5, 7)
 def flat_parts(tensor, cuts):
     flat, shape = tensor.view(-1), tuple(tensor.shape)
     ends = [0, *sorted(cut % (len(flat) + 1) for cut in cuts), len(flat)]
-    return [Pieces.of_flat(flat[start:end], start, shape) for start, end in pairwise(ends)]
+    return [LocalShards.of_flat(flat[start:end], start, shape) for start, end in pairwise(ends)]
 
 
 @settings(max_examples=40, deadline=None, derandomize=True, database=None)
 @given(st.lists(st.integers(1, 4), max_size=3), *[st.lists(st.integers(0, 64), max_size=3)] * 2)
 def test_any_cut_loads_into_any_other(shape, saved_cuts, loaded_cuts):
     tensor = torch.arange(1.0, math.prod(shape) + 1).view(shape)
-    boxes = [box for part in flat_parts(tensor, saved_cuts) for box in part.boxes]
+    boxes = [box for part in flat_parts(tensor, saved_cuts) for box in part.shards]
     with opened("memory://layouts") as checkpoints:
-        checkpoints.save(1, {"model": {"w": Pieces(tuple(shape), tensor.dtype, boxes)}})
+        checkpoints.save(1, {"model": {"w": LocalShards(tuple(shape), tensor.dtype, boxes)}})
         saved = checkpoints.latest().tree["model"]["w"]
     target = torch.zeros(shape)
     for part in flat_parts(target, loaded_cuts):
@@ -44,7 +45,9 @@ def test_any_cut_loads_into_any_other(shape, saved_cuts, loaded_cuts):
 def distribute(tensor, dim):
     from torch.distributed.tensor import DeviceMesh, Shard, distribute_tensor
 
-    return distribute_tensor(tensor, DeviceMesh.from_group(world().group, "cpu"), [Shard(dim)])
+    return distribute_tensor(
+        tensor, DeviceMesh.from_group(world().process_group, "cpu"), [Shard(dim)]
+    )
 
 
 def save_sharded():
@@ -59,13 +62,13 @@ def save_sharded():
 def load_sharded():
     like = {"rows": distribute(GRID * 0, 1), "columns": distribute(GRID * 0, 0)}
     with opened() as checkpoints:
-        loaded = restore(checkpoints.latest().tree["model"], like)
+        loaded = read_tensors(checkpoints.latest().tree["model"], like)
     return all(loaded[n] is like[n] and torch.equal(like[n].full_tensor(), GRID) for n in like)
 
 
 def test_ranks_merge_their_trees_and_another_layout_loads_them(ranks):
     ranks(3, save_sharded)
-    tree = restore(open_checkpoint("run").tree)
+    tree = read_tensors(open_checkpoint("run").tree)
     stages = {f"stage{rank}": torch.tensor(rank) for rank in range(3)}
     expected = {"rows": GRID, "columns": GRID, "tiny": torch.ones(1), **stages}
     torch.testing.assert_close(tree["model"], expected, rtol=0, atol=0)
@@ -147,7 +150,7 @@ def test_damage_that_one_rank_finds_sends_all_back(ranks, damage):
 def save_grid():
     with opened() as checkpoints:
         boxes = [((0, 0), GRID[:2]), ((2, 0), GRID[2:])]
-        checkpoints.save(1, {"model": {"w": Pieces((5, 7), GRID.dtype, boxes)}})
+        checkpoints.save(1, {"model": {"w": LocalShards((5, 7), GRID.dtype, boxes)}})
 
 
 def test_a_manifest_that_lacks_a_box_is_an_error():
@@ -159,12 +162,14 @@ def test_a_manifest_that_lacks_a_box_is_an_error():
 
 def test_a_rank_reads_only_its_rows_and_only_a_few_at_a_time(monkeypatch):
     save_grid()
-    saved, sizes, read_into = open_checkpoint("run").tree["model"]["w"], [], Disk.read_into
+    saved, sizes, read_into = open_checkpoint("run").tree["model"]["w"], [], LocalStorage.read_into
     saved.read()
     monkeypatch.setattr(stored, "CHUNK", 7 * 4)
-    monkeypatch.setattr(Disk, "read_into", lambda *a: sizes.append(len(a[-1])) or read_into(*a))
+    monkeypatch.setattr(
+        LocalStorage, "read_into", lambda *a: sizes.append(len(a[-1])) or read_into(*a)
+    )
     target = torch.zeros(2, 3, dtype=torch.float64)
-    saved.read_into(Pieces((5, 7), target.dtype, [((3, 2), target)]))
+    saved.read_into(LocalShards((5, 7), target.dtype, [((3, 2), target)]))
     assert torch.equal(target, GRID[3:, 2:5].double())
     assert sizes == [7 * 4, 7 * 4]
 

@@ -17,11 +17,11 @@ from tests.checkpoint.support import opened, resumed_step, save_steps, state_at
 from truestep import CheckpointConfig, CheckpointError, load_weights
 from truestep.checkpoint import lock
 from truestep.checkpoint.export import export_weights
-from truestep.checkpoint.folder import RunFolder
 from truestep.checkpoint.inspection import inspect_run
-from truestep.checkpoint.storage import Bucket, open_storage, public
-from truestep.checkpoint.store import Checkpoints
-from truestep.cluster.ranks import Ranks
+from truestep.checkpoint.manager import CheckpointManager
+from truestep.checkpoint.run_dir import RunDirectory
+from truestep.checkpoint.storage import FsspecStorage, open_storage, public
+from truestep.distributed.group import Group
 
 s3fs = pytest.importorskip("s3fs")
 pytest.importorskip("moto")
@@ -183,9 +183,9 @@ def test_a_trainer_resumes_with_its_log(url):
 def test_the_log_reaches_the_store_before_the_commit(server, url):
     uploads = []
     server.intercept = lambda method, path: method == "PUT" and uploads.append(path)
-    with RunFolder(url, Ranks()) as folder:
+    with RunDirectory(url, Group()) as folder:
         (folder.local / "metrics.jsonl").write_text("{}\n")
-        (checkpoints := Checkpoints(folder, CheckpointConfig(), Ranks())).save(1, state_at(1))
+        (checkpoints := CheckpointManager(folder, CheckpointConfig(), Group())).save(1, state_at(1))
         checkpoints.close()
     assert [path.rpartition("/")[2] for path in uploads[-2:]] == [
         "metrics.jsonl?",
@@ -232,7 +232,7 @@ def test_a_job_that_lost_its_lease_changes_nothing(url, monkeypatch):
 
 def test_credentials_stay_out_of_messages(monkeypatch):
     url = "memory://user:hun/ter22@host/run?signature=abcdef"
-    assert public(url) == RunFolder(url, Ranks()).url == "memory://host/run"
+    assert public(url) == RunDirectory(url, Group()).url == "memory://host/run"
     assert public("s3://bucket/run@2") == "s3://bucket/run@2"
 
     def echo(self, path, *args, **options):
@@ -240,6 +240,6 @@ def test_credentials_stay_out_of_messages(monkeypatch):
 
     monkeypatch.setattr("fsspec.implementations.memory.MemoryFileSystem.pipe_file", echo)
     with pytest.raises(CheckpointError, match="no access") as raised:
-        Bucket(url).write("file")
+        FsspecStorage(url).write("file")
     assert "ter22" not in str(raised.value) and "abcdef" not in str(raised.value)
     assert raised.value.__suppress_context__

@@ -18,7 +18,7 @@ from tests.checkpoint.support import (
 from tests.support import saved_steps
 from truestep import CheckpointError
 from truestep.checkpoint.inspection import inspect_run
-from truestep.checkpoint.reader import open_checkpoint
+from truestep.checkpoint.load import open_checkpoint
 
 DAMAGE = {
     "flipped byte": ("weights", flip, "does not match its hash"),

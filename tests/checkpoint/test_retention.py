@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from tests.checkpoint.support import file_of, flip, opened, save_steps, state_at
 from truestep import load_weights
 from truestep.checkpoint.inspection import inspect_run
-from truestep.checkpoint.reader import open_checkpoint
+from truestep.checkpoint.load import open_checkpoint
 
 SCORES = {1: 5.0, 2: 3.0, 3: 4.0, 4: 1.0, 5: 2.0, 6: 1.0, 7: math.nan, 8: 6.0}
 

@@ -15,24 +15,26 @@ import xxhash
 from tests.checkpoint.support import file_of, listing, opened, resumed_step, save_steps, state_at
 from truestep import CheckpointError, load_weights
 from truestep.checkpoint.frozen import fold
-from truestep.checkpoint.reader import open_checkpoint, restore
+from truestep.checkpoint.load import open_checkpoint, read_tensors
 from truestep.checkpoint.snapshot import Camera
-from truestep.checkpoint.storage import Disk
-from truestep.cluster.ranks import Ranks
+from truestep.checkpoint.storage import LocalStorage
+from truestep.distributed.group import Group
 
 
 def test_a_save_returns_before_the_write_and_holds_one_steps_values(monkeypatch):
-    go, write = threading.Event(), Disk.write
+    go, write = threading.Event(), LocalStorage.write
     tree = state_at(1) | {"history": [1]}
     with opened() as checkpoints:
-        monkeypatch.setattr(Disk, "write", lambda *a: go.wait(60) and write(*a))
+        monkeypatch.setattr(LocalStorage, "write", lambda *a: go.wait(60) and write(*a))
         checkpoints.save(1, tree)
         tree["model"]["weight"].add_(1)
         tree["optimizer"]["weight"]["momentum"].add_(1)
         tree["history"].append(2)
         assert not Path("run/checkpoints").exists()
         go.set()
-    torch.testing.assert_close(restore(open_checkpoint("run").tree), state_at(1) | {"history": [1]})
+    torch.testing.assert_close(
+        read_tensors(open_checkpoint("run").tree), state_at(1) | {"history": [1]}
+    )
 
 
 def test_one_copy_is_all_that_saves_allocate():
@@ -142,7 +144,7 @@ def test_frozen_tensors_are_written_once_a_run_resumes_included():
 
 
 def test_frozen_tensors_are_copied_once():
-    camera = Camera(Ranks())
+    camera = Camera(Group())
     taken = [camera.take(state_at(step), {"base"}).images for step in (1, 2)]
     assert [image.key for image in taken[0]] == ["frozen-00000", "state-00000", "weights-00000"]
     assert taken[1] == taken[0][1:]
@@ -205,7 +207,7 @@ def test_a_copy_beside_the_next_step_holds_one_steps_values():
         for step in range(3):
             checkpoints.save(step, tree, frozen={"base"})
             buffer.add_(1)
-            checkpoints.fence()
+            checkpoints.wait_for_staging()
             weight.data.add_(1)
             base.data[500] += step
     for step in range(3):

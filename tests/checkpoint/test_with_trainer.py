@@ -25,7 +25,7 @@ from tests.support import (
     tagger,
 )
 from truestep.checkpoint.lock import HOLDER
-from truestep.checkpoint.storage import Disk
+from truestep.checkpoint.storage import LocalStorage
 
 
 def fit(*callbacks, **options):
@@ -57,7 +57,7 @@ def test_with_no_sound_checkpoint_the_run_and_its_log_stay_as_they_are():
 
 @pytest.mark.parametrize("failing", [4, 6])
 def test_a_full_disk_in_the_writer_ends_the_run_and_older_checkpoints_stay(monkeypatch, failing):
-    write = Disk.write
+    write = LocalStorage.write
 
     def fill(storage, path, *content):
         if f"step_00000{failing}/state" in path:
@@ -66,7 +66,7 @@ def test_a_full_disk_in_the_writer_ends_the_run_and_older_checkpoints_stay(monke
         write(storage, path, *content)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Disk, "write", fill)
+        patch.setattr(LocalStorage, "write", fill)
         with pytest.raises(ts.CheckpointError, match=f"Step {failing} was not saved.*No space"):
             fit()
     assert saved_steps() == list(range(2, failing, 2))
@@ -82,27 +82,27 @@ def test_no_permission_is_found_before_the_first_step():
 
 
 def test_the_optimizer_steps_while_a_save_is_written(monkeypatch):
-    go, write = threading.Event(), Disk.write
+    go, write = threading.Event(), LocalStorage.write
 
     def held_back(storage, path, *content):
         assert "checkpoints" not in path or go.wait(60)
         write(storage, path, *content)
 
-    monkeypatch.setattr(Disk, "write", held_back)
+    monkeypatch.setattr(LocalStorage, "write", held_back)
     options = {"max_steps": 5, "checkpoint": {"every": 3}, "shuffle": False}
     make_trainer(callbacks=[At(5, lambda _: go.set())], **options).fit()
     assert_close(ts.load_weights("run", 3), plain_loop(tagger(), tagged(21), 8, 3))
 
 
 def test_a_job_that_loses_its_folder_during_a_save_commits_nothing(monkeypatch):
-    write = Disk.write
+    write = LocalStorage.write
 
     def taken_over(storage, path, *content):
         write(storage, path, *content)
         if "step_000004/weights" in path:
             write(storage, HOLDER, b'{"token": "theirs"}')
 
-    monkeypatch.setattr(Disk, "write", taken_over)
+    monkeypatch.setattr(LocalStorage, "write", taken_over)
     with pytest.raises(ts.CheckpointError, match="in use by another job"):
         fit()
     assert not Path("run/checkpoints/step_000004/manifest.json").exists()

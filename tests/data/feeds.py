@@ -10,17 +10,17 @@ import numpy as np
 import torch
 
 import truestep as ts
-from truestep.cluster.ranks import Ranks
-from truestep.cluster.world import connect
 from truestep.data.batches import Position
-from truestep.data.feed import open_feed
-from truestep.data.loaders import adopt_settings
+from truestep.data.build import build_loader
+from truestep.data.from_dataloader import adopt_settings
+from truestep.distributed.group import Group
+from truestep.distributed.init import connect
 
 CPU = torch.device("cpu")
 
 
 @dataclass(frozen=True)
-class AmongEquals(Ranks):
+class AmongEquals(Group):
     """One rank of a group whose other ranks would all say the same. Enough for indexed data."""
 
     def gather(self, value):
@@ -33,7 +33,7 @@ def feed_of(data, collate=None, *, rank=0, size=1, training=True, passes=1, **se
     device = torch.device(settings.pop("device", "cpu"))
     config = ts.Config(**settings)
     config = adopt_settings(data, config) if training else config
-    return open_feed(
+    return build_loader(
         data,
         collate,
         config,
@@ -56,7 +56,7 @@ def stored(feed, position):
 
 
 def real(step):
-    return [micro for micro in step.micro_batches if not micro.filler]
+    return [micro for micro in step.micro_batches if not micro.is_padding]
 
 
 def joined(*steps_of_ranks):
@@ -79,7 +79,7 @@ def assert_in_step(*steps_of_ranks):
     for steps in zip(*steps_of_ranks, strict=True):
         assert len({(len(s.micro_batches), s.samples, s.ends_epoch) for s in steps}) == 1
         for slot in zip(*(step.micro_batches for step in steps), strict=True):
-            assert not slot[0].filler or all(micro.filler for micro in slot)
+            assert not slot[0].is_padding or all(micro.is_padding for micro in slot)
 
 
 def noisy(number):

@@ -76,7 +76,7 @@ def test_a_stream_resumes_exactly_even_though_its_state_lacks_the_buffer(
 ):
     monkeypatch.setattr("truestep.data.cursor._REST", 0)
 
-    def open_feed(workers):
+    def build_loader(workers):
         stream = table(24).select_columns("n").to_iterable_dataset(num_shards=3)
         stream = stream.shuffle(seed=0, buffer_size=buffer) if buffer else stream
         return feed_of(stream, batch_size=6, num_workers=workers)
@@ -84,11 +84,11 @@ def test_a_stream_resumes_exactly_even_though_its_state_lacks_the_buffer(
     def numbers(steps):
         return [step.micro_batches[0].batch["n"].tolist() for step in steps]
 
-    feed = open_feed(0)
+    feed = build_loader(0)
     steps = take(feed, 9)
     assert sorted(np.ravel(numbers(steps[4:8]))) == list(range(24))
     assert not buffer or numbers(steps[:4]) != numbers(steps[4:8])
     for done in (2, 4, 7):
-        resumed = open_feed(workers)
+        resumed = build_loader(workers)
         position = resumed.restore(stored(feed, steps[done - 1].position))
         assert numbers(take(resumed, 9 - done, position, done)) == numbers(steps[done:])

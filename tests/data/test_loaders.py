@@ -14,7 +14,7 @@ from torch.utils.data import (
 import truestep as ts
 from tests.data.feeds import Noisy, feed_of, joined, stored, take
 from truestep.data.batches import Position
-from truestep.data.loaders import adopt_settings
+from truestep.data.from_dataloader import adopt_settings
 
 DATA = list(range(10))
 

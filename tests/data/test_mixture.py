@@ -25,13 +25,13 @@ def test_each_epoch_has_the_proportions_and_parts_are_used_evenly():
 
 
 def test_a_mixture_resumes_on_another_layout_with_the_same_augmentation():
-    def open_feed(**layout):
+    def build_loader(**layout):
         return feed_of(ts.Mixture([Noisy(2), Noisy(9)], [1, 1]), batch_size=4, **layout)
 
-    steps = take(open_feed(), 7)
+    steps = take(build_loader(), 7)
     assert len({sample[1] for sample in flat(steps)}) == 26
-    feeds = [open_feed(rank=rank, size=3) for rank in range(3)]
-    state = stored(open_feed(), steps[1].position)
+    feeds = [build_loader(rank=rank, size=3) for rank in range(3)]
+    state = stored(build_loader(), steps[1].position)
     assert joined(*(take(feed, 5, feed.restore(state), 2) for feed in feeds)) == joined(steps[2:])
 
 

@@ -9,10 +9,10 @@ import torch
 
 import truestep as ts
 from tests.data.feeds import CPU, feed_of, take
-from truestep.data import schedule
+from truestep.data import batch_sampler as schedule
 from truestep.data.batches import Position
 from truestep.data.mixture import MixedOrder
-from truestep.data.order import Drawn, Order, Shuffled
+from truestep.data.sampler import Drawn, Order, Shuffled
 from truestep.data.seeding import derive, next_draws, seed_generators
 
 

@@ -250,19 +250,19 @@ def test_streams_that_differ_by_rank_are_refused(ranks, bounds):
 
 @pytest.mark.parametrize("sizes", [(2, 11), (9, 4), (0, 7, 3), (5, 0, 8)])
 def test_uneven_shards_all_train_and_resume_at_every_step(ranks, sizes):
-    def open_feed(**settings):
+    def build_loader(**settings):
         own = Plain(sizes[dist.get_rank()], 100 * dist.get_rank())
         return feed_of(ts.Sharded(own), size=None, batch_size=7, micro_batch_size=2, **settings)
 
     def run():
-        feed = open_feed()
+        feed = build_loader()
         steps = take(feed, 9)
         states = [stored(feed, step.position) for step in steps]
         rests = []
         for done, state in enumerate(states, 1):
-            resumed = open_feed()
+            resumed = build_loader()
             rests.append(take(resumed, 9 - done, resumed.restore(state), done))
-        return steps, rests, take(open_feed(training=False)), states[0]
+        return steps, rests, take(build_loader(training=False)), states[0]
 
     steps, rests, passes, states = zip(*ranks(len(sizes), run), strict=True)
     assert_in_step(*steps)

@@ -9,8 +9,8 @@ from torch.utils.data import DataLoader
 
 import truestep as ts
 from tests.data.feeds import Noisy, feed_of, joined, take
-from truestep.cluster.signals import STOP_SIGNALS
 from truestep.data.batches import Position
+from truestep.distributed.signals import STOP_SIGNALS
 from truestep.testing import warm_context
 
 

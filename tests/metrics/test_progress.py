@@ -11,7 +11,8 @@ import torch
 
 import truestep as ts
 from tests.metrics.logs import open_log, write_steps
-from truestep.metrics import progress, timing
+from truestep.metrics import progress
+from truestep.metrics import throughput as timing
 
 LINE = {"train/loss": 2.5, "perf/samples_per_second": 1200.0, "perf/targets_per_second": 76800.0}
 
@@ -68,7 +69,7 @@ def test_the_bar_fits_one_line(width, monkeypatch):
 
 def test_rates_leave_out_validation_and_saving(clock):
     settings = ts.LogConfig(flops_per_target=1e6, peak_flops=1e9)
-    timings = timing.Timings(torch.device("cpu"), settings, 2, "fp32")
+    timings = timing.Throughput(torch.device("cpu"), settings, 2, "fp32")
     for _ in range(2):
         clock.now += 10
         for phase, seconds in {"data": 1, "validation": 5, "saving": 1}.items():
@@ -104,7 +105,7 @@ def test_a_peak_is_known_only_for_whole_devices_in_the_table(device, tflops, mon
     [("data", "num_workers=2"), ("validation", "valid.every"), ("saving", "checkpoint.every")],
 )
 def test_the_closing_lines_name_the_setting_that_helps(phase, advice, clock):
-    timings = timing.Timings(torch.device("cpu"), ts.LogConfig(), 1, "fp32")
+    timings = timing.Throughput(torch.device("cpu"), ts.LogConfig(), 1, "fp32")
     clock.now += 200
     timings.add("compute", 120)
     timings.add(phase, 80)
@@ -117,7 +118,7 @@ def test_there_is_no_advice_about_the_last_save_or_data_quicker_than_a_worker(cl
     log = open_log()
     log.event("save", 10_000)
     log.close("finished")
-    timings = timing.Timings(torch.device("cpu"), ts.LogConfig(), 1, "fp32")
+    timings = timing.Throughput(torch.device("cpu"), ts.LogConfig(), 1, "fp32")
     clock.now += 3
     for phase in ("compute", "data", "saving"):
         timings.add(phase, 1)
@@ -135,7 +136,7 @@ def test_the_closing_lines_count_work_redone(monkeypatch):
     log.close("failed")
     open_log(state=state).close("finished")
 
-    timings = timing.Timings(torch.device("cpu"), ts.LogConfig(), 1, "fp32")
+    timings = timing.Throughput(torch.device("cpu"), ts.LogConfig(), 1, "fp32")
     summary = timings.summary(ts.Config(), Path("run"))
     assert "Redone after 1 restart: 3 steps (30s)." in summary
     assert "a shorter checkpoint.every" in summary

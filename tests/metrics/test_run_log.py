@@ -14,9 +14,9 @@ import yaml
 import truestep as ts
 from tests.metrics.logs import open_log, write_steps
 from tests.support import read_lines
-from truestep.credentials import scrub
 from truestep.metrics.redaction import redact
 from truestep.metrics.run_log import write_summary
+from truestep.utils.credentials import scrub
 
 SECRET = """
 token hf_token hub_token use_auth_token apiKey WANDB_API_KEY password db_passwd key secret

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from truestep.cadence import Cadence
 from truestep.callbacks.base import Callback
+from truestep.distributed.shards import LocalShards, TensorOrShards, local
 from truestep.errors import UsageError
-from truestep.shards import Held, Pieces, local
 
 if TYPE_CHECKING:
     from truestep.trainer import Trainer
@@ -28,7 +28,7 @@ class _Average(Callback):
     def setup(self, trainer: "Trainer") -> None:
         self.count = 0
         self._engine = trainer.engine
-        self._averages: dict[str, Pieces] = {}
+        self._averages: dict[str, LocalShards] = {}
         parameters = self._engine.parameters()
         self._frozen = {name: p for name, p in parameters.items() if not p.requires_grad}
         statistics = [name for name in self._engine.weights() if name.endswith(_STATISTICS)]
@@ -39,7 +39,7 @@ class _Average(Callback):
         if thawed := [name for name, p in self._frozen.items() if p.requires_grad]:
             self._include(thawed)
 
-    def final_weights(self, trainer: "Trainer") -> dict[str, Held] | None:
+    def final_weights(self, trainer: "Trainer") -> dict[str, TensorOrShards] | None:
         return self._under_all_names(self._averages) if self.count else None
 
     def state_dict(self) -> dict[str, Any]:
@@ -58,8 +58,8 @@ class _Average(Callback):
         live = self._engine.weights()
         for name in names:
             self._frozen.pop(name, None)
-            self._averages[name] = Pieces.of(live[name]).map(_precise_copy)
-        self._live: list[Held] = []
+            self._averages[name] = LocalShards.of(live[name]).map(_precise_copy)
+        self._live: list[TensorOrShards] = []
 
     def _add(self, share: float) -> None:
         """Move the average this share of the way to the live weights."""
@@ -67,7 +67,7 @@ class _Average(Callback):
         self.count += 1
 
     @torch.no_grad()
-    def _blend(self, averages: dict[str, Pieces], share: float) -> None:
+    def _blend(self, averages: dict[str, LocalShards], share: float) -> None:
         if not self._live:
             weights = self._engine.weights()
             self._live = [weights[name] for name in averages]
@@ -79,7 +79,7 @@ class _Average(Callback):
         elif ours:
             torch._foreach_lerp_(ours, live, share)
 
-    def _under_all_names(self, averages: dict[str, Pieces]) -> dict[str, Held]:
+    def _under_all_names(self, averages: dict[str, LocalShards]) -> dict[str, TensorOrShards]:
         """Tied names share one average."""
         live = self._engine.weights()
         by_identity = {id(live[name]): pieces for name, pieces in averages.items()}
@@ -219,9 +219,9 @@ def _precise_copy(box: Tensor) -> Tensor:
     return box.to(torch.promote_types(box.dtype, torch.float32), copy=True)
 
 
-def _boxes(held: Held) -> list[Tensor]:
+def _boxes(held: TensorOrShards) -> list[Tensor]:
     """Looked up each time, since FSDP may give a parameter new storage."""
-    if isinstance(held, Pieces):
+    if isinstance(held, LocalShards):
         return held.tensors
     box = local(held)
     return [box] if box is held or box.numel() else []

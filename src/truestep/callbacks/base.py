@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
+from truestep.distributed.shards import TensorOrShards
 from truestep.errors import UsageError, nearest
-from truestep.shards import Held
 
 if TYPE_CHECKING:
     from truestep.trainer import Trainer
@@ -66,7 +66,7 @@ class Callback:
 
     def on_load_end(self, trainer: "Trainer") -> None: ...
 
-    def final_weights(self, trainer: "Trainer") -> dict[str, Held] | None:
+    def final_weights(self, trainer: "Trainer") -> dict[str, TensorOrShards] | None:
         """Weights to validate, test and export in place of the live ones."""
         return None
 
@@ -112,7 +112,7 @@ class Hooks:
     def _any(self, *hooks: str) -> bool:
         return any(not each.passive for hook in hooks for each in self._used[hook])
 
-    def final_weights(self) -> dict[str, Held] | None:
+    def final_weights(self) -> dict[str, TensorOrShards] | None:
         offers = (each.final_weights(self._trainer) for each in self.by_name.values())
         return next((weights for weights in offers if weights is not None), None)
 

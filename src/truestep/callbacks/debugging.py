@@ -10,10 +10,10 @@ from torch.profiler import profile, record_function
 
 from truestep.callbacks.base import Callback
 from truestep.config import DebugConfig
-from truestep.credentials import scrub
 from truestep.errors import UsageError, require
-from truestep.locations import locate
-from truestep.messages import say, warn
+from truestep.utils.credentials import scrub
+from truestep.utils.filesystems import locate
+from truestep.utils.messages import say, warn
 
 if TYPE_CHECKING:
     from truestep.trainer import Trainer
@@ -149,7 +149,7 @@ class Debugger(Callback):
                 f"debug.debugger_rank is {self._rank}, but the last rank is {ranks.size - 1}."
             )
         with trainer.watchdog.patient("waiting for a debugger"):
-            ranks.each(self._wait if ranks.rank == self._rank else lambda: None)
+            ranks.run_on_all(self._wait if ranks.rank == self._rank else lambda: None)
 
     def _wait(self) -> None:
         if self._debugpy.is_client_connected():

@@ -24,7 +24,7 @@ from truestep.checkpoint.manifest import (
     parse,
 )
 from truestep.checkpoint.retention import Record
-from truestep.checkpoint.storage import CHUNK, PARTIAL, Damage, Missing, Storage
+from truestep.checkpoint.storage import CHUNK, PARTIAL, CorruptCheckpointError, Missing, Storage
 
 if TYPE_CHECKING:
     from truestep.config import CheckpointConfig
@@ -51,7 +51,7 @@ def committed_steps(storage: Storage) -> list[int]:
 def was_committed(storage: Storage, folder: str) -> bool:
     try:
         names = storage.names(folder)
-    except Damage:
+    except CorruptCheckpointError:
         return True
     return is_checkpoint(names)
 
@@ -74,10 +74,10 @@ def set_aside_folders(storage: Storage) -> dict[str, int]:
 def read_manifest(storage: Storage, folder: str, step: int | None = None) -> Manifest:
     path = f"{folder}/{MANIFEST}"
     if storage.size(path) > MAX_BYTES:
-        raise Damage(f"{storage.show(path)} is larger than {MAX_BYTES >> 20} MiB")
+        raise CorruptCheckpointError(f"{storage.show(path)} is larger than {MAX_BYTES >> 20} MiB")
     manifest = parse(storage.read(path), storage.show(path))
     if step not in (None, manifest.step):
-        raise Damage(f"{storage.show(path)} is that of step {manifest.step}")
+        raise CorruptCheckpointError(f"{storage.show(path)} is that of step {manifest.step}")
     return manifest
 
 
@@ -85,14 +85,16 @@ def verify(storage: Storage, folder: str, files: Iterable[File]) -> None:
     for file in files:
         path = file.path(folder)
         if (size := storage.size(path)) != file.size:
-            raise Damage(f"{storage.show(path)} has {size:,} bytes, not {file.size:,}")
+            raise CorruptCheckpointError(
+                f"{storage.show(path)} has {size:,} bytes, not {file.size:,}"
+            )
         digest, buffer = xxhash.xxh3_64(), memoryview(bytearray(min(size, CHUNK // 4)))
         for start in range(0, size, CHUNK // 4):
             part = buffer[: size - start]
             storage.read_into(path, start, part)
             digest.update(part)
         if digest.hexdigest() != file.xxh3:
-            raise Damage(f"{storage.show(path)} does not match its hash")
+            raise CorruptCheckpointError(f"{storage.show(path)} does not match its hash")
 
 
 def record_of(manifest: Manifest) -> Record:
@@ -176,7 +178,7 @@ class Catalog:
     def _read(self, folder: str, step: int | None) -> Manifest | None:
         try:
             manifest = read_manifest(self._storage, folder, step)
-        except Damage as damage:
+        except CorruptCheckpointError as damage:
             if step is not None:
                 self._forget(step)
             if not isinstance(damage, Missing) or was_committed(self._storage, folder):
@@ -194,7 +196,7 @@ class Catalog:
     def _names(self, folder: str) -> list[str]:
         try:
             return self._storage.names(folder)
-        except Damage:
+        except CorruptCheckpointError:
             return []
 
     def _clear(self, folder: str, keep: set[str]) -> None:

@@ -5,16 +5,16 @@ from collections.abc import Iterator
 
 from torch import Tensor
 
-from truestep.checkpoint.reader import (
+from truestep.checkpoint.lazy_tensor import Dense, LazyTensor
+from truestep.checkpoint.load import (
     Checkpoint,
     Which,
     beside_run,
     exported,
     open_checkpoint,
-    restore,
+    read_tensors,
 )
 from truestep.checkpoint.storage import Location, open_parent, open_storage
-from truestep.checkpoint.stored import Dense, Stored
 from truestep.checkpoint.tensor_file import Slot, bytes_of, lay_out
 from truestep.errors import UsageError
 
@@ -28,8 +28,10 @@ def load_weights(path: Location, which: Which = "newest") -> dict[str, Tensor]:
 
     def load() -> dict[str, Tensor]:
         weights = exported(open_checkpoint(path, which, weights_only=True))
-        read = functools.cache(restore)
-        return {k: read(v) if isinstance(v, Stored) else restore(v) for k, v in weights.items()}
+        read = functools.cache(read_tensors)
+        return {
+            k: read(v) if isinstance(v, LazyTensor) else read_tensors(v) for k, v in weights.items()
+        }
 
     return beside_run(open_storage(path), load)
 

@@ -5,7 +5,13 @@ from typing import Literal
 
 from truestep.checkpoint import catalog
 from truestep.checkpoint.manifest import File
-from truestep.checkpoint.storage import Damage, Location, Storage, open_parent, open_storage
+from truestep.checkpoint.storage import (
+    CorruptCheckpointError,
+    Location,
+    Storage,
+    open_parent,
+    open_storage,
+)
 from truestep.errors import UsageError
 
 
@@ -66,6 +72,6 @@ class _Inspector:
             unseen = [file for file in files if (file.path(folder), file) not in self._sound]
             catalog.verify(self._storage, folder, unseen)
             self._sound.update((file.path(folder), file) for file in unseen)
-        except Damage as damage:
+        except CorruptCheckpointError as damage:
             return replace(row, damage=str(damage))
         return row

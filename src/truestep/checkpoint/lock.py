@@ -10,9 +10,9 @@ from abc import ABC, abstractmethod
 from contextlib import suppress
 from typing import Any
 
-from truestep.checkpoint.storage import Damage, Disk, Storage
+from truestep.checkpoint.storage import CorruptCheckpointError, LocalStorage, Storage
 from truestep.errors import CheckpointError
-from truestep.messages import say
+from truestep.utils.messages import say
 
 PRIVATE = ".truestep"
 HOLDER = f"{PRIVATE}/holder.json"
@@ -25,7 +25,7 @@ LEASE = 30.0
 
 
 def read_holder(storage: Storage) -> dict[str, Any]:
-    with suppress(Damage, ValueError):
+    with suppress(CorruptCheckpointError, ValueError):
         holder = json.loads(storage.read(HOLDER))
         if isinstance(holder, dict):
             return holder
@@ -75,7 +75,7 @@ class Lock(ABC):
 class KernelLock(Lock):
     """The kernel lets go when the process dies, and filelock keeps it from forked workers."""
 
-    def __init__(self, storage: Disk) -> None:
+    def __init__(self, storage: LocalStorage) -> None:
         from filelock import FileLock
 
         super().__init__(storage)
@@ -147,4 +147,4 @@ class Lease(Lock):
 
 
 def lock_for(storage: Storage) -> Lock:
-    return KernelLock(storage) if isinstance(storage, Disk) else Lease(storage)
+    return KernelLock(storage) if isinstance(storage, LocalStorage) else Lease(storage)

@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 import xxhash
 from pydantic import Field, TypeAdapter, ValidationError
 
-from truestep.checkpoint.storage import Damage
+from truestep.checkpoint.storage import CorruptCheckpointError
 from truestep.errors import CheckpointError
 
 FORMAT = 1
@@ -123,13 +123,13 @@ def parse(data: bytes, where: str) -> Manifest:
     """Check everything that can be checked without opening the tensors' files."""
     sealed = _SEAL.match(data)
     if sealed and sealed[1].decode() != xxhash.xxh3_64_hexdigest(data[sealed.end() :]):
-        raise Damage(f"{where} does not match its hash")
+        raise CorruptCheckpointError(f"{where} does not match its hash")
     try:
         fields = json.loads(data, parse_constant=int)  # int() refuses NaN and Infinity.
     except RecursionError:
-        raise Damage(f"{where} is nested more than {MAX_DEPTH} deep") from None
+        raise CorruptCheckpointError(f"{where} is nested more than {MAX_DEPTH} deep") from None
     except ValueError as error:
-        raise Damage(f"{where} is not JSON ({error})") from None
+        raise CorruptCheckpointError(f"{where} is not JSON ({error})") from None
     version = fields.get("format") if isinstance(fields, dict) else None
     if type(version) is int and version > FORMAT:
         raise CheckpointError(
@@ -137,15 +137,15 @@ def parse(data: bytes, where: str) -> Manifest:
             "Upgrade truestep."
         )
     if not sealed or version != FORMAT:
-        raise Damage(f"{where} does not start with its hash and format version")
+        raise CorruptCheckpointError(f"{where} does not start with its hash and format version")
     try:
         manifest = _schema().validate_python(fields)
     except ValidationError as error:
         fault = error.errors()[0]
         place = ".".join(map(str, fault["loc"]))
-        raise Damage(f"{where} has a bad {place!a:.80}: {fault['msg']}") from None
+        raise CorruptCheckpointError(f"{where} has a bad {place!a:.80}: {fault['msg']}") from None
     for problem in _problems(manifest):
-        raise Damage(f"{where} {problem}")
+        raise CorruptCheckpointError(f"{where} {problem}")
     return manifest
 
 

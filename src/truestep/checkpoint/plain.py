@@ -2,10 +2,11 @@
 
 import json
 
+from truestep.checkpoint.lazy_tensor import Dense, LazyTensor, Tiling
 from truestep.checkpoint.manifest import MAX_BYTES, Box, Layout
 from truestep.checkpoint.storage import (
-    Damage,
-    Disk,
+    CorruptCheckpointError,
+    LocalStorage,
     Location,
     Missing,
     Storage,
@@ -14,19 +15,18 @@ from truestep.checkpoint.storage import (
     open_storage,
     public,
 )
-from truestep.checkpoint.stored import Dense, Stored, Tiling
 from truestep.checkpoint.tensor_file import TensorFile
 from truestep.errors import UsageError
 
 INDEX = "model.safetensors.index.json"
 
 
-def open_plain(location: Location, names: list[str]) -> dict[str, Stored]:
+def open_plain(location: Location, names: list[str]) -> dict[str, LazyTensor]:
     """`names` is what the location holds, if it is a folder."""
     # The Hugging Face cache is made of links, so here they are followed.
     if names:
         path = local_path(location)
-        storage = Disk(path, follow_links=True) if path else open_storage(location)
+        storage = LocalStorage(path, follow_links=True) if path else open_storage(location)
         paths = _weight_files(storage, names)
     elif public(str(location)).endswith(".safetensors"):
         storage, name = open_parent(location, follow_links=True)
@@ -59,13 +59,15 @@ def _weight_files(storage: Storage, names: list[str]) -> list[str]:
             raise UsageError(f"{storage.url} holds {', '.join(found)}. Name one of them.")
         return found
     if storage.size(INDEX) > MAX_BYTES:
-        raise Damage(f"{storage.show(INDEX)} is larger than {MAX_BYTES >> 20} MiB")
+        raise CorruptCheckpointError(f"{storage.show(INDEX)} is larger than {MAX_BYTES >> 20} MiB")
     try:
         shards = set(json.loads(storage.read(INDEX))["weight_map"].values())
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
-        raise Damage(f"{storage.show(INDEX)} has no weight_map") from None
+        raise CorruptCheckpointError(f"{storage.show(INDEX)} has no weight_map") from None
     if absent := shards - set(names):
-        raise Damage(f"{storage.url} lacks {absent.pop()!a:.80}, which its index lists")
+        raise CorruptCheckpointError(
+            f"{storage.url} lacks {absent.pop()!a:.80}, which its index lists"
+        )
     return sorted(shards)
 
 

@@ -13,11 +13,10 @@ from typing import Literal, NamedTuple
 from truestep.checkpoint.exchange import gather_distinct
 from truestep.checkpoint.manifest import Box, Layout
 from truestep.checkpoint.tensor_file import DTYPES
-from truestep.cluster.ranks import Ranks
+from truestep.distributed.shards import Offset
 from truestep.errors import CheckpointError
-from truestep.shards import Offset
 
-Group = Literal["frozen", "weights", "state"]
+FileKind = Literal["frozen", "weights", "state"]
 Span = tuple[Offset, Offset]
 """A box's offset and size."""
 
@@ -26,7 +25,7 @@ TURN = 32 << 20
 
 
 class Spec(NamedTuple):
-    group: Group
+    group: FileKind
     dtype: str
     shape: tuple[int, ...]
     spread: bool
@@ -54,18 +53,18 @@ class Holdings(NamedTuple):
 class Plan:
     layouts: list[Layout] = field(default_factory=list)
     tensors: dict[str, tuple[str, int]] = field(default_factory=dict)
-    share: dict[Group, list[tuple[str, Span]]] = field(default_factory=dict)
+    share: dict[FileKind, list[tuple[str, Span]]] = field(default_factory=dict)
     """The boxes that this rank writes, for each of its files."""
 
 
-def file_key(group: Group, rank: int) -> str:
+def file_key(group: FileKind, rank: int) -> str:
     return f"{group}-{rank:05d}"
 
 
-def agree(ranks: Ranks, mine: Holdings) -> Plan:
+def agree(ranks: Group, mine: Holdings) -> Plan:
     specs = [specs for specs, _ in gather_distinct(ranks, mine.specs)]
     return make_plan(
-        ranks.rank, specs, gather_distinct(ranks, mine.form_of), ranks.gather(mine.forms)
+        ranks.rank, specs, gather_distinct(ranks, mine.form_of), ranks.all_gather_object(mine.forms)
     )
 
 
@@ -82,7 +81,7 @@ def make_plan(
             sources[name].append((kind, form))
 
     plan = Plan()
-    written: Counter[Group] = Counter()
+    written: Counter[FileKind] = Counter()
     holders_of: dict[object, tuple[dict[Span, list[int]], int]] = {}
     layout_of: dict[object, tuple[int, list[Span]]] = {}
     for name, spec in _merge_specs(specs).items():

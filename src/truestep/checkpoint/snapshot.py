@@ -14,11 +14,11 @@ from torch import Tensor
 from truestep.checkpoint.exchange import together
 from truestep.checkpoint.frozen import FrozenWatch
 from truestep.checkpoint.manifest import WEIGHT_SECTIONS, File
-from truestep.checkpoint.plan import Form, Group, Holdings, Plan, Span, Spec, agree, file_key
+from truestep.checkpoint.plan import FileKind, Form, Holdings, Plan, Span, Spec, agree, file_key
+from truestep.checkpoint.serialization import Flattened, Leaf
 from truestep.checkpoint.tensor_file import DTYPE_NAMES, DTYPES, Slot, box_key, lay_out
-from truestep.checkpoint.tree import Flattened, Leaf
-from truestep.cluster.ranks import Ranks
-from truestep.shards import Pieces
+from truestep.distributed.group import Group
+from truestep.distributed.shards import LocalShards
 
 Boxes = dict[Span, Tensor]
 
@@ -64,12 +64,12 @@ class Snapshot:
 class Camera:
     """Takes snapshots, with the same plan and buffers for as long as the state keeps its form."""
 
-    def __init__(self, world: Ranks) -> None:
+    def __init__(self, world: Group) -> None:
         self._world = world
         self._holdings: Holdings | None = None
         self._plan = Plan()
-        self._slots: dict[Group, list[Slot]] = {}
-        self._images: dict[Group, Image] = {}
+        self._slots: dict[FileKind, list[Slot]] = {}
+        self._images: dict[FileKind, Image] = {}
         self._watch = FrozenWatch()
         self._frozen_taken: list[Slot] | None = None
         self._streams: dict[torch.device, torch.cuda.Stream] = {}
@@ -100,7 +100,7 @@ class Camera:
             copies += zip(images[-1].views, sources, steady, strict=True)
         return Snapshot(flat.state, self._plan, images, self._copy(copies))
 
-    def fence(self) -> None:
+    def wait_for_staging(self) -> None:
         """Make the GPU finish copying before its next work. The host does not wait."""
         while self._fences:
             device, event = self._fences.pop()
@@ -110,7 +110,7 @@ class Camera:
         self._frozen_taken = None
 
     def _update_plan(self, holdings: Holdings) -> None:
-        if not self._world.add([holdings != self._holdings])[0]:
+        if not self._world.all_reduce_ints([holdings != self._holdings])[0]:
             return
         plan = agree(self._world, holdings)
         self._holdings, self._plan = holdings, plan
@@ -120,7 +120,7 @@ class Camera:
         }
         self._images = {g: i for g, i in self._images.items() if i.slots == self._slots.get(g)}
 
-    def _image(self, group: Group, sources: list[Tensor]) -> Image:
+    def _image(self, group: FileKind, sources: list[Tensor]) -> Image:
         if group in self._images:
             return self._images[group]
         key = file_key(group, self._world.rank)
@@ -162,7 +162,9 @@ class Camera:
 
 
 def _boxes(leaf: Leaf) -> Boxes:
-    return {(at, tuple(box.shape)): box for at, box in Pieces.of(leaf.value).boxes if box.numel()}
+    return {
+        (at, tuple(box.shape)): box for at, box in LocalShards.of(leaf.value).shards if box.numel()
+    }
 
 
 def _slot(name: str, span: Span, spec: Spec) -> Slot:
@@ -173,7 +175,7 @@ def _holdings(leaves: dict[str, Leaf], boxes: dict[str, Boxes], frozen: Set[str]
     specs, form_of = {}, {}
     forms: dict[Form, int] = {}
     for name, (value, path, steady) in leaves.items():
-        group: Group = "weights" if path[0] in WEIGHT_SECTIONS else "state"
+        group: FileKind = "weights" if path[0] in WEIGHT_SECTIONS else "state"
         dtype, shape = DTYPE_NAMES[value.dtype], tuple(value.shape)
         specs[name] = Spec("frozen" if name in frozen else group, dtype, shape, steady)
         if boxes[name]:

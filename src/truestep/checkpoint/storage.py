@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from truestep.errors import CheckpointError, TruestepError, UsageError
-from truestep.locations import require_client
+from truestep.utils.filesystems import require_client
 
 CHUNK = 16 << 20
 PARTIAL = ".partial"
@@ -22,11 +22,11 @@ Content = bytes | Iterable[bytes | memoryview]
 _CREDENTIALS = re.compile(r"(?<=://)[^/:]*(?::.*)?@|\?.*")
 
 
-class Damage(CheckpointError):
+class CorruptCheckpointError(CheckpointError):
     """Content that is wrong, as opposed to content that cannot be reached just now."""
 
 
-class Missing(Damage):
+class Missing(CorruptCheckpointError):
     """A file that is not there."""
 
 
@@ -85,7 +85,7 @@ class Storage(ABC):
         return getattr(error, "strerror", None) or f"{type(error).__name__}: {error}"
 
 
-class Disk(Storage):
+class LocalStorage(Storage):
     """A folder. Unless told to, it follows no link, so nothing outside it is touched."""
 
     def __init__(self, root: Location, *, follow_links: bool = False) -> None:
@@ -112,7 +112,7 @@ class Disk(Storage):
         with self.reporting("read", path), self._located(path).open("rb") as file:
             file.seek(start)
             if file.readinto(buffer) != len(buffer):
-                raise Damage(f"{self.show(path)} is cut short")
+                raise CorruptCheckpointError(f"{self.show(path)} is cut short")
 
     def write(self, path: str, content: Content = b"") -> None:
         with self.reporting("write", path):
@@ -144,17 +144,19 @@ class Disk(Storage):
         for part in filter(None, path.split("/")):
             place = place / part
             if not self._follow_links and (part == ".." or place.is_symlink()):
-                raise Damage(f"{place} is a link, and no link inside a run's folder is followed")
+                raise CorruptCheckpointError(
+                    f"{place} is a link, and no link inside a run's folder is followed"
+                )
         return place
 
     def _locate_file(self, path: str) -> Path:
         place = self._locate(path)
         if not stat.S_ISREG(place.stat().st_mode):
-            raise Damage(f"{self.show(path)} is not a file")
+            raise CorruptCheckpointError(f"{self.show(path)} is not a file")
         return place
 
 
-class Bucket(Storage):
+class FsspecStorage(Storage):
     """A prefix in an object store, where a file appears whole or not at all."""
 
     def __init__(self, url: str) -> None:
@@ -256,17 +258,17 @@ def local_path(location: Location) -> Path | None:
 
 def open_storage(location: Location) -> Storage:
     path = local_path(location)
-    return Bucket(str(location)) if path is None else Disk(path)
+    return FsspecStorage(str(location)) if path is None else LocalStorage(path)
 
 
 def open_parent(location: Location, *, follow_links: bool = False) -> tuple[Storage, str]:
     """The folder that holds a location, and the location's name in it."""
     if (path := local_path(location)) is not None:
         path = path if follow_links else path.resolve()
-        return Disk(path.parent, follow_links=follow_links), path.name
+        return LocalStorage(path.parent, follow_links=follow_links), path.name
     address, mark, query = str(location).partition("?")
     parent, _, name = address.rstrip("/").rpartition("/")
-    return Bucket(parent + mark + query), name
+    return FsspecStorage(parent + mark + query), name
 
 
 def _chunks(buffer: memoryview) -> Iterator[memoryview]:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from truestep.checkpoint.storage import Damage, Storage
+from truestep.checkpoint.storage import CorruptCheckpointError, Storage
 
 _CODES = {
     "bool": "BOOL",
@@ -88,12 +88,16 @@ class TensorFile:
         try:
             self._read_header(storage.size(path))
         except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
-            raise Damage(f"{storage.show(path)} is not sound safetensors: {error!a:.80}") from None
+            raise CorruptCheckpointError(
+                f"{storage.show(path)} is not sound safetensors: {error!a:.80}"
+            ) from None
 
     def read(self, slot: Slot, skip: int, target: Tensor) -> None:
         """Fill a contiguous tensor on the CPU with a slot's elements, after the first `skip`."""
         if self.slots.get(slot.key) != slot.as_stored():
-            raise Damage(f"{self._storage.show(self._path)} does not hold {slot.key!a:.80}")
+            raise CorruptCheckpointError(
+                f"{self._storage.show(self._path)} does not hold {slot.key!a:.80}"
+            )
         start = self._starts[slot.key] + skip * slot.dtype.itemsize
         self._storage.read_into(self._path, start, bytes_of(target))
 

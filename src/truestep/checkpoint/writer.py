@@ -5,17 +5,17 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TypeVar
 
-from truestep.checkpoint import tree
+from truestep.checkpoint import serialization as tree
 from truestep.checkpoint.catalog import Catalog, folder_of
 from truestep.checkpoint.exchange import gather_distinct
-from truestep.checkpoint.folder import RunFolder
 from truestep.checkpoint.manifest import File, Manifest
 from truestep.checkpoint.plan import file_key
 from truestep.checkpoint.retention import Record
+from truestep.checkpoint.run_dir import RunDirectory
 from truestep.checkpoint.snapshot import Snapshot
 from truestep.checkpoint.storage import Missing
-from truestep.cluster.ranks import Ranks
 from truestep.config import CheckpointConfig
+from truestep.distributed.group import Group
 from truestep.errors import CheckpointError, TruestepError
 
 T = TypeVar("T")
@@ -24,7 +24,7 @@ T = TypeVar("T")
 class Writer:
     """`ranks` must be a channel of its own, since the training thread uses the others."""
 
-    def __init__(self, folder: RunFolder, settings: CheckpointConfig, ranks: Ranks) -> None:
+    def __init__(self, folder: RunDirectory, settings: CheckpointConfig, ranks: Group) -> None:
         self._folder, self._settings, self._ranks = folder, settings, ranks
         self._storage = folder.storage
         self._frozen: File | None = None
@@ -108,10 +108,10 @@ class Writer:
                 self.catalog.sweep()
 
     def _each(self, work: Callable[[], T]) -> list[T]:
-        return self._ranks.each(lambda: self._shareable(work))
+        return self._ranks.run_on_all(lambda: self._shareable(work))
 
     def _first(self, work: Callable[[], None]) -> None:
-        self._ranks.first(lambda: self._shareable(work))
+        self._ranks.run_on_rank0(lambda: self._shareable(work))
 
     def _shareable(self, work: Callable[[], T]) -> T:
         """Ranks pass on only our own errors. Any other would leave the rest waiting."""

@@ -30,7 +30,7 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
 def _should_report(error: TruestepError) -> bool:
     distributed = sys.modules.get("torch.distributed")
     if distributed is not None and distributed.is_initialized():
-        from truestep.cluster.failures import first_to_report
+        from truestep.distributed.failures import first_to_report
 
         return first_to_report(error)
     if os.environ.get("LOCAL_RANK", "0") != "0":

@@ -10,9 +10,9 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from truestep.cli.yaml_text import MOST_BYTES, MOST_LEVELS, MOST_VALUES, parse_yaml
-from truestep.credentials import is_secret
 from truestep.errors import UsageError
-from truestep.locations import locate
+from truestep.utils.credentials import is_secret
+from truestep.utils.filesystems import locate
 
 MOST_REFERENCES = 2_000
 

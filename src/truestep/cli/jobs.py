@@ -14,14 +14,14 @@ import torch
 
 import truestep as ts
 from truestep.cli.config_file import ConfigFile, read_yaml, resolve
-from truestep.cluster.world import connect
-from truestep.credentials import was_hidden
+from truestep.distributed.init import connect
 from truestep.errors import UsageError, nearest
-from truestep.locations import locate
 from truestep.metrics import records
 from truestep.metrics.redaction import flatten
 from truestep.recipes import BUILT_IN
 from truestep.recipes.base import Job, OpenSpec, Purpose, Spec
+from truestep.utils.credentials import was_hidden
+from truestep.utils.filesystems import locate
 
 
 @dataclass(frozen=True)

@@ -12,15 +12,15 @@ from typing import Any
 
 import truestep as ts
 from truestep.checkpoint.export import export_weights
-from truestep.checkpoint.reader import open_checkpoint
+from truestep.checkpoint.load import open_checkpoint
 from truestep.cli.config_file import is_override, read_yaml, resolve
 from truestep.cli.jobs import Recipe, check
 from truestep.cli.rows import Row, as_rows, check_destination, write_rows
 from truestep.cli.training import Layout
 from truestep.errors import UsageError, nearest
-from truestep.locations import locate
 from truestep.metrics.redaction import flatten
 from truestep.recipes.base import Job, Purpose
+from truestep.utils.filesystems import locate
 
 # These describe the job that trained the model, which may have had other hardware.
 _NOT_CARRIED = ("parallel", "device", "compile", "init_from", "log", "debug")

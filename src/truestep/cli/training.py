@@ -9,7 +9,7 @@ from pathlib import Path
 
 import truestep as ts
 from truestep.cli.jobs import load_config
-from truestep.cluster.launching import inside_launcher, launch_command
+from truestep.distributed.launch import inside_launcher, launch_command
 from truestep.errors import UsageError
 from truestep.metrics.redaction import flatten
 

@@ -8,9 +8,9 @@ import pyarrow.compute as pc
 import torch
 
 from truestep.data.collating import uneven
-from truestep.data.loaders import Collate
-from truestep.data.order import Indices
+from truestep.data.from_dataloader import Collate
 from truestep.data.reading import Reader
+from truestep.data.sampler import Indices
 from truestep.data.tokens import TokenCollator
 from truestep.errors import UsageError
 

@@ -11,8 +11,8 @@ from torch.utils.data import get_worker_info
 
 from truestep.data.batches import MicroBatch, map_tensors
 from truestep.data.collating import collate_samples
-from truestep.data.loaders import Collate
-from truestep.data.order import Indices
+from truestep.data.from_dataloader import Collate
+from truestep.data.sampler import Indices
 from truestep.data.seeding import BATCH, CPU, seed_generators
 from truestep.data.splitting import Split, split_by_length, split_evenly
 from truestep.data.transfer import pin
@@ -99,10 +99,10 @@ class Assembler:
 
 
 def share_of(split: Split, batches: list[Any]) -> Share:
-    filler = split.real == 0
+    is_padding = split.real == 0
     pairs = zip(batches, split.pieces, strict=True)
     return Share(
-        [MicroBatch(batch, len(rows), filler, rows) for batch, rows in pairs], split.passes
+        [MicroBatch(batch, len(rows), is_padding, rows) for batch, rows in pairs], split.passes
     )
 
 

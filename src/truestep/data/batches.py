@@ -27,14 +27,14 @@ class MicroBatch:
 
     batch: Any
     size: int
-    filler: bool
+    is_padding: bool
     """A copy of real samples that keeps this rank in step with the others. It has no weight."""
     rows: Sequence[int]
     """The places of its samples in the step."""
 
 
 @dataclass(slots=True)
-class StepData:
+class Batch:
     """This rank's part of one step. Every rank has the same number of micro-batches."""
 
     micro_batches: list[MicroBatch]

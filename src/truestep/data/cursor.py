@@ -10,10 +10,10 @@ import numpy as np
 import torch
 
 from truestep.data.fingerprint import Sketch, alike, changed, sketch
-from truestep.data.order import Order
+from truestep.data.sampler import Order
 from truestep.data.seeding import STREAM, seed_generators
 from truestep.errors import UsageError
-from truestep.messages import say, warn
+from truestep.utils.messages import say, warn
 
 _WITNESSES = 4
 """Samples that show whether a stream was reopened at the right place."""

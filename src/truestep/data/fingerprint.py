@@ -11,7 +11,7 @@ import torch
 import xxhash
 
 from truestep.data.batches import is_record, record_fields
-from truestep.data.order import Indices
+from truestep.data.sampler import Indices
 from truestep.errors import UsageError
 
 _TOLERANCE = 1e-3

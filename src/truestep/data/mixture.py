@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from truestep.data.cursor import Bookmark, Cursor, set_aside
-from truestep.data.order import Indices, Order, choose, permute, permute_endlessly
+from truestep.data.sampler import Indices, Order, choose, permute, permute_endlessly
 from truestep.data.seeding import CPU, ORDER, derive
 from truestep.errors import UsageError
 

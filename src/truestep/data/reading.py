@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
-from truestep.data.loaders import Collate
-from truestep.data.order import Indices
+from truestep.data.from_dataloader import Collate
+from truestep.data.sampler import Indices
 from truestep.data.seeding import CPU, ORDER, SAMPLE, next_draws, seed_generators
 from truestep.data.transfer import send
 

@@ -39,7 +39,7 @@ def seed_generators(device: torch.device, *keys: int) -> None:
 
 
 @contextmanager
-def preserved_generators(device: torch.device) -> Iterator[None]:
+def fork_rng(device: torch.device) -> Iterator[None]:
     """Afterwards the global generators are as they were."""
     states = random.getstate(), np.random.get_state()
     try:

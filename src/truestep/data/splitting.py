@@ -8,7 +8,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from truestep.data.order import Indices
+from truestep.data.sampler import Indices
 
 Rows = Sequence[int]
 

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, get_worker_info
 
-from truestep.cluster.signals import STOP_SIGNALS
+from truestep.distributed.signals import STOP_SIGNALS
 
 _POLL_SECONDS = 0.1
 

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from truestep.distributed.shards import is_dtensor
 from truestep.errors import UsageError
 from truestep.losses.contract import Loss
 from truestep.losses.cross_entropy import linear_cross_entropy
-from truestep.modules import evaluating, unwrap
-from truestep.shards import is_dtensor
+from truestep.utils.modules import eval_mode, unwrap
 
 IGNORED = -100
 _NEEDS_MORE = (AttributeError, IndexError, RuntimeError, TypeError, ValueError)
@@ -36,7 +36,7 @@ def mixes_packed_samples(model: nn.Module) -> bool:
         return True
     tokens = torch.tensor([[1, 2, 3, 4], [2, 1, 3, 4]] * 2, device=weight.device)
     places = torch.tensor([[0, 1, 0, 1]] * 2 + [[0, 1, 2, 3]] * 2, device=weight.device)
-    with evaluating(model):
+    with eval_mode(model):
         try:
             output = unwrap(model)(input_ids=tokens, position_ids=places, use_cache=False)
         except _NEEDS_MORE:
@@ -132,7 +132,7 @@ class ModelLoss:
             return
         tokens = torch.tensor([[1, 2, 3]], device=weight.device)
         inputs = {**self._options, "input_ids": tokens}
-        with evaluating(model):
+        with eval_mode(model):
             try:
                 only_first = torch.where(tokens == 1, tokens, IGNORED)
                 self._shifts = not model(**inputs, labels=only_first).loss > 0

@@ -7,9 +7,9 @@ from collections import deque
 from collections.abc import Mapping
 from typing import Any
 
-from truestep.messages import say
 from truestep.metrics.formatting import amount, duration, printable
 from truestep.metrics.media import Value
+from truestep.utils.messages import say
 
 
 class Progress:

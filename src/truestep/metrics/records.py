@@ -10,8 +10,8 @@ from typing import Any
 import xxhash
 import yaml
 
-from truestep.credentials import scrub
 from truestep.metrics.media import Image, Table, Text, Value
+from truestep.utils.credentials import scrub
 
 CONFIG = "config.yaml"
 METRICS = "metrics.jsonl"

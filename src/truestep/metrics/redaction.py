@@ -9,7 +9,7 @@ from typing import Any
 import pydantic
 
 from truestep.cadence import Cadence
-from truestep.credentials import HIDDEN, is_reference, is_secret, scrub
+from truestep.utils.credentials import HIDDEN, is_reference, is_secret, scrub
 
 
 def redact(value: Any) -> Any:

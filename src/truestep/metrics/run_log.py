@@ -10,14 +10,14 @@ from pathlib import Path
 from typing import Any
 
 from truestep.config import LogConfig
-from truestep.credentials import scrub
 from truestep.errors import CheckpointError
 from truestep.metrics import records
 from truestep.metrics.media import Value
 from truestep.metrics.progress import Progress, open_progress
 from truestep.metrics.redaction import redact
 from truestep.metrics.trackers.base import Status
-from truestep.metrics.trackers.relay import Relays
+from truestep.metrics.trackers.relay import TrackerThreads
+from truestep.utils.credentials import scrub
 
 
 class RunLog:
@@ -27,7 +27,7 @@ class RunLog:
         self._folder = folder
         self._name = scrub(name)
         self._settings = settings
-        self._relays = Relays(settings.trackers)
+        self._relays = TrackerThreads(settings.trackers)
         self._progress = Progress(0, None)
         self._metrics: FileIO | None = None
         self._encoder = json.JSONEncoder(

@@ -6,7 +6,7 @@ from typing import Any
 from pydantic import Field
 
 import truestep as ts
-from truestep.settings import PositiveInt
+from truestep.utils.settings import PositiveInt
 
 
 class Generation(ts.Settings):

@@ -12,7 +12,7 @@ from pydantic import Field
 import truestep as ts
 from truestep.errors import nearest
 from truestep.recipes.base import Source
-from truestep.settings import PositiveFloat, PositiveInt
+from truestep.utils.settings import PositiveFloat, PositiveInt
 
 _DEFAULT_CONTEXT = 2048
 

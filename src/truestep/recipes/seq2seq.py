@@ -22,7 +22,7 @@ from truestep.recipes.pretrained import (
     load_tokenizer,
     token_settings,
 )
-from truestep.settings import PositiveInt
+from truestep.utils.settings import PositiveInt
 
 IGNORED = -100
 _ROWS_AT_ONCE = 4096

@@ -12,12 +12,12 @@ import yaml
 from numpy.typing import NDArray
 from pydantic_core import from_json
 
-from truestep.credentials import scrub
 from truestep.errors import UsageError
-from truestep.locations import locate
 from truestep.metrics import records
 from truestep.metrics.media import Value
 from truestep.metrics.redaction import flatten, redact
+from truestep.utils.credentials import scrub
+from truestep.utils.filesystems import locate
 
 Array = NDArray[np.float64]
 

@@ -13,14 +13,14 @@ from typing import Any
 
 import numpy as np
 
-from truestep.credentials import scrub
 from truestep.errors import UsageError
-from truestep.locations import locate
 from truestep.metrics import records
 from truestep.metrics.formatting import amount, duration
 from truestep.metrics.media import Image, Table, Text
 from truestep.metrics.report.charts import COLOURS, Curve, chart, describe, timeline
 from truestep.metrics.report.history import History
+from truestep.utils.credentials import scrub
+from truestep.utils.filesystems import locate
 
 Location = str | os.PathLike[str]
 

@@ -17,11 +17,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from truestep.credentials import scrub
 from truestep.errors import UsageError
-from truestep.messages import warn
 from truestep.metrics import records
 from truestep.metrics.trackers.base import PATIENCE, Run, Status, Tracker
+from truestep.utils.credentials import scrub
+from truestep.utils.messages import warn
 
 FOLDER = "trackers"
 PERIOD = 5.0
@@ -32,7 +32,7 @@ _BATCH_BYTES = 1 << 18
 _BUILT_IN = {"tensorboard": "TensorBoard", "wandb": "WandB", "mlflow": "MLflow"}
 
 
-class Relays:
+class TrackerThreads:
     """All of a run's trackers."""
 
     def __init__(self, choices: list[Any]) -> None:

@@ -9,10 +9,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from truestep.credentials import is_secret, scrub
 from truestep.errors import require
 from truestep.metrics.media import Image, Table, Text, Value
 from truestep.metrics.trackers.base import PATIENCE, Run, Status, Tracker
+from truestep.utils.credentials import is_secret, scrub
 
 
 class WandB(Tracker):

@@ -8,7 +8,6 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 import truestep as ts
-from truestep.credentials import scrub
 from truestep.recipes.base import Job
 from truestep.recipes.classify.examples import Examples
 from truestep.recipes.classify.picture_files import holds_pictures
@@ -17,6 +16,7 @@ from truestep.recipes.classify.settings import ClassifySpec, DataSettings
 from truestep.recipes.classify.texts import Texts
 from truestep.recipes.held_out import hold_out, needs_training_files
 from truestep.recipes.pretrained import export_model
+from truestep.utils.credentials import scrub
 
 Inputs = Texts | Pictures
 

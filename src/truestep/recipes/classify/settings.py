@@ -9,7 +9,7 @@ from truestep.recipes.base import Files, Spec
 from truestep.recipes.classify.examples import class_name
 from truestep.recipes.held_out import HeldOutShare
 from truestep.recipes.pretrained import HubModel
-from truestep.settings import PositiveInt
+from truestep.utils.settings import PositiveInt
 
 Share = Annotated[float, Field(ge=0, lt=1)]
 

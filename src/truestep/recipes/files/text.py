@@ -9,7 +9,7 @@ from typing import Any
 import fsspec
 
 import truestep as ts
-from truestep.locations import locate
+from truestep.utils.filesystems import locate
 
 Location = str | os.PathLike[str]
 Source = Location | Sequence[Location]

@@ -6,7 +6,7 @@ from pydantic import BeforeValidator, Field, model_validator
 
 import truestep as ts
 from truestep.recipes.base import Files, Spec
-from truestep.settings import Count, PositiveFloat, PositiveInt
+from truestep.utils.settings import Count, PositiveFloat, PositiveInt
 
 AnyCase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
 Share = Annotated[float, Field(ge=0, lt=1)]

@@ -15,10 +15,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 import truestep as ts
-from truestep.locations import locate
 from truestep.recipes import files
 from truestep.recipes.base import is_table
 from truestep.recipes.lm.vocabulary import Vocabulary
+from truestep.utils.filesystems import locate
 
 IGNORED = -100
 MOST_BYTES_IN_MEMORY = 2**24

@@ -10,7 +10,7 @@ from pydantic import Field, model_validator
 from torch import Tensor, nn
 
 import truestep as ts
-from truestep.settings import PositiveInt
+from truestep.utils.settings import PositiveInt
 
 
 class Shape(ts.Settings):

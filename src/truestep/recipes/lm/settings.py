@@ -9,7 +9,7 @@ from truestep.recipes.base import Files, Spec
 from truestep.recipes.generation import Generation
 from truestep.recipes.lm.gpt import Shape
 from truestep.recipes.pretrained import HubModel
-from truestep.settings import PositiveInt
+from truestep.utils.settings import PositiveInt
 
 Format = Literal["text", "pairs", "chat"]
 

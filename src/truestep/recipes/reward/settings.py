@@ -8,7 +8,7 @@ import truestep as ts
 from truestep.recipes.base import Files, Spec
 from truestep.recipes.held_out import HeldOutShare
 from truestep.recipes.pretrained import HubModel
-from truestep.settings import Period, PositiveFloat, PositiveInt
+from truestep.utils.settings import Period, PositiveFloat, PositiveInt
 
 
 class ModelSettings(HubModel):

@@ -1,0 +1,1 @@
+"""Checks and summaries of a run. None of them changes its result."""

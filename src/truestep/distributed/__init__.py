@@ -1,0 +1,1 @@
+"""Process groups, launching, signals and the watchdog."""

@@ -1,0 +1,161 @@
+"""Joins the ranks that a launcher has started, and gives each its device."""
+
+import functools
+import os
+import socket
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from truestep.distributed import failures
+from truestep.distributed.group import Group
+from truestep.distributed.placement import job_id as job_id
+from truestep.distributed.placement import meeting_point, placement, restart_count
+from truestep.errors import TrainingError, UsageError
+from truestep.utils.messages import warn
+
+# A collective cannot tell a rank that is stuck from one that compiles or saves. The watchdog can.
+COLLECTIVE_TIMEOUT = timedelta(days=7)
+# Ranks may prepare data for a long while before they reach the trainer.
+_ARRIVAL_SECONDS = 3600
+
+_backends: dict[dist.ProcessGroup | None, tuple[str, str]] = {}
+
+
+def connect(device: str, timeout: float | None = None) -> tuple[Group, torch.device]:
+    """All the job's ranks, and this one's device. Starts the process group if nobody has.
+
+    Where no elastic agent vouches for the others, they have `timeout` seconds, or an hour, to come.
+    """
+    size = dist.get_world_size() if dist.is_initialized() else placement().size
+    chosen = _choose_device(device, size)
+    if size == 1:
+        return Group(), chosen
+    if not dist.is_initialized():
+        _start_process_group(chosen, timedelta(seconds=timeout or _ARRIVAL_SECONDS))
+    return _world(dist.group.WORLD, chosen), chosen
+
+
+def split(world: Group, groups: list[list[int]], name: str = "") -> Group:
+    """This rank's group among `groups`. All ranks call this with the same arguments.
+
+    Another `name` gives separate channels between the same ranks.
+    """
+    if world.size == 1:
+        return world
+    return _split(world, tuple(tuple(group) for group in groups), name)
+
+
+@functools.cache
+def _split(world: Group, groups: tuple[tuple[int, ...], ...], name: str) -> Group:
+    members = [list(group) for group in groups]
+    group, cpu_group = (_new_group(members, backend) for backend in _backends[world.process_group])
+    _backends[group] = _backends[world.process_group]
+    return Group(group.rank(), group.size(), group, cpu_group)
+
+
+def _new_group(members: list[list[int]], backend: str) -> Any:
+    return dist.new_subgroups_by_enumeration(members, COLLECTIVE_TIMEOUT, backend)[0]
+
+
+def _choose_device(name: str, size: int) -> torch.device:
+    if name == "auto":
+        found = torch.accelerator.current_accelerator(check_available=True)
+        # Apple's GPU has no collectives.
+        name = "cpu" if found is None or (found.type == "mps" and size > 1) else found.type
+    try:
+        device = torch.device(name)
+    except RuntimeError:
+        raise UsageError(
+            f"device={name!r} is not a torch device. Use 'auto', 'cpu', 'cuda' or 'cuda:1'."
+        ) from None
+    if device.type in ("cpu", "meta"):
+        return torch.device(device.type)
+
+    module = getattr(torch, device.type, None)
+    count = module.device_count() if module is not None and module.is_available() else 0
+    if count == 0:
+        raise UsageError(
+            f"device={name!r}, but torch {torch.__version__} finds no {device.type} device here. "
+            "Use device='auto' or 'cpu', or check the driver and the build of torch."
+        )
+    index = device.index
+    if index is None and size == 1:
+        index = torch.accelerator.current_device_index()
+    elif index is None:
+        # A scheduler may show each rank its own device and no other.
+        index = placement().local_rank if count > 1 else 0
+    if index >= count:
+        raise UsageError(
+            f"This process needs {device.type}:{index}, but sees only {count} such device(s). "
+            "Start no more ranks on a host than it has devices, or set device='cpu'."
+        )
+    torch.accelerator.set_device_index(index)
+    return torch.device(device.type, index)
+
+
+def _start_process_group(device: torch.device, timeout: timedelta) -> None:
+    place = placement()
+    host, port = meeting_point()
+    # Under srun and mpirun, other libraries look for torchrun's names too.
+    os.environ.update(RANK=str(place.rank), WORLD_SIZE=str(place.size))
+    os.environ.update(LOCAL_RANK=str(place.local_rank), MASTER_ADDR=host, MASTER_PORT=str(port))
+    try:
+        store, _, _ = next(dist.rendezvous("env://", timeout=timeout))
+    except dist.DistError as error:
+        raise TrainingError(
+            f"Rank {place.rank} of {place.size} could not meet the others at {host}:{port}. Check "
+            f"that all have started, and that MASTER_PORT is free and can be reached. ({error})"
+        ) from None
+    # The agent's store outlives a restart, and still holds the addresses of the dead ranks.
+    store = dist.PrefixStore(f"truestep/{restart_count()}", store)
+    backend = _backend_for(device)
+    dist.init_process_group(
+        backend if backend == "gloo" else f"cpu:gloo,{device.type}:{backend}",
+        store=store,
+        rank=place.rank,
+        world_size=place.size,
+        timeout=COLLECTIVE_TIMEOUT,
+    )
+    failures.install(store)
+
+
+def _backend_for(device: torch.device) -> str:
+    return dist.Backend.default_device_backend_map.get(device.type, "gloo")
+
+
+@functools.cache
+def _world(default_group: dist.ProcessGroup, device: torch.device) -> Group:
+    """Groups of our own, since a default group that the user made has a short time-out."""
+    rank, size = default_group.rank(), default_group.size()
+    if dist.get_backend() == "fake":
+        _backends[default_group] = ("fake", "fake")
+        return Group(rank, size, default_group, default_group)
+    everyone = [list(range(size))]
+    hosts = Group(rank, size, cpu_group=_new_group(everyone, "gloo"))
+    backend = _backend_for(device)
+    _share_threads(hosts)
+    if device.type == "cuda" and _share_a_gpu(hosts, device):
+        warn("Several ranks share one GPU, which NCCL refuses. They will use gloo, which is slow.")
+        backend = "gloo"
+    group = _new_group(everyone, backend)
+    _backends[group] = (backend, "gloo")
+    failures.destroy_groups_at_exit()
+    return Group(rank, size, group, hosts.cpu_group)
+
+
+def _share_a_gpu(world: Group, device: torch.device) -> bool:
+    identities = world.all_gather_object(str(torch.cuda.get_device_properties(device).uuid))
+    return len(set(identities)) < world.size
+
+
+def _share_threads(world: Group) -> None:
+    """Keep ranks that run on the same cores from each starting a thread on every one."""
+    cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set()
+    here = (socket.gethostname(), cores)
+    neighbours = world.all_gather_object(here).count(here)
+    if "OMP_NUM_THREADS" not in os.environ:
+        share = (len(cores) or os.cpu_count() or 1) // neighbours
+        torch.set_num_threads(max(1, min(share, torch.get_num_threads())))

@@ -1,0 +1,1 @@
+"""Optimizers and learning-rate schedulers: building, stepping, saving and loading them."""

@@ -1,0 +1,233 @@
+"""Cuts a model into stages.
+
+Only the code between layers is traced, with `torch.fx`. The layers themselves run as they are, so
+no shape is fixed, and whatever a later stage needs, such as a skip connection, is handed on.
+"""
+
+import functools
+import itertools
+import re
+import traceback
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch import Tensor, fx, nn
+
+from truestep.errors import UsageError, nearest
+from truestep.utils.modules import eval_mode, unwrap
+
+Split = str | list[str]
+"""`"parameters"`, `"even"`, `"type:<pattern>"`, or the names of the modules that start a stage."""
+Call = tuple[str, int]
+"""A layer's name, and how often the model has called it before."""
+
+_CONTAINERS = (nn.Sequential.forward, nn.Module.forward)
+
+
+class Cut:
+    """A stage takes a tuple of values and returns the next one's, or else the model's output."""
+
+    def __init__(self, model: nn.Module, stages: int, split: Split) -> None:
+        self._model = model = unwrap(model)
+        if model._forward_hooks or model._forward_pre_hooks:
+            raise UsageError("No stage would run the hooks on the model itself. Move them inside.")
+        self._root, self._stages = _Root(model), stages
+        self._opened = _modules_to_open(model, [] if isinstance(split, str) else split)
+        self._traced: dict[tuple[int, ...], fx.GraphModule] = {}
+        with eval_mode(model):
+            self.starts = self._choose_starts(list(_calls(self._trace())), split)
+
+    def holders(self) -> dict[Tensor | nn.Module, list[int]]:
+        """The stages that use each parameter, buffer and layer. The first keeps what none uses."""
+        model, users = self._model, defaultdict(set)
+        with eval_mode(model):
+            parts = list(enumerate(self._divide()))
+            model.train()
+            parts += enumerate(self._divide())
+        for stage, part in parts:
+            for each in (*part.parameters(), *part.buffers(), *part.modules()):
+                users[each].add(stage)
+        everything: list[Tensor | nn.Module]
+        everything = [*model.parameters(), *model.buffers(), *model.modules()]
+        return {each: sorted(users[each] or [0]) for each in everything}
+
+    def stage(self, index: int) -> fx.GraphModule:
+        """A stage's code, for the modes that the model is now in."""
+        key = (index, *(module.training for module in self._opened))
+        if key not in self._traced:
+            self._traced[key] = list(self._divide())[index]
+        return self._traced[key]
+
+    def chain(self) -> tuple[list[nn.Module], list[int]]:
+        """The layers of a model that only calls one after another, and where the stages start."""
+        graph = self._trace()
+        calls = _calls(graph)
+        for before, node in itertools.pairwise(graph.nodes):
+            if node.op not in ("call_module", "output") or node.args != (before,) or node.kwargs:
+                raise UsageError(
+                    "DeepSpeed's pipeline needs layers that each take the last one's output, as "
+                    f"in nn.Sequential, but the model has {node.name!r} between them. The native "
+                    "pipeline takes such a model: set parallel.engine='ddp'."
+                )
+        layers = [self._model.get_submodule(name) for name, _ in calls]
+        return layers, [list(calls).index(start) for start in self.starts]
+
+    def _trace(self) -> fx.Graph:
+        try:
+            return _Tracer(self._opened).trace(self._root)
+        except Exception as error:
+            raise UsageError(
+                f"{type(self._model).__name__} cannot be cut into stages, as the code between its "
+                f"layers cannot be traced ({type(error).__name__}: {error}). Move whatever depends "
+                "on a tensor's values or shape into a layer, or write the model as nn.Sequential."
+            ) from error
+
+    def _choose_starts(self, calls: list[Call], split: Split) -> list[Call]:
+        if len(calls) < self._stages:
+            raise UsageError(
+                f"The model calls {len(calls)} layer(s), too few for {self._stages} stages. "
+                "Name modules inside them in parallel.pipeline_split."
+            )
+        if not isinstance(split, str):
+            return [calls[place] for place in _places_of(split, calls, self._stages)]
+        weights = [_weight(self._model.get_submodule(name), split) for name, _ in calls]
+        return [calls[place] for place in balance(weights, self._stages)]
+
+    def _stage_of_nodes(self, graph: fx.Graph) -> dict[fx.Node, int]:
+        calls = _calls(graph)
+        if [call for call in calls if call in self.starts] != self.starts:
+            raise UsageError(
+                f"Stages start at {[name for name, _ in self.starts]}, but the model does not "
+                "call those in this order in both training and evaluation mode."
+            )
+        first_nodes = {calls[start] for start in self.starts}
+        stages = itertools.accumulate(int(node in first_nodes) for node in graph.nodes)
+        return dict(zip(graph.nodes, stages, strict=True))
+
+    def _divide(self) -> Iterator[fx.GraphModule]:
+        graph = self._trace()
+        stage_of = self._stage_of_nodes(graph)
+        carried = list(graph.find_nodes(op="placeholder"))
+        computed = [node for node in graph.nodes if node.op != "get_attr"]
+        for stage in range(self._stages):
+            part = fx.Graph()
+            copies = {node: part.placeholder(f"carried_{at}") for at, node in enumerate(carried)}
+            for node in computed:
+                if stage_of[node] == stage and node not in copies:
+                    # What is not carried is a weight, which each stage that reads it holds.
+                    missing = [each for each in node.all_input_nodes if each not in copies]
+                    copies |= {each: part.node_copy(each) for each in missing}
+                    copies[node] = part.node_copy(node, copies.__getitem__)
+            carried = [
+                node
+                for node in computed
+                if node in copies and any(stage_of[user] > stage for user in node.users)
+            ]
+            if stage < self._stages - 1:
+                part.output(tuple(copies[node] for node in carried))
+            yield fx.GraphModule(self._root, part)
+
+
+def balance(weights: list[int], parts: int) -> list[int]:
+    """Where each part but the first starts, so that the parts are as even as can be."""
+    sums = [0, *itertools.accumulate(weights)]
+
+    @functools.cache
+    def best(start: int, parts: int) -> tuple[int, list[int]]:
+        if parts == 1:
+            return (sums[-1] - sums[start]) ** 2, []
+        # Of equal cuts the latest wins, which keeps an activation with the layer before it.
+        options = (
+            ((sums[cut] - sums[start]) ** 2 + cost, [cut, *cuts])
+            for cut in range(len(weights) - parts + 1, start, -1)
+            for cost, cuts in [best(cut, parts - 1)]
+        )
+        return min(options, key=lambda option: option[0])
+
+    return best(0, parts)[1]
+
+
+class _Root(nn.Module):
+    """Calls the model as `Supervised` does, so that other arguments keep their defaults."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+        self._run: Callable[[Any], Any] = model.forward
+
+    def forward(self, inputs: Any) -> Any:
+        return self._run(inputs)
+
+
+class _Tracer(fx.Tracer):
+    proxy_buffer_attributes = True
+
+    def __init__(self, opened: list[nn.Module]) -> None:
+        super().__init__()
+        self._opened = opened
+
+    def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
+        return m not in self._opened
+
+    def to_bool(self, obj: fx.Proxy) -> bool:
+        """An assertion is no branch. fx's own `trace_asserts` misses them from Python 3.11 on."""
+        asker = traceback.extract_stack(limit=3)[0]
+        return (asker.line or "").startswith("assert ") or super().to_bool(obj)
+
+
+def _modules_to_open(model: nn.Module, starts: list[str]) -> list[nn.Module]:
+    """The model, plain containers in it, and whatever holds a stage's first module."""
+    modules = dict(model.named_modules())
+    for name in starts:
+        if not name or name not in modules:
+            raise UsageError(
+                f"parallel.pipeline_split names {name!r}, which is not a module of the model. "
+                + nearest(name, filter(None, modules))
+            )
+
+    def opens(name: str, module: nn.Module) -> bool:
+        changed = "forward" in vars(module) or module._forward_hooks or module._forward_pre_hooks
+        is_container = type(module).forward in _CONTAINERS and not changed
+        return is_container or any(start.startswith(f"{name}.") for start in starts)
+
+    return [module for name, module in modules.items() if not name or opens(name, module)]
+
+
+def _calls(graph: fx.Graph) -> dict[Call, fx.Node]:
+    calls: dict[Call, fx.Node] = {}
+    counts: Counter[str] = Counter()
+    for node in graph.nodes:
+        if node.op == "call_module":
+            name = node.target.removeprefix("model.")
+            calls[name, counts[name]] = node
+            counts[name] += 1
+    return calls
+
+
+def _places_of(starts: list[str], calls: list[Call], stages: int) -> list[int]:
+    if len(starts) != stages - 1:
+        raise UsageError(
+            f"parallel.pipeline_split names {len(starts)} module(s), but {stages} stages need "
+            f"{stages - 1}: the one that starts each stage after the first."
+        )
+    places = []
+    for start in starts:
+        inside = [at for at, (name, _) in enumerate(calls) if f"{name}.".startswith(f"{start}.")]
+        if not inside:
+            raise UsageError(f"parallel.pipeline_split names {start!r}, which is never called.")
+        places.append(inside[0])
+    if any(earlier >= later for earlier, later in itertools.pairwise([0, *places])):
+        raise UsageError(
+            f"parallel.pipeline_split={starts} leaves a stage empty. Name the modules in the "
+            "order that the model calls them, and not its first."
+        )
+    return places
+
+
+def _weight(layer: nn.Module, method: str) -> int:
+    if method == "parameters":
+        return sum(parameter.numel() for parameter in layer.parameters())
+    if method.startswith("type:"):
+        return bool(re.search(method.removeprefix("type:"), type(layer).__name__, re.IGNORECASE))
+    return 1

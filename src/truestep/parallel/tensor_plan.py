@@ -1,0 +1,165 @@
+"""Applies a tensor-parallel plan, the user's or a Hugging Face model's, and checks that it fits."""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from fnmatch import fnmatchcase
+from typing import Any
+
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import Replicate, Shard
+from torch.distributed.tensor.parallel import (
+    ColwiseParallel,
+    ParallelStyle,
+    RowwiseParallel,
+    parallelize_module,
+)
+
+from truestep.errors import UsageError, nearest
+from truestep.utils.modules import canonical_name
+
+
+class _SummedGradients(ParallelStyle):
+    """For a module that stays whole but sees only this rank's features, such as a norm of heads."""
+
+    def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
+        return module
+
+
+# The names are those of transformers.
+STYLES: dict[str, Callable[[], ParallelStyle]] = {
+    "colwise": ColwiseParallel,
+    "rowwise": RowwiseParallel,
+    "colwise_gather_output": lambda: ColwiseParallel(output_layouts=Replicate()),
+    "rowwise_split_input": lambda: RowwiseParallel(input_layouts=Replicate()),
+    "embedding_colwise": lambda: ColwiseParallel(output_layouts=Replicate()),
+    "embedding_rowwise": lambda: RowwiseParallel(input_layouts=Replicate()),
+    "replicated_with_grad_allreduce": _SummedGradients,
+}
+_HEAD_COUNTS = ("num_heads", "n_heads", "n_head", "num_attention_heads")
+_EXAMPLE = "{'layers.*.up': 'colwise', 'layers.*.down': 'rowwise'}"
+
+Holder = tuple[str, nn.Module, str]
+"""A module's name, the module, and its key for a parameter."""
+
+
+def apply_plan(
+    model: nn.Module, plan: Mapping[str, Any] | None, mesh: DeviceMesh
+) -> list[nn.Module]:
+    """Cut the model's weights. Returns the modules whose gradients the group must sum."""
+    modules = {canonical_name(name): module for name, module in model.named_modules()}
+    ties = _ties(modules)
+    chosen = _own_plan(modules, ties) if plan is None else _matched(plan, modules, strict=True)
+    styles = {name: _style(name, style) for name, style in chosen.items()}
+    for name, style in styles.items():
+        _check_fit(name, modules, style, mesh.size())
+    for name, style in styles.items():
+        trainable = [parameter.requires_grad for parameter in modules[name].parameters()]
+        parallelize_module(modules[name], mesh, style, src_data_rank=None)
+        for parameter, learns in zip(modules[name].parameters(), trainable, strict=True):
+            parameter.requires_grad_(learns)  # SequenceParallel thaws them
+    for holders in ties:
+        _tie_again(holders)
+    return [modules[name] for name, style in styles.items() if isinstance(style, _SummedGradients)]
+
+
+def _own_plan(modules: dict[str, nn.Module], ties: list[list[Holder]]) -> dict[str, Any]:
+    owner = next((name for name, module in modules.items() if vars(module).get("_tp_plan")), None)
+    plan = {} if owner is None else vars(modules[owner])["_tp_plan"]
+    plan = {f"{owner}.{pattern}".lstrip("."): style for pattern, style in plan.items()}
+    chosen = _matched(plan, modules, strict=False)
+    for holders in ties:  # such a plan may name the head, but not the embedding that is tied to it
+        if not all(name in chosen for name, _, _ in holders):
+            for name, _, _ in holders:
+                chosen.pop(name, None)
+    if not chosen:
+        raise UsageError(
+            "parallel.tensor needs a plan, and this model brings none. "
+            f"Set parallel.tensor_plan, such as {_EXAMPLE}."
+        )
+    return chosen
+
+
+def _matched(
+    plan: Mapping[str, Any], modules: Mapping[str, nn.Module], strict: bool
+) -> dict[str, Any]:
+    """Each module's style. A `*` stands for one part of a name, and a later pattern wins."""
+    if strict and not plan:
+        raise UsageError(f"parallel.tensor_plan is empty. Write one such as {_EXAMPLE}.")
+    chosen: dict[str, Any] = {}
+    for pattern, style in plan.items():
+        names = [
+            name
+            for name in modules
+            if name.count(".") == pattern.count(".") and fnmatchcase(name, pattern)
+            if name or not pattern
+        ]
+        if strict and not names:
+            leaves = [name for name, module in modules.items() if module._parameters][:20]
+            raise UsageError(
+                f"parallel.tensor_plan's {pattern!r} matches no module. {nearest(pattern, leaves)}"
+            )
+        chosen |= dict.fromkeys(names, style)
+    return chosen
+
+
+def _style(name: str, style: Any) -> ParallelStyle:
+    if isinstance(style, ParallelStyle):
+        return style
+    if not isinstance(style, str) or style not in STYLES:
+        raise UsageError(
+            f"The tensor plan gives {name} the style {style!r}, which truestep does not have. In "
+            f"parallel.tensor_plan, use a ParallelStyle or a name. {nearest(str(style), STYLES)}"
+        )
+    return STYLES[style]()
+
+
+def _check_fit(name: str, modules: Mapping[str, nn.Module], style: Any, parts: int) -> None:
+    if not isinstance(style, ColwiseParallel | RowwiseParallel):
+        return
+    module = modules[name]
+    if not isinstance(module, nn.Linear | nn.Embedding):
+        kind = f"{type(module).__module__}.{type(module).__name__}"
+        raise UsageError(
+            f"The tensor plan cuts {name}, a {kind}, but only nn.Linear and nn.Embedding can be "
+            "cut. Change parallel.tensor_plan, or use parallel.engine='fsdp' in its place."
+        )
+    if not isinstance(module, nn.Linear):
+        return
+    counts = {}
+    if isinstance(style, RowwiseParallel):
+        counts["input features"] = module.in_features
+    elif style.output_layouts in ((Shard(-1),), (Shard(2),)):
+        parent = vars(modules[name.rpartition(".")[0]])
+        if isinstance(width := parent.get("head_dim"), int) and module.out_features % width == 0:
+            counts["heads"] = module.out_features // width
+        elif heads := [parent[key] for key in _HEAD_COUNTS if isinstance(parent.get(key), int)]:
+            counts["heads"] = heads[0]
+        counts["output features"] = module.out_features
+    for what, count in counts.items():
+        if count % parts:
+            raise UsageError(
+                f"parallel.tensor={parts} does not divide the {count} {what} of {name}."
+            )
+
+
+def _ties(modules: Mapping[str, nn.Module]) -> list[list[Holder]]:
+    holders = defaultdict(list)
+    for name, module in modules.items():
+        for key, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
+            holders[parameter].append((name, module, key))
+    return [each for each in holders.values() if len(each) > 1]
+
+
+def _tie_again(holders: list[Holder]) -> None:
+    """Each style has made a parameter of its own."""
+    (first_name, first, first_key), *others = holders
+    weight = getattr(first, first_key)
+    for name, module, key in others:
+        if getattr(weight, "placements", None) != getattr(getattr(module, key), "placements", None):
+            raise UsageError(
+                f"{first_name}.{first_key} is tied to {name}.{key}, but the tensor plan cuts them "
+                "differently. Leave both out, or give an embedding 'embedding_rowwise' and its "
+                "head 'colwise_gather_output'."
+            )
+        setattr(module, key, weight)

@@ -1,0 +1,81 @@
+"""What the trainer needs to know about, and do to, the user's modules."""
+
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NoReturn
+
+import torch
+from torch import nn
+
+from truestep.errors import UsageError
+from truestep.utils.messages import say
+
+_HALF = (torch.float16, torch.bfloat16)
+_WRAPPER_NAMES = ("_orig_mod", "_checkpoint_wrapped_module")
+_on_reuse: weakref.WeakKeyDictionary[nn.Module, Callable[[], Any]] = weakref.WeakKeyDictionary()
+
+
+def canonical_name(name: str) -> str:
+    """A parameter's name without what compiling or checkpointing wrappers add to it."""
+    return ".".join(part for part in name.split(".") if part not in _WRAPPER_NAMES)
+
+
+def unwrap(model: nn.Module) -> nn.Module:
+    return getattr(model, "_orig_mod", model)
+
+
+def adopt_model(model: Any, precision: str) -> nn.Module:
+    """The user's model, checked, out of any data-parallel wrapper, with fp32 master weights."""
+    if not isinstance(model, nn.Module):
+        raise UsageError(f"The model must be a torch.nn.Module, not {type(model).__name__}.")
+    if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
+        model = model.module
+    if unwrap(model) in _on_reuse:
+        _on_reuse[unwrap(model)]()
+    for name, parameter in model.named_parameters():
+        if nn.parameter.is_lazy(parameter):
+            raise UsageError(f"{name} has no shape yet. Call the model once before training it.")
+    widened = [p for p in model.parameters() if p.requires_grad and p.dtype in _HALF]
+    if widened:
+        say(f"Master weights are kept in fp32, so the model's {widened[0].dtype} ones are widened.")
+        if precision == "fp32":
+            model.float()
+        for parameter in widened:
+            parameter.data = parameter.data.float()
+    return model  # type: ignore[no-any-return]
+
+
+def on_reuse(model: nn.Module, action: Callable[[], Any]) -> None:
+    """Have `action` called if another trainer is given this model."""
+    _on_reuse[unwrap(model)] = action
+
+
+def refuse_reuse() -> NoReturn:
+    raise UsageError(
+        "The model is sharded already, by another trainer or by hand. "
+        "Build it anew, and let `parallel` say how to shard it."
+    )
+
+
+def enter_training_mode(model: nn.Module) -> None:
+    """Undo an `eval()` of the whole model, as loaders leave it, but not one of a submodule."""
+    root: Any = unwrap(model)
+    if hasattr(root, "get_base_model"):  # peft's wrapper is new, and so always in training mode
+        root = root.get_base_model()
+    if not root.training:
+        model.train()
+
+
+@contextmanager
+def eval_mode(model: nn.Module) -> Iterator[None]:
+    """Evaluation mode without gradients. Each module then gets its own mode back."""
+    modes = [(module, module.training) for module in model.modules()]
+    model.eval()
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        for module, training in modes:
+            if module.training != training:
+                module.train(training)

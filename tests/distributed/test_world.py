@@ -1,0 +1,153 @@
+import os
+import sys
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from tests.distributed.jobs import Job, by_hand, free_port
+from truestep.distributed.group import Group
+from truestep.distributed.init import connect, split
+from truestep.distributed.placement import Placement, first_host, job_id, meeting_point, placement
+from truestep.errors import UsageError
+
+SBATCH = {"SLURM_JOB_ID": "81", "SLURM_PROCID": "0", "SLURM_NTASKS": "8", "ENVIRONMENT": "BATCH"}
+SRUN = SBATCH | {"SLURM_PROCID": "5", "SLURM_STEP_NUM_TASKS": "8", "SLURM_LOCALID": "1"}
+OPEN_MPI = {
+    f"OMPI_COMM_WORLD_{k}": v for k, v in [("RANK", "3"), ("SIZE", "4"), ("LOCAL_RANK", "1")]
+}
+
+
+@pytest.fixture
+def variables(monkeypatch):
+    return lambda values: monkeypatch.setattr(os, "environ", dict(values))
+
+
+@pytest.mark.parametrize(
+    ("values", "expected"),
+    [
+        ({}, Placement(0, 1, 0)),
+        (SBATCH, Placement(0, 1, 0)),
+        (SRUN, Placement(5, 8, 1)),
+        (SRUN | {"RANK": "6", "WORLD_SIZE": "16", "LOCAL_RANK": "2"}, Placement(6, 16, 2)),
+        (OPEN_MPI, Placement(3, 4, 1)),
+        ({"PMI_RANK": "3", "PMI_SIZE": "4", "MPI_LOCALRANKID": "1"}, Placement(3, 4, 1)),
+    ],
+)
+def test_placement(variables, values, expected):
+    variables(values)
+    assert placement() == expected
+
+
+@pytest.mark.parametrize(
+    ("nodes", "first"),
+    [
+        ("gpu1", "gpu1"),
+        ("gpu-a,gpu-b", "gpu-a"),
+        ("gpu[007-009,012],cpu3", "gpu007"),
+        ("cpu3,gpu[7-9]", "cpu3"),
+        ("rack[1,4]-node[08-11].lab", "rack1-node08.lab"),
+    ],
+)
+def test_first_host_of_a_node_list(nodes, first):
+    assert first_host(nodes) == first
+
+
+def test_slurm_jobs_and_steps_on_one_host_meet_at_different_ports(variables):
+    points = set()
+    for job, step in [("81", "0"), ("81", "1"), ("82", "0")]:
+        variables({"SLURM_STEP_NODELIST": "n[3-4]", "SLURM_JOB_ID": job, "SLURM_STEP_ID": step})
+        points.add(meeting_point())
+    assert [host for host, _ in points] == ["n3"] * 3
+
+
+def test_ranks_with_nowhere_to_meet_are_refused(variables):
+    variables(OPEN_MPI)
+    with pytest.raises(UsageError, match="one of 4 ranks, but MASTER_ADDR"):
+        connect("cpu")
+
+
+def test_job_id_survives_a_requeue_but_tells_commands_apart(variables, monkeypatch):
+    variables(SRUN | {"TORCHELASTIC_RUN_ID": "first"})
+    before = job_id()
+    variables(SRUN | {"TORCHELASTIC_RUN_ID": "second", "SLURM_RESTART_COUNT": "1"})
+    assert job_id() == before
+    monkeypatch.setattr(sys, "argv", ["another.py"])
+    assert job_id() not in (before, None)
+    variables({"SLURM_JOB_ID": "81"})  # salloc
+    assert job_id() is None
+    variables({"TORCHELASTIC_RUN_ID": "456"})  # a fixed --rdzv-id
+    before = job_id()
+    monkeypatch.setattr(sys, "argv", ["another.py", "--lr=2"])
+    assert job_id() not in (before, None)
+
+
+def test_one_process_starts_no_group():
+    assert connect("auto") == (Group(), torch.device("cpu"))
+    assert not dist.is_initialized()
+
+
+@pytest.mark.parametrize(
+    ("device", "message"), [("gpu", "not a torch device"), ("cuda", "finds no cuda device")]
+)
+def test_a_missing_device_is_refused(device, message):
+    with pytest.raises(UsageError, match=message):
+        connect(device)
+
+
+def subgroups():
+    world, _ = connect("cpu")
+    groups = [[0, 2], [1, 3]]
+    part = split(world, groups)
+    assert connect("auto")[0] is world
+    assert split(world, groups) is part
+    assert split(world, groups, "writer").cpu_group is not part.cpu_group
+    total = torch.tensor(world.rank)
+    dist.all_reduce(total, group=part.process_group)
+    return part.rank, part.all_gather_object(world.rank), int(total)
+
+
+def test_an_existing_group_is_adopted_and_split(ranks):
+    assert ranks(4, subgroups) == [(0, [0, 2], 2), (0, [1, 3], 4), (1, [0, 2], 2), (1, [1, 3], 4)]
+
+
+def test_ranks_meet_under_srun_and_share_the_cores(monkeypatch):
+    def work():
+        torch.set_num_threads(os.cpu_count())
+        world, _ = connect("cpu")
+        assert world.all_gather_object(os.environ["RANK"]) == ["0", "1"]
+        assert torch.get_num_threads() == max(1, len(os.sched_getaffinity(0)) // 2)
+
+    monkeypatch.delenv("OMP_NUM_THREADS")
+    step = SBATCH | {"SLURM_STEP_NUM_TASKS": 2, "SLURM_STEP_NODELIST": "127.0.0.[1-2]"}
+    step["MASTER_PORT"] = free_port()
+    with Job(work, [step | {"SLURM_PROCID": n, "SLURM_LOCALID": n} for n in range(2)]) as job:
+        assert job.exit_codes() == [0, 0]
+
+
+def test_a_rank_that_never_comes_is_an_error():
+    with Job(lambda: connect("cpu", timeout=0.1), by_hand(2)[:1]) as job:
+        assert job.exit_codes() == [1]
+        assert "Rank 0 of 2 could not meet the others at 127.0.0.1" in job.output
+
+
+def test_a_refusal_by_all_ranks_is_shown_once():
+    def work():
+        world, _ = connect("cpu")
+        try:
+            world.all_gather_object(None)
+            raise UsageError("the " + "cause")
+        except UsageError:
+            sys.excepthook(*sys.exc_info())
+        world.all_gather_object(None)
+
+    with Job(work, by_hand(3)) as job:
+        job.exit_codes()
+        assert job.output.count("the cause") == 1
+
+
+@pytest.mark.gpu
+def test_one_process_takes_the_gpu():
+    assert connect("auto")[1] == torch.device("cuda", 0)
+    with pytest.raises(UsageError, match="sees only"):
+        connect("cuda:99")

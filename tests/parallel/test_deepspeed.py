@@ -1,0 +1,338 @@
+"""ZeRO, beyond what the suite for every engine checks. DeepSpeed runs only in the pool's ranks."""
+
+import gc
+import json
+import math
+import os
+import subprocess
+import sys
+from copy import deepcopy
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
+
+import truestep as ts
+from tests import support
+from tests.parallel.layouts import HOST, zero
+from tests.parallel.test_every_engine import TOLERANCE, trainer_on
+from tests.support import VOCABULARY, WIDTH, Block, assert_close, plain_loop, tagged, tagger
+
+pytestmark = pytest.mark.skipif(not find_spec("deepspeed"), reason="needs deepspeed")
+
+USERS_FILES = Path(__file__).parents[3] / "shared" / "data" / "deepspeed"
+STAGES = {
+    "zero0": zero(0),
+    "zero1-offload": zero(1, offload_optimizer=HOST, overlap_comm=True),
+    "zero2": zero(2),
+    "zero3": zero(3),
+    "zero3-offload": zero(3, offload_optimizer=HOST, sub_group_size=100),
+}
+
+
+class Awkward(nn.Module):
+    """A scalar, a weight that is read outside its module, and a layer that only some steps use."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.embed, self.sometimes = nn.Embedding(VOCABULARY, WIDTH), Block(0.0)
+        self.gain, self.never = nn.Parameter(torch.tensor(0.7)), nn.Linear(3, 3)
+        self.frozen = nn.Linear(WIDTH, WIDTH).requires_grad_(False)
+        self.uses = lambda tokens: True
+
+    def forward(self, tokens):
+        x = self.frozen(self.embed(tokens))
+        x = self.sometimes(x) if self.uses(tokens) else x
+        return F.linear(x * self.gain, self.embed.weight)
+
+
+def by_shape(model):
+    matrices = [p for p in model.parameters() if p.ndim > 1]
+    others = [p for p in model.parameters() if p.ndim <= 1]
+    return [
+        torch.optim.AdamW(matrices, lr=0.02, eps=1e-3, weight_decay=0.5),
+        torch.optim.Adagrad(others, lr=0.05, initial_accumulator_value=0.1),
+    ]
+
+
+def lazy_loss(model, batch):
+    result = support.loss(model, batch)
+    return result if result.count else ts.Loss(torch.zeros(()), 0)
+
+
+def train_awkwardly(parallel, run_dir, stops):
+    for stop in stops:
+        model = Awkward()
+        trainer = trainer_on(
+            parallel,
+            model,
+            run_dir=run_dir,
+            loss=lazy_loss,
+            optimizer=by_shape(model),
+            micro_batch_size=1,
+            clip_norm=None,
+            clip_value=0.1,
+            max_steps=stop,
+        )
+        model.uses = lambda tokens, trainer=trainer: trainer.step in (1, 4)
+        trainer.fit()
+
+
+@pytest.mark.parametrize("name", STAGES)
+def test_unused_parameters_and_constant_losses_give_one_processes_result(ranks, name):
+    ranks(2, train_awkwardly, STAGES[name], "run", [2, 4])
+    train_awkwardly({}, "run", [5])
+    model, steps = Awkward(), iter(range(5))
+    model.uses = lambda tokens: next(steps) in (1, 4)
+    expected = plain_loop(model, tagged(21), 10, 5, optimizer=by_shape, clip_value=0.1)
+    assert_close(ts.load_weights("run"), expected, TOLERANCE)
+
+
+class Experts(nn.Module):
+    """Each rank of two uses only one of them."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.tables = nn.ModuleList(nn.Embedding(VOCABULARY, VOCABULARY) for _ in range(2))
+
+    def forward(self, tokens):
+        return self.tables[torch.distributed.get_rank()](tokens)
+
+
+def train_experts():
+    trainer_on(zero(1), Experts(), run_dir="zero", max_steps=2).fit()
+    trainer_on({}, Experts(), run_dir="ddp", max_steps=2).fit()
+    with pytest.raises(ts.TrainingError, match=r"used different parameters.*Use stage 1"):
+        trainer_on(zero(2), Experts(), max_steps=2).verify()
+
+
+def test_ranks_may_use_different_parameters_at_stage_1_and_are_stopped_at_stage_2(ranks):
+    ranks(2, train_experts)
+    assert_close(ts.load_weights("zero"), ts.load_weights("ddp"), TOLERANCE)
+
+
+def train_in_16_bits(parallel, precision):
+    model = tagger()
+    model[1].requires_grad_(False).to(torch.bfloat16 if precision == "bf16" else torch.float32)
+    options = {"run_dir": f"{precision}{len(parallel)}", "precision": precision, "max_steps": 2}
+    trainer = trainer_on(parallel, model, loss_scale={"initial": 2.0**19}, **options)
+    return trainer.fit().metrics.get("train/loss_scale")
+
+
+@pytest.mark.parametrize(("precision", "stage"), [("bf16", 3), ("fp16", 2)])
+def test_mixed_precision_keeps_and_saves_fp32_weights(ranks, precision, stage):
+    scale = ranks(2, train_in_16_bits, zero(stage), precision)[0]
+    assert scale == ranks(2, train_in_16_bits, {}, precision)[0]
+    assert scale is None or scale < 2.0**19
+    assert ts.load_weights(f"{precision}1")["3.weight"].dtype == torch.float32
+    assert_close(ts.load_weights(f"{precision}1"), ts.load_weights(f"{precision}0"), 2e-3)
+
+
+def language_model():
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 8, "intermediate_size": 12, "num_attention_heads": 2}
+    settings = LlamaConfig(
+        vocab_size=VOCABULARY, num_hidden_layers=2, tie_word_embeddings=True, **sizes
+    )
+    return LlamaForCausalLM(settings)
+
+
+def train_a_language_model(parallel):
+    data = [{"input_ids": tokens, "labels": labels} for tokens, labels in tagged(21)]
+    options = {"loss": None, "run_dir": f"run{len(parallel)}", "max_steps": 3}
+    trainer = trainer_on(parallel, language_model(), data, valid_data=data[:7], **options)
+    trainer.fit()
+    return trainer.predict(
+        data[:3],
+        lambda model, batch: model.generate(batch["input_ids"], min_new_tokens=2, max_new_tokens=2),
+    )
+
+
+def test_a_hugging_face_model_trains_and_generates_at_stage_3(ranks):
+    pytest.importorskip("transformers")
+    texts, _ = ranks(2, train_a_language_model, zero(3) | {"activation_checkpointing": True})
+    assert texts.equal(train_a_language_model({}))
+    assert_close(ts.load_weights("run2"), ts.load_weights("run0"), TOLERANCE)
+
+
+class Gathered(ts.Callback):
+    """Sees whether the second layer's whole weight is freed by the time the last has run."""
+
+    def setup(self, trainer):
+        self.views = []
+        trainer.model[1].register_forward_hook(self.note, prepend=True)
+        trainer.model[-1].register_forward_hook(self.count)
+
+    def note(self, layer, *_):
+        self.views.append(StorageWeakRef(layer.weight.untyped_storage()))
+
+    def count(self, *_):
+        self.freed = self.views[-1].expired()
+
+
+def hold_a_share():
+    with torch.device("meta"):
+        layers = [nn.Linear(64, 64) for _ in range(6)]
+        model = nn.Sequential(nn.Embedding(VOCABULARY, 64), *layers, nn.Linear(64, VOCABULARY))
+    lean = {"stage3_max_reuse_distance": 0, "stage3_prefetch_bucket_size": 0}
+    for steps in (1, 2):
+        watcher = Gathered()
+        copy = deepcopy(model)
+        trainer = trainer_on(zero(3, **lean), copy, callbacks=[watcher], max_steps=steps)
+        trainer.fit()
+    state = trainer.engine.optimizer_state()
+    held = [trainer.engine.weights().values(), [each["exp_avg"] for each in state.values()]]
+    shares = [sum(box.numel() for pieces in each for box in pieces.tensors) for each in held]
+    return watcher.freed, shares, sum(p.numel() for p in model.parameters())
+
+
+def test_no_rank_holds_more_than_its_share_at_stage_3(ranks):
+    for freed, shares, whole in ranks(2, hold_a_share):
+        assert freed
+        assert shares == [whole // 2] * 2
+
+
+def use_a_model_again():
+    linear, environment, model = F.linear, dict(os.environ), tagger()
+    first = trainer_on(zero(2), model, run_dir="first", max_steps=1)
+    first.fit()
+    trainer_on({}, model, run_dir="again", max_steps=1).fit()
+    sharded = trainer_on(zero(3), run_dir="sharded", max_steps=1)
+    sharded.fit()
+    with pytest.raises(ts.UsageError, match="sharded already"):
+        trainer_on({}, sharded.model)
+    scores = trainer_on(zero(3), tagger().requires_grad_(False), optimizer=None).evaluate(tagged(9))
+    del first, sharded
+    gc.collect()
+    assert F.linear is linear
+    assert dict(os.environ) == environment
+    return scores["loss"]
+
+
+def test_the_process_and_the_model_stay_fit_for_other_engines(ranks, capfd):
+    loss = ranks(2, use_a_model_again)[0]
+    assert capfd.readouterr().out == ""
+    whole = support.loss(model := tagger(), tagged(9)[:])
+    assert loss == pytest.approx(float(whole.total.detach() / whole.count))
+    for _ in range(2):
+        expected = plain_loop(model, tagged(21), 10, 1, clip_norm=0.5)
+    assert_close(ts.load_weights("again"), expected, TOLERANCE)
+
+
+class Lion(torch.optim.SGD):
+    def step(self):
+        raise NotImplementedError
+
+
+def refusals():
+    def refused(message, parallel, model=None, **options):
+        with pytest.raises(ts.UsageError, match=message):
+            trainer_on(parallel, model, max_steps=2, **options).fit()
+
+    refused(
+        "Adafactor needs whole", zero(1), optimizer=lambda m: torch.optim.Adafactor(m.parameters())
+    )
+    refused("zero_allow_untested_optimizer", zero(1), optimizer=lambda m: Lion(m.parameters()))
+    refused("sparse or max_norm", zero(2), nn.Sequential(nn.Embedding(3, 3, sparse=True)))
+    refused("parallel.tensor cuts", zero(1) | {"tensor": 2})
+    refused("DeepSpeed refuses(.|\n)*bucket_sise", zero(1, bucket_sise=1))
+    refused("needs layers that each take", zero(0) | {"pipeline": 2, "pipeline_split": ["1.down"]})
+    thaw = support.At(1, lambda trainer: trainer.model.requires_grad_())
+    refused("1.up.weight was frozen", zero(1), tagger(frozen=True), callbacks=[thaw])
+
+
+def test_what_cannot_work_is_refused(ranks):
+    ranks(2, refusals)
+
+
+SECTIONS = {
+    "optimizer": {"type": "Adam", "params": {"lr": 0.02, "eps": 1e-3, "weight_decay": 0.1}},
+    "scheduler": {
+        "type": "WarmupDecayLR",
+        "params": {"total_num_steps": "auto", "warmup_max_lr": "auto", "warmup_num_steps": 3},
+    },
+    "train_micro_batch_size_per_gpu": 1,
+    "gradient_accumulation_steps": 5,
+    "gradient_clipping": 0.5,
+    "zero_optimization": {"stage": 2},
+}
+
+
+def train_by_the_file(path, stops, optimizer=None):
+    for stop in stops:
+        config = {"parallel": {"deepspeed": path}, "shuffle": False, "max_steps": 6}
+        ts.Trainer(
+            tagger(),
+            tagged(21),
+            loss=ts.Supervised(support.criterion),
+            optimizer=optimizer,
+            callbacks=[support.stop_at(stop)],
+            config={"run_dir": Path(path).stem, **config},
+        ).fit()
+
+
+def test_a_files_optimizer_scheduler_batch_and_clipping_are_used(ranks):
+    Path("file.json").write_text(json.dumps(SECTIONS))
+    ranks(2, train_by_the_file, "file.json", [2, 6])
+    factors = [0, 0, math.log(2) / math.log(3), 1, 1, 2 / 3, 0]  # as DeepSpeed's own loop steps it
+    expected = plain_loop(
+        *(tagger(), tagged(21), 10, 6),
+        optimizer=lambda m: torch.optim.AdamW(m.parameters(), 0.02, eps=1e-3, weight_decay=0.1),
+        scheduler=lambda each, _: torch.optim.lr_scheduler.LambdaLR(each, factors.__getitem__),
+        clip_norm=0.5,
+    )
+    assert_close(ts.load_weights("file"), expected, TOLERANCE)
+
+
+@pytest.mark.parametrize("path", sorted(USERS_FILES.glob("*.json")), ids=lambda path: path.stem)
+def test_users_files_run_as_they_are(ranks, path):
+    has_own = '"optimizer"' in path.read_text()
+    ranks(2, train_by_the_file, str(path), [4], None if has_own else support.adamw)
+    weights, first = ts.load_weights(path.stem), tagger().state_dict()
+    assert all(x.isfinite().all() and not x.equal(first[name]) for name, x in weights.items())
+
+
+ALONE = """
+import truestep as ts
+from tests import support
+parallel = {"deepspeed": {"zero_optimization": {"stage": 3}}}
+support.make_trainer(parallel=parallel, shuffle=False, max_steps=3).fit()
+"""
+
+
+def test_one_plain_process_needs_no_launcher_and_builds_nothing(tmp_path):
+    builds = tmp_path / "extensions"
+    (builds / "deepspeed_shm_comm").mkdir(parents=True)
+    (builds / "deepspeed_shm_comm" / "lock").touch()
+    environment = {key: x for key, x in os.environ.items() if key != "DS_ACCELERATOR"}
+    environment |= {
+        "TORCH_EXTENSIONS_DIR": str(builds),
+        "PYTHONPATH": str(Path(__file__).parents[2]),
+    }
+    done = subprocess.run(
+        [sys.executable, "-c", ALONE], env=environment, capture_output=True, text=True, timeout=200
+    )
+    assert (done.returncode, done.stdout) == (0, ""), done.stderr
+    assert [path.name for path in builds.rglob("*")] == ["deepspeed_shm_comm", "lock"]
+    assert_close(ts.load_weights("run"), plain_loop(tagger(), tagged(21), 8, 3), TOLERANCE)
+
+
+def train_on_a_gpu(parallel):
+    trainer_on(parallel, tagger(tied=True, frozen=True), max_steps=2, device="cuda").fit()
+    trainer_on(parallel, tagger(tied=True, frozen=True), max_steps=4, device="cuda").fit()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", [*STAGES, "pipeline"])
+def test_every_stage_runs_on_a_gpu(ranks, name):
+    ranks(1, train_on_a_gpu, STAGES.get(name, {"deepspeed": {"pipeline": {"stages": 1}}}))
+    expected = plain_loop(tagger(tied=True, frozen=True), tagged(21), 10, 4, clip_norm=0.5)
+    assert_close(ts.load_weights("run"), expected, TOLERANCE)

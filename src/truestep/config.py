@@ -174,6 +174,8 @@ class LossScaleConfig(Settings):
 class GuardConfig(Settings):
     """What keeps a run alive, and what ends it."""
 
+    verify: bool = True
+    """Check, before the first update, that splitting a batch does not change its loss."""
     max_skipped: PositiveInt = 10
     """More skipped updates in a row than this is an error."""
     spike: float | None = Field(default=None, gt=1)

@@ -13,6 +13,7 @@ from typing import Literal, NamedTuple
 from truestep.checkpoint.exchange import gather_distinct
 from truestep.checkpoint.manifest import Box, Layout
 from truestep.checkpoint.tensor_file import DTYPES
+from truestep.distributed.group import Group
 from truestep.distributed.shards import Offset
 from truestep.errors import CheckpointError
 

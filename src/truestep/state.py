@@ -20,8 +20,9 @@ from truestep.guards import check_replicas
 from truestep.metrics.accumulator import Window
 from truestep.metrics.logger import Journal
 from truestep.metrics.redaction import flatten, redact
-from truestep.optim.lr_schedulers import Schedule
+from truestep.optim.lr_schedulers import LRSchedulers
 from truestep.optim.optimizers import EXAMPLE
+from truestep.parallel import state_dict
 from truestep.parallel.base import Engine
 from truestep.step import Step
 from truestep.utils.credentials import scrub
@@ -75,10 +76,15 @@ class State:
         return Step(self.engine, self.feed, self.hooks)
 
     @cached_property
-    def schedule(self) -> Schedule:
+    def schedule(self) -> LRSchedulers:
         """Built once the position is known, on which the number of steps to come depends."""
         total = self.total_steps
-        schedule = Schedule(self.engine, self._scheduler, total and total + self._inherited_steps)
+        schedule = LRSchedulers(
+            self.engine.optimizers,
+            self.engine.parameters(),
+            self.engine.scheduler(self._scheduler),
+            total and total + self._inherited_steps,
+        )
         self.validator.check(schedule.plateaus)
         return schedule
 
@@ -146,7 +152,7 @@ class State:
             self.score = None if math.isnan(score) else score
             if counts:
                 self.scoring.note(score)
-                self.schedule.scored(score)
+                self.schedule.step_on_score(score)
 
     def final_weights(self, given: Mapping[str, Any] | None = None) -> AbstractContextManager[None]:
         """Hold the weights that are to be scored: those given, a callback's, or the live ones."""
@@ -179,7 +185,7 @@ class State:
         tree = {
             "model": engine.weights(),
             "optimizer": engine.optimizer_state(),
-            "schedule": self.schedule.state(),
+            "schedule": self.schedule.state_dict(),
             "data": self.feed.state(self.position),
             "callbacks": {name: each.state_dict() for name, each in self.hooks.by_name.items()},
             "loop": {
@@ -241,7 +247,7 @@ class State:
         """A schedule that began in another run spans that run's steps and this one's."""
         saved = read_tensors(checkpoint.tree["schedule"])
         self._inherited_steps = saved["steps"] - self.step
-        return self.schedule.restore(saved)
+        return self.schedule.load_state_dict(saved)
 
     def _start_from(self, init: InitConfig) -> None:
         checkpoint, source = (
@@ -293,22 +299,8 @@ class State:
 
 
 def check_weights(
-    engine: Engine, given: Mapping[str, Any], source: str, cure: str = "", *, partial: bool = False
+    engine: Engine, given: Any, source: str, hint: str = "", *, partial: bool = False
 ) -> None:
-    """Refuse weights that are not this model's. One of a tied weight's names is enough."""
-    own = engine.weights()
-    covered = {id(value) for name, value in own.items() if partial or name in given}
-    faults = [f"{name} is missing" for name, value in own.items() if id(value) not in covered]
-    faults += [
-        f"{name} has shape {tuple(given[name].shape)} there and {tuple(value.shape)} here"
-        for name, value in own.items()
-        if hasattr(given.get(name), "shape")
-        if hasattr(value, "shape") and tuple(given[name].shape) != tuple(value.shape)
-    ]
-    ranks = engine.world.all_gather_object((list(own), faults))
-    known = {name for names, _ in ranks for name in names}
-    faults = list(dict.fromkeys(fault for _, theirs in ranks for fault in theirs))
-    faults += [f"{name} is not in the model" for name in given if name not in known]
-    if faults:
-        more = f", and {len(faults) - 3} more" * (len(faults) > 3)
-        raise UsageError(f"The model does not match {source}: {'; '.join(faults[:3])}{more}.{cure}")
+    state_dict.check_weights(
+        engine.model, engine.weights(), given, engine.world, source, hint, partial=partial
+    )

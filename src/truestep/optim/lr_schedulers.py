@@ -9,13 +9,12 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from truestep.errors import UsageError, check_signature
-from truestep.parallel.base import Engine
 
 # Keys of a parameter group that say how it is computed, not what.
 _NOT_SETTINGS = ("params", "param_names", "fused", "foreach", "capturable", "differentiable")
 
 
-class Schedule:
+class LRSchedulers:
     """Steps the schedulers, and saves them with each parameter group's settings.
 
     What the script built is remembered. If it builds the same on a resume, the saved state is
@@ -23,17 +22,23 @@ class Schedule:
     forward to the saved step instead.
     """
 
-    def __init__(self, engine: Engine, source: Any, total_steps: int | None) -> None:
-        self._engine = engine
-        self._optimizers = engine.optimizers
-        self.schedulers = _build(engine.scheduler(source), self._optimizers, total_steps)
+    def __init__(
+        self,
+        optimizers: list[Optimizer],
+        params: Mapping[str, Tensor],
+        source: Any,
+        total_steps: int | None,
+    ) -> None:
+        self._params = params
+        self._optimizers = optimizers
+        self.schedulers = _build(source, self._optimizers, total_steps)
         self.plateaus = [each for each in self.schedulers if isinstance(each, ReduceLROnPlateau)]
         self._stepped = [each for each in self.schedulers if each not in self.plateaus]
         self._steps = 0
         self._scores: list[tuple[int, float]] = []
         self._as_built = {
             **self._snapshot(),
-            "kinds": engine.optimizer_kinds(),
+            "kinds": [type(optimizer).__name__ for optimizer in optimizers],
             "total_steps": total_steps if self._stepped else None,
         }
 
@@ -47,14 +52,14 @@ class Schedule:
                 scheduler.step()
         return rates
 
-    def scored(self, score: float) -> None:
+    def step_on_score(self, score: float) -> None:
         if self.plateaus:
             self._scores.append((self._steps, score))
         for scheduler in self.plateaus:
             scheduler.step(score)
 
-    def state(self) -> dict[str, Any]:
-        names = self._engine.parameter_names()
+    def state_dict(self) -> dict[str, Any]:
+        names = {parameter: name for name, parameter in self._params.items()}
         added = {
             key: {names[held]: True for held in group["params"] if held in names}
             for key, group in self._groups().items()
@@ -63,7 +68,7 @@ class Schedule:
         progress = {"steps": self._steps, "scores": self._scores, "added": added}
         return {**self._snapshot(), **progress, "as_built": self._as_built}
 
-    def restore(self, state: Mapping[str, Any]) -> list[tuple[str, Any, Any]]:
+    def load_state_dict(self, state: Mapping[str, Any]) -> list[tuple[str, Any, Any]]:
         """Returns what the script changed: each setting's name, old value and new value."""
         was, now = state["as_built"], self._as_built
         if was["kinds"] != now["kinds"]:
@@ -107,7 +112,7 @@ class Schedule:
 
     def _restore_added_groups(self, state: Mapping[str, Any]) -> None:
         """Put back the groups that a callback added during the run."""
-        parameters = self._engine.parameters()
+        parameters = self._params
         for key, names in state["added"].items():
             if key not in self._groups():
                 members = [parameters[name] for name in names if name in parameters]

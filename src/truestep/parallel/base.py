@@ -14,8 +14,6 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from truestep.checkpoint.lazy_tensor import LazyTensor
-from truestep.checkpoint.load import read_tensors
 from truestep.config import Config
 from truestep.data.batches import Batch, MicroBatch, map_tensors
 from truestep.distributed import collectives
@@ -28,10 +26,11 @@ from truestep.optim.optimizers import (
     OptimizerSource,
     OptimizerStepper,
     build_optimizers,
-    place_state,
 )
+from truestep.optim.state_dict import load_optimizer_state_dict, optimizer_state_dict
 from truestep.parallel.buffers import Buffers
 from truestep.parallel.meta_init import materialize, refuse_blank
+from truestep.parallel.state_dict import load_model_state_dict, model_state_dict
 from truestep.utils.modules import canonical_name
 
 SchedulerSource = Callable[[Optimizer, Any], Any]
@@ -224,8 +223,7 @@ class Engine:
 
     def weights(self) -> dict[str, Any]:
         """Live master weights and buffers. Tied names share one object."""
-        state = self.model.state_dict(keep_vars=True)
-        return {canonical_name(name): value for name, value in state.items()}
+        return model_state_dict(self.model)
 
     def weights_changed(self) -> None:
         """Called after a write to `weights()`, for engines that keep copies of them."""
@@ -233,20 +231,7 @@ class Engine:
     def load_weights(self, source: Mapping[str, Any]) -> None:
         """Fill the weights that `source` names, from stored or held tensors."""
         self.before_write()
-        live = {id(tensor) for tensor in (*self.model.parameters(), *self.model.buffers())}
-        derived = {}
-        for name, target in self.weights().items():
-            if name not in source:
-                continue
-            value = source[name]
-            if id(target) not in live and not isinstance(target, LocalShards):
-                derived[name] = read_tensors(value)
-            elif isinstance(value, LazyTensor):
-                value.read_into(target)
-            else:
-                LocalShards.of(target).fill_from(value)
-        if derived:  # extra state, and whatever else a module computes for its state dict
-            self.model.load_state_dict(derived, strict=False)
+        load_model_state_dict(self.model, self.weights(), source)
         if self.blank:
             weights = self.weights()
             loaded = {id(value) for name, value in weights.items() if name in source}
@@ -269,24 +254,11 @@ class Engine:
 
     def optimizer_state(self) -> dict[str, dict[str, Any]]:
         """Each parameter's live state, as `torch.optim` names and shapes it."""
-        names = self.parameter_names()
-        return {
-            names[parameter]: dict(state)
-            for optimizer in self.optimizers
-            for parameter, state in optimizer.state.items()
-            if state and parameter in names
-        }
+        return optimizer_state_dict(self.optimizers, self.parameter_names())
 
     def load_optimizer_state(self, stored: Mapping[str, Mapping[str, Any]]) -> None:
         """Give each parameter exactly the state that was saved, which may be none."""
-        names = self.parameter_names()
-        for optimizer in self.optimizers:
-            for parameter in (p for group in optimizer.param_groups for p in group["params"]):
-                if state := stored.get(names.get(parameter, "")):
-                    optimizer.state[parameter] = _read_like(state, parameter)
-                elif parameter in optimizer.state and "sum" not in optimizer.state[parameter]:
-                    del optimizer.state[parameter]  # Adagrad's must exist from the start
-            place_state(optimizer)
+        load_optimizer_state_dict(self.optimizers, self.parameter_names(), stored)
 
     def norms(self, kind: Literal["weights", "gradients"]) -> dict[str, Tensor]:
         """Each parameter's global norm. Gradients are those of the mean loss, before clipping."""
@@ -304,18 +276,3 @@ def _keep_size_static(tensor: Tensor) -> Tensor:
     if tensor.ndim:
         torch._dynamo.mark_static(tensor, 0)
     return tensor
-
-
-def _read_like(value: Any, parameter: Tensor) -> Any:
-    """Read stored state. What has its parameter's shape gets its layout too."""
-    if isinstance(value, Mapping):
-        return {key: _read_like(each, parameter) for key, each in value.items()}
-    if isinstance(value, list | tuple):
-        return type(value)(_read_like(each, parameter) for each in value)
-    if not isinstance(value, LazyTensor):
-        return value
-    if tuple(value.shape) != parameter.shape or not parameter.ndim:
-        return value.read().to(parameter.device)
-    state = torch.empty_like(parameter, dtype=value.dtype, requires_grad=False)
-    value.read_into(state)
-    return state

@@ -5,6 +5,7 @@ import signal
 import sys
 import threading
 import tracemalloc
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -13,9 +14,12 @@ import torch
 import xxhash
 
 from tests.checkpoint.support import file_of, listing, opened, resumed_step, save_steps, state_at
-from truestep import CheckpointError, load_weights
+from tests.support import saved_steps
+from truestep import CheckpointConfig, CheckpointError, load_weights
 from truestep.checkpoint.frozen import fold
 from truestep.checkpoint.load import open_checkpoint, read_tensors
+from truestep.checkpoint.manager import CheckpointManager
+from truestep.checkpoint.run_dir import RunDirectory
 from truestep.checkpoint.snapshot import Camera
 from truestep.checkpoint.storage import LocalStorage
 from truestep.distributed.group import Group
@@ -214,3 +218,16 @@ def test_a_copy_beside_the_next_step_holds_one_steps_values():
         saved = load_weights("run", step)
         assert (saved["weight"] == step).all() and (saved["buffer"] == step).all()
         assert saved["base"][500] == (2 if step == 2 else 1)
+
+
+def test_a_manager_touches_no_file_until_used_and_reads_the_folder_again_after_close():
+    folder = RunDirectory("run", Group())
+    checkpoints = CheckpointManager(folder, CheckpointConfig(keep_last=1), Group())
+    assert not list(Path().iterdir())
+    with folder, closing(checkpoints):
+        checkpoints.save(1, state_at(1), frozen={"base"})
+    save_steps([2], keep_last=1)
+    with folder, closing(checkpoints):
+        assert checkpoints.latest().step == 2
+        checkpoints.save(3, state_at(3), frozen={"base"})
+    assert (saved_steps(), resumed_step()) == ([3], 3)

@@ -25,14 +25,18 @@ class CheckpointManager:
     """Every rank makes the same calls, while the folder is entered. One save runs at a time."""
 
     def __init__(self, folder: RunDirectory, settings: CheckpointConfig, world: Group) -> None:
-        self._storage, self._settings, self._world = folder.storage, settings, world
-        channel = split(world, [list(range(world.size))], name="checkpoint")
-        self._writer = Writer(folder, settings, channel)
+        self._folder, self._settings, self._world = folder, settings, world
+        self._storage = folder.storage
         self._camera = Camera(world)
         self._step: int | None = None
         """The step last saved or resumed."""
         self._thread: threading.Thread | None = None
         self._error: BaseException | None = None
+
+    @functools.cached_property
+    def _writer(self) -> Writer:
+        channel = split(self._world, [list(range(self._world.size))], name="checkpoint")
+        return Writer(self._folder, self._settings, channel)
 
     def save(
         self,
@@ -71,17 +75,21 @@ class CheckpointManager:
 
     def wait(self) -> None:
         """Return once the last save is committed."""
+        self._writer  # noqa: B018 -- Creating it is collective, so all ranks do so here.
         if self._thread is not None:
             self._thread.join()
             self._thread = None
         self.check()
 
     def close(self) -> None:
-        """Wait, and free the buffers."""
+        """Wait, free the buffers and forget the folder, which the next use reads again."""
         try:
-            self.wait()
+            if self._thread is not None:
+                self.wait()
         finally:
-            self._camera = Camera(self._world)
+            self._camera, self._step = Camera(self._world), None
+            vars(self).pop("_writer", None)
+            vars(self).pop("_records", None)
 
     def would_keep(self, score: float | None, mode: Mode) -> bool:
         """Whether a checkpoint with this score would be among the best that are kept."""
@@ -131,7 +139,8 @@ class CheckpointManager:
         return [r for r in self._records.values() if self._step is None or r.step <= self._step]
 
     def _read_records(self) -> dict[int, Record]:
-        return dict(self._world.run_on_rank0(lambda: self._writer.catalog.records))
+        writer = self._writer
+        return dict(self._world.run_on_rank0(lambda: writer.catalog.records))
 
     def _resume_points(self) -> list[int] | None:
         steps, records = committed_steps(self._storage), self._writer.catalog.records

@@ -23,7 +23,7 @@ CPU = torch.device("cpu")
 class AmongEquals(Group):
     """One rank of a group whose other ranks would all say the same. Enough for indexed data."""
 
-    def gather(self, value):
+    def all_gather_object(self, value):
         return [value] * self.size
 
 

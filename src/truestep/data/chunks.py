@@ -4,7 +4,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from truestep.data.assembly import Assembler, Share
+from truestep.data.batches import map_tensors
 from truestep.data.cursor import Bookmark, Cursor
 from truestep.data.fingerprint import Sketch, sketch
 from truestep.data.seeding import derive
@@ -22,6 +25,8 @@ class Chunk:
     """The place after these samples."""
     witness: Sketch | None
     """A sketch of the samples, now and then, for ranks to compare."""
+    raw_samples: list[Any] | None = None
+    """A copy of the samples before collation, if that was asked for."""
 
     def pin_memory(self) -> "Chunk":
         self.share.pin_memory()
@@ -51,14 +56,17 @@ class Chunker:
         self._current: tuple[list[Any], bool, Bookmark] = ([], True, Bookmark())
         self._made = 0
 
-    def __getitem__(self, job: tuple[Bookmark | None, int]) -> Chunk:
+    def __getitem__(self, job: tuple[Bookmark | None, int, bool]) -> Chunk:
         """The next chunk, or the one after a bookmark, in micro-batches of at most a size."""
-        mark, limit = job
+        mark, limit, keep_samples = job
         if mark is not None:
             self._groups, self._made = self._epochs(mark), 0
         self._current = next(self._groups)
         self._made += 1
-        return self.again(limit)
+        raw_samples = map_tensors(torch.clone, self._current[0]) if keep_samples else None
+        chunk = self.again(limit)
+        chunk.raw_samples = raw_samples
+        return chunk
 
     def again(self, limit: int) -> Chunk:
         """The latest chunk, in micro-batches of at most `limit` samples."""

@@ -13,7 +13,8 @@ from truestep.data.chunks import Chunk, Chunker, Quota
 from truestep.data.cursor import Bookmark, Cursor, is_one_shot, used_up
 from truestep.data.fingerprint import alike, changed
 from truestep.data.from_dataloader import Source
-from truestep.data.loader import StepLoader
+from truestep.data.loader import Probe, StepLoader
+from truestep.data.seeding import fork_rng
 from truestep.data.splitting import even_parts
 from truestep.data.transfer import deliver
 from truestep.data.workers import Workers
@@ -62,6 +63,8 @@ class IterableLoader(StepLoader):
         """The place and micro-batch size at which reading would go on."""
         self._before = Position()
         self._has_read = False
+        self._peeked: tuple[Bookmark, int, Chunk] | None = None
+        self._first: tuple[Bookmark, list[Any]] | None = None
         self._size = None if config.batch_tokens else _length(stream)
         self.steps_per_epoch = self._steps_after(0)
 
@@ -114,7 +117,20 @@ class IterableLoader(StepLoader):
     def close(self) -> None:
         if self._workers is not None:
             self._workers.close()
-            self._workers = self._ready = None
+            self._workers = self._ready = self._peeked = None
+
+    def reload(self) -> None:
+        self.close()
+
+    def probe(self, position: Position, step: int, num_samples: int) -> Probe:
+        position = position if self.training else Position()
+        mark = _bookmark(position)
+        if self._first is None or not _same_place(self._first[0], mark):
+            before, self._before = self._before, position
+            with fork_rng(self._assembler.device):
+                self._peeked = (mark, self.micro_batch_size, self._read(keep_samples=True))
+            self._before = before
+        return self._probe_of(self._first[1][:num_samples] if self._first else [])
 
     def _divide(self) -> Quota:
         config, ranks = self.config, self.ranks
@@ -138,22 +154,33 @@ class IterableLoader(StepLoader):
         counts = self.ranks.all_gather_object(steps) if self._own else [steps]
         return None if None in counts else max(count or 0 for count in counts)
 
-    def _read(self, again: bool = False) -> Chunk:
+    def _read(self, again: bool = False, keep_samples: bool = False) -> Chunk:
         mark, limit = _bookmark(self._before), self.micro_batch_size
         if mark.epoch > self._before.epoch:  # This rank's part has ended, and another's has not.
             return Chunk(Share([], 0), 0, True, mark, None)
+        peeked, self._peeked = self._peeked, None
+        if peeked is not None and _same_place(peeked[0], mark):
+            if peeked[1] == limit:
+                return peeked[2]
+            again = True
         ready, self._ready = self._ready, None
         if not self._in_worker:
             in_place = ready is not None and _same_place(ready[0], mark)
-            job = (None if in_place else mark, limit)
+            job = (None if in_place else mark, limit, keep_samples or not self._has_read)
             chunk = self._chunker.again(limit) if again else self._chunker[job]
         else:
             if self._workers is None:
                 self._workers = Workers(self._chunker, self._data, 1, self._worker_options)
-            if ready is None or not _same_place(ready[0], mark) or ready[1] != limit:
-                later = itertools.repeat((None, limit))
-                self._workers.start(itertools.chain([(mark, limit)], later))
+            if (
+                keep_samples
+                or ready is None
+                or not _same_place(ready[0], mark)
+                or ready[1] != limit
+            ):
+                later = itertools.repeat((None, limit, False))
+                self._workers.start(itertools.chain([(mark, limit, keep_samples)], later))
             chunk = self._workers.take()
+        self._first = None if chunk.raw_samples is None else (mark, chunk.raw_samples)
         self._ready = (Bookmark() if chunk.last and not self.training else chunk.bookmark, limit)
         return chunk
 

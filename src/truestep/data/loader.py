@@ -1,17 +1,38 @@
 """What the trainer asks of its data."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from truestep.config import Config
 from truestep.data.assembly import Assembler
-from truestep.data.batches import Batch, Position
+from truestep.data.batches import Batch, MicroBatch, Position, map_tensors
 from truestep.data.from_dataloader import Source
+from truestep.data.transfer import deliver
 from truestep.distributed.group import Group
 from truestep.errors import UsageError
+
+
+@dataclass(frozen=True)
+class Probe:
+    """The first samples of a step, which can be collated in any grouping."""
+
+    size: int
+    collate_on_host: Callable[[Sequence[int]], Any]
+    device: torch.device | None
+
+    def __len__(self) -> int:
+        return self.size
+
+    def collate(self, rows: Sequence[int]) -> Any:
+        """A new batch of these rows on the device. The collate draws from the global generators."""
+        batch = map_tensors(torch.clone, self.collate_on_host(rows))
+        micro_batch = MicroBatch(batch, len(rows), False, rows)
+        deliver([micro_batch], 1, self.device)
+        return micro_batch.batch
 
 
 class StepLoader(ABC):
@@ -67,22 +88,41 @@ class StepLoader(ABC):
     def close(self) -> None:
         """End the workers. A later `steps` starts new ones."""
 
+    @abstractmethod
+    def reload(self) -> None:
+        """Drop all that was read ahead, so that the next step sees the data set as it is now."""
+
+    @abstractmethod
+    def probe(self, position: Position, step: int, num_samples: int) -> Probe:
+        """Up to `num_samples` samples of the step at `position`, without changing what follows."""
+
+    def _probe_of(self, samples: list[Any]) -> Probe:
+        def collate(rows: Sequence[int]) -> Any:
+            # A collate may change its samples in place, so it gets copies.
+            copies = [map_tensors(torch.clone, samples[row]) for row in rows]
+            return self._assembler.collate_group(copies)
+
+        return Probe(len(samples), collate, self._target)
+
     @property
     def fingerprint(self) -> dict[str, Any] | None:
         """What tells this data from other data, where that can be known without a pass over it."""
         return None
 
-    def state(self, position: Position) -> dict[str, Any]:
+    def state_dict(self, position: Position) -> dict[str, Any]:
         """What to save with a checkpoint. Collective, and the same on every rank."""
         place = {"epoch": position.epoch, "offset": position.offset}
         return {**place, "ranks": self.ranks.size, "halved": self._halved, **self._state(position)}
 
-    def restore(self, state: dict[str, Any]) -> Position:
+    def load_state_dict(self, state: dict[str, Any]) -> Position:
         """The position to continue from. Data that cannot continue the run is refused."""
         automatic = self.config.micro_batch_size == "auto"
         if automatic and state["halved"] and state["ranks"] == self.ranks.size:
             self.micro_batch_size = self._halved = state["halved"]
         return self._restore(state)
+
+    state = state_dict
+    restore = load_state_dict
 
     def halve(self, data: Batch) -> Batch | None:
         """The latest step again, and all later ones, in micro-batches half the size. Collective."""

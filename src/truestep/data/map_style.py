@@ -1,18 +1,19 @@
 """The feed of a data set that has `__len__` and `__getitem__`."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import torch
 
 from truestep.data.assembly import Assembler, Share, share_of
 from truestep.data.batch_sampler import Schedule
-from truestep.data.batches import Batch, MicroBatch, Position
+from truestep.data.batches import Batch, MicroBatch, Position, map_tensors
 from truestep.data.fingerprint import changed, difference, fingerprint
 from truestep.data.from_dataloader import Source
-from truestep.data.loader import StepLoader
+from truestep.data.loader import Probe, StepLoader
 from truestep.data.reading import Reader, TensorReader, open_reader
 from truestep.data.sampler import Indices, Order, Shuffled
 from truestep.data.seeding import SAMPLE, fork_rng, seed_generators
@@ -84,6 +85,13 @@ class Loader:
         self.reader.set_epoch(0, 0)
         seed_generators(device, SAMPLE)
         return self.reader.samples(indices, 0, 0, indices, device)
+
+    def read_rows(self, job: Job, rows: Rows) -> Any:
+        """Samples of a step, under the seeds that the step itself uses."""
+        self.reader.set_epoch(self.assembler.seed, job.epoch)
+        self.assembler.seed_batches(job.step)
+        samples = self._read(job, rows)
+        return map_tensors(torch.clone, samples)  # Sending a view would send its whole storage.
 
     def _read(self, job: Job, rows: Rows) -> Any:
         indices = draws = _take(job.indices, rows)
@@ -170,6 +178,29 @@ class MapStyleLoader(StepLoader):
         if self._workers is not None:
             self._workers.close()
         self._workers = self._prefetched = None
+
+    def reload(self) -> None:
+        self.close()
+        self._loader.reader = open_reader(self._data)
+
+    def probe(self, position: Position, step: int, num_samples: int) -> Probe:
+        if not self.training:
+            position, step = Position(), 0
+        job = next(self._jobs(position.epoch, position.offset, step))
+        size, loader = min(num_samples, len(job.indices)), self._loader
+        if loader._direct:
+            return Probe(
+                size, lambda rows: loader.reader.batch(job.indices[list(rows)]), self._target
+            )
+        samples = self._away(loader.read_rows, job, range(size))
+        if isinstance(samples, list) and len(samples) == size:
+            return self._probe_of(samples)
+
+        # `__getitems__` returned a finished batch, which cannot be taken apart.
+        def read_again(rows: Sequence[int]) -> Any:
+            return self._assembler.collate_group(self._away(loader.read_rows, job, list(rows)))
+
+        return Probe(size, read_again, self._target)
 
     def _jobs(self, epoch: int, offset: int, step: int) -> Iterator[Job]:
         """Steps without end. Evaluation repeats its one pass, so workers can read into the next."""

@@ -19,6 +19,7 @@ from truestep.distributed.group import Group
 from truestep.distributed.shards import LocalShards
 from truestep.errors import TrainingError, UsageError
 from truestep.losses.contract import Loss, as_loss
+from truestep.parallel.base import factor
 from truestep.parallel.ddp import replicate
 from truestep.parallel.meta_init import allocate, blank_tensors, initialise, materialize
 from truestep.utils.modules import on_reuse, refuse_reuse
@@ -116,7 +117,7 @@ class Zero(DeepSpeed):
         if not loss.total.requires_grad:
             self._is_constant = True
             return self._zero_from(outputs)
-        return loss.total * (0.0 if micro_batch.is_padding else scale)
+        return loss.total * (0.0 if micro_batch.is_padding else factor(scale, loss))
 
     def _zero_from(self, outputs: list[Any]) -> Tensor:
         """In place of a constant loss. From stage 2, all ranks must make every backward pass."""

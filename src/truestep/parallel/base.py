@@ -133,8 +133,8 @@ class Engine:
         for micro_batch in micro_batches:
             self.before_pass(last=micro_batch is micro_batches[-1])
             loss = as_loss(self.apply(self.loss, micro_batch), micro_batch.size)
-            weight = 0.0 if micro_batch.is_padding else scale
-            self.differentiate(loss.total if weight == 1 else loss.total * weight)
+            weight = 0.0 if micro_batch.is_padding else factor(scale, loss)
+            self.differentiate(loss.total * weight)
             if self.reports and not micro_batch.is_padding:
                 losses.append(loss.detached())
         return losses
@@ -269,6 +269,10 @@ class Engine:
                 norm = gradients.norm([gradients.elements(tensor)])
                 norms[name] = norm if kind == "weights" else norm / self.divisor
         return norms
+
+
+def factor(scale: Any, loss: Loss) -> Any:
+    return scale(loss) if callable(scale) else scale
 
 
 def _keep_size_static(tensor: Tensor) -> Tensor:

@@ -24,3 +24,5 @@ class ParallelDims:
 
     If they do, no rank can abandon a micro-batch without leaving the others waiting.
     """
+    description: str
+    """The layout in a few words, for the summary at the start of a run."""

@@ -23,6 +23,7 @@ from truestep.errors import UsageError
 from truestep.losses.choose import missing_loss
 from truestep.losses.contract import Loss, as_loss
 from truestep.losses.supervised import Supervised
+from truestep.parallel.base import factor
 from truestep.parallel.ddp import replicate
 from truestep.parallel.meta_init import materialize, refuse_blank
 from truestep.parallel.parted import Parted
@@ -138,7 +139,7 @@ class Staged(Parted):
         if micro_batch.is_padding:
             return loss.total * 0
         losses.append(loss.detached())
-        return loss.total * scale
+        return loss.total * factor(scale, loss)  # type: ignore[no-any-return]
 
     def run_stage(self, carried: tuple[Any, ...]) -> Any:
         return self._compiled(self.cut.stage(self.stages.rank))(*carried)

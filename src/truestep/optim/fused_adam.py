@@ -8,11 +8,11 @@ from torch.optim import Adam, AdamW
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 
-def step_directly(optimizer: Any, divisor: Tensor | None, skip: Tensor) -> bool:
+def step_directly(optimizer: Any, grad_scale: Tensor | None, found_inf: Tensor) -> bool:
     """Do what a fused optimizer's `step` does. Returns False, having done nothing, if it cannot."""
     if type(optimizer) not in (Adam, AdamW) or is_watched(optimizer):
         return False
-    work, state, device = [], optimizer.state, skip.device
+    work, state, device = [], optimizer.state, found_inf.device
     for group in optimizer.param_groups:
         parameters = [p for p in group["params"] if p.grad is not None]
         states = [state.get(p) for p in parameters]
@@ -20,7 +20,7 @@ def step_directly(optimizer: Any, divisor: Tensor | None, skip: Tensor) -> bool:
             return False
         if parameters:
             work.append((group, parameters, states))
-    taken = skip.clone().logical_not_()
+    taken = found_inf.clone().logical_not_()
     with torch.no_grad():
         for group, parameters, states in work:
             steps = [each["step"] for each in states]
@@ -40,8 +40,8 @@ def step_directly(optimizer: Any, divisor: Tensor | None, skip: Tensor) -> bool:
                 eps=group["eps"],
                 amsgrad=False,
                 maximize=group["maximize"],
-                grad_scale=divisor,
-                found_inf=skip,
+                grad_scale=grad_scale,
+                found_inf=found_inf,
             )
     return True
 

@@ -112,23 +112,30 @@ class OptimizerStepper:
             self.fused = False
             set_fused(self.optimizer, False)
 
-    def step(self, divisor: Tensor, skip: Tensor, reevaluate: Callable[[], Tensor]) -> None:
+    def step(
+        self, grad_scale: Tensor | float, found_inf: Tensor, closure: Callable[[], Tensor]
+    ) -> None:
+        """Step on the gradients divided by `grad_scale`, unless `found_inf` is 1."""
         optimizer: Any = self.optimizer
         optimizer._opt_called = True  # or a scheduler takes a skipped first step for a misuse
-        if not self.fused and skip:
+        if not self.fused and found_inf:
             return
-        divides = self.fused and self._clip_value is None and not self._has_step_hooks()
-        if not divides:
-            self._prepare_gradients(divisor)
+        kernel_scale = None
+        if self.fused and self._clip_value is None and not self._has_step_hooks():
+            if isinstance(grad_scale, Tensor):
+                kernel_scale = grad_scale.float()
+            elif grad_scale != 1:
+                kernel_scale = torch.full_like(found_inf, grad_scale)
+        else:
+            self._prepare_gradients(grad_scale)
         if not self.fused:
-            optimizer.step(reevaluate) if isinstance(optimizer, LBFGS) else optimizer.step()
+            optimizer.step(closure) if isinstance(optimizer, LBFGS) else optimizer.step()
             return
         if isinstance(optimizer, SGD):
             self._start_momentum()
-        scale = divisor.float() if divides else None
-        if step_directly(optimizer, scale, skip):
+        if step_directly(optimizer, kernel_scale, found_inf):
             return
-        optimizer.grad_scale, optimizer.found_inf = scale, skip
+        optimizer.grad_scale, optimizer.found_inf = kernel_scale, found_inf
         try:
             optimizer.step()
         finally:
@@ -140,13 +147,16 @@ class OptimizerStepper:
     def _has_step_hooks(self) -> bool:
         return bool(self.optimizer._optimizer_step_pre_hooks)
 
-    def _prepare_gradients(self, divisor: Tensor) -> None:
+    def _prepare_gradients(self, grad_scale: Tensor | float) -> None:
+        divides = isinstance(grad_scale, Tensor) or grad_scale != 1
+        if not divides and self._clip_value is None:
+            return
         gradients = [elements(local(p.grad)) for p in self._parameters() if p.grad is not None]
-        if gradients:
-            torch._foreach_div_(gradients, divisor)
-            if self._clip_value is not None:
-                torch._foreach_clamp_min_(gradients, -self._clip_value)
-                torch._foreach_clamp_max_(gradients, self._clip_value)
+        if gradients and divides:
+            torch._foreach_div_(gradients, grad_scale)
+        if gradients and self._clip_value is not None:
+            torch._foreach_clamp_min_(gradients, -self._clip_value)
+            torch._foreach_clamp_max_(gradients, self._clip_value)
 
     def _start_momentum(self) -> None:
         """Fused SGD leaves new momentum uninitialised when it skips, and cannot add it late."""

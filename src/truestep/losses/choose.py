@@ -1,5 +1,7 @@
 """From the trainer's `loss` argument to a loss function."""
 
+import functools
+import inspect
 from typing import Any, NoReturn
 
 import torch
@@ -23,7 +25,31 @@ def choose_loss(loss: Any, model: nn.Module, device: torch.device) -> LossFuncti
     if not callable(loss):
         raise UsageError(f"loss must be a function of the model and a batch, not {loss!r:.80}.")
     check_signature(loss, "loss", "model", "batch")
-    return loss.to(device) if isinstance(loss, Supervised | nn.Module) else loss
+    move_loss(loss, model, device)
+    return loss  # type: ignore[no-any-return]
+
+
+def loss_modules(loss: Any) -> list[nn.Module]:
+    """The modules that a loss is or holds. They are the user's own objects, never copies."""
+    if isinstance(loss, nn.Module):
+        return [loss]
+    if isinstance(loss, Supervised):
+        parts = [loss.criterion]
+    elif isinstance(loss, functools.partial):
+        parts = [loss.func, *loss.args, *loss.keywords.values()]
+    elif inspect.ismethod(loss):
+        parts = [loss.__self__]
+    else:
+        parts = []
+    return [module for part in parts for module in loss_modules(part)]
+
+
+def move_loss(loss: LossFunction, model: nn.Module, device: torch.device) -> None:
+    """Move a loss's modules to `device`, except those that share parameters with `model`."""
+    placed_by_engine = set(model.parameters())
+    for module in loss_modules(loss):
+        if placed_by_engine.isdisjoint(module.parameters()):
+            module.to(device)
 
 
 def missing_loss(*_: object) -> NoReturn:

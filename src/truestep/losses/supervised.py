@@ -1,6 +1,5 @@
 """The loss of `(inputs, targets)` batches, counted as torch's own criteria count."""
 
-import copy
 import functools
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -29,24 +28,10 @@ class Supervised:
         if isinstance(criterion, type):
             raise UsageError(f"Supervised needs a criterion, not a class: {criterion.__name__}().")
         self._metrics = dict(metrics or {})
-        self._criterion: Any = _as_module(criterion)
-        self._counted = type(self._criterion).forward in _COUNTED if self._is_module else False
-        if self._counted:
-            if self._criterion.reduction == "none":
-                raise UsageError("The loss must be a scalar, but its reduction is 'none'.")
-            self._by_class = isinstance(self._criterion, nn.CrossEntropyLoss | nn.NLLLoss)
-            self._by_row = self._criterion.reduction == "batchmean"
-            self._criterion = copy.copy(self._criterion)
-            self._criterion.reduction = "sum" if self._by_class else "none"
-
-    @property
-    def _is_module(self) -> bool:
-        return isinstance(self._criterion, nn.Module)
-
-    def to(self, device: torch.device) -> "Supervised":
-        if self._is_module:
-            self._criterion.to(device)
-        return self
+        self.criterion: Any = _as_module(criterion)
+        self._is_torchs = getattr(type(self.criterion), "forward", None) in _TORCH_FORWARDS
+        if self._is_torchs and self.criterion.reduction == "none":
+            raise UsageError("The loss must be a scalar, but its reduction is 'none'.")
 
     def __call__(self, model: nn.Module, batch: Any) -> Loss:
         inputs, targets = self.split(batch)
@@ -63,14 +48,17 @@ class Supervised:
         return batch[0], batch[1]
 
     def compare(self, outputs: Any, targets: Any) -> Loss:
-        if not self._counted:
-            result = self._criterion(outputs, targets)
+        criterion = self.criterion
+        if not self._is_torchs:
+            result = criterion(outputs, targets)
             loss = as_loss(result, 0 if isinstance(result, Loss) else _rows(targets))
-        elif self._by_class:
-            loss = Loss(self._criterion.forward(outputs, targets), self._class_count(targets))
+        elif isinstance(criterion, nn.CrossEntropyLoss | nn.NLLLoss):
+            total = type(criterion).forward(_WithReduction(criterion, "sum"), outputs, targets)
+            loss = Loss(total, self._class_count(targets))
         else:
-            each = self._criterion.forward(outputs, targets)
-            loss = Loss(each.sum(dtype=_wide(each)), len(each) if self._by_row else each.numel())
+            each = type(criterion).forward(_WithReduction(criterion, "none"), outputs, targets)
+            count = len(each) if criterion.reduction == "batchmean" else each.numel()
+            loss = Loss(each.sum(dtype=_wide(each)), count)
         if self._metrics:
             measured = {name: metric(outputs, targets) for name, metric in self._metrics.items()}
             loss.metrics = {**(loss.metrics or {}), **measured}
@@ -81,11 +69,21 @@ class Supervised:
     def _class_count(self, targets: Tensor) -> Number:
         if targets.is_floating_point():  # probabilities, which the mean does not weight
             return targets.numel() // targets.shape[min(1, targets.ndim - 1)]
-        counted: Tensor = targets != self._criterion.ignore_index
-        if self._criterion.weight is None:
+        counted: Tensor = targets != self.criterion.ignore_index
+        if self.criterion.weight is None:
             return counted.count_nonzero()
-        weights: Tensor = self._criterion.weight[targets * counted] * counted
+        weights: Tensor = self.criterion.weight[targets * counted] * counted
         return weights.sum()
+
+
+class _WithReduction:
+    """Stands in for a criterion as `self` in its `forward`, so that the user's is not changed."""
+
+    def __init__(self, criterion: nn.Module, reduction: str) -> None:
+        self._criterion, self.reduction = criterion, reduction
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._criterion, name)
 
 
 _MODULES: dict[Any, type[nn.Module]] = {
@@ -103,7 +101,7 @@ _MODULES: dict[Any, type[nn.Module]] = {
     F.multilabel_soft_margin_loss: nn.MultiLabelSoftMarginLoss,
     F.multi_margin_loss: nn.MultiMarginLoss,
 }
-_COUNTED = {module.forward for module in _MODULES.values()}
+_TORCH_FORWARDS = {module.forward for module in _MODULES.values()}
 
 
 def is_criterion(loss: object) -> bool:

@@ -43,7 +43,7 @@ def test_scores_are_shown_with_their_names_as_text(caplog):
     log = open_log(progress=True)
     log.write(5, {"valid/loss": 1.25, "valid/[red]\x1b[2J": 0.5, "other": 1.0})
     log.close("finished")
-    assert caplog.messages == ["step 5  valid/loss 1.25  valid/[red]\\x1b[2J 0.5"]
+    assert caplog.messages == ["step 5  valid/loss 1.25  valid/[red]\\u001b[2J 0.5"]
 
 
 @pytest.mark.parametrize("width", [30, 60, 140])

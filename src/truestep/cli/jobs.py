@@ -17,10 +17,9 @@ from truestep.cli.config_file import ConfigFile, read_yaml, resolve
 from truestep.distributed.init import connect
 from truestep.errors import UsageError, nearest
 from truestep.metrics import records
-from truestep.metrics.redaction import flatten
+from truestep.metrics.redaction import flatten, was_hidden
 from truestep.recipes import BUILT_IN
 from truestep.recipes.base import Job, OpenSpec, Purpose, Spec
-from truestep.utils.credentials import was_hidden
 from truestep.utils.filesystems import locate
 
 

@@ -1,4 +1,4 @@
-"""Numbers and names as people read them."""
+"""Durations and large numbers, formatted for people."""
 
 
 def duration(seconds: float) -> str:
@@ -21,8 +21,3 @@ def amount(value: float) -> str:
             return f"{value:.3g}{suffix}"
         value /= 1000
     return f"{value:.3g}T"
-
-
-def printable(text: str) -> str:
-    """Spell out control characters, so that a name cannot steer the terminal."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)

@@ -1,4 +1,4 @@
-"""Settings as plain values with no credential in them, fit for a file or a tracker."""
+"""Turns settings into plain values with no credentials, to be saved or sent to a tracker."""
 
 import dataclasses
 import enum
@@ -13,7 +13,10 @@ from truestep.utils.credentials import HIDDEN, is_reference, is_secret, scrub
 
 
 def redact(value: Any) -> Any:
-    """Dicts, lists, numbers and strings. An object is named, as its `repr` may hold anything."""
+    """`value` as dicts, lists, numbers and strings, with its credentials hidden.
+
+    Any other object becomes the name of its class, because its `repr` could hold a secret.
+    """
     if isinstance(value, enum.Enum):
         return redact(value.value)
     if value is None or isinstance(value, bool):
@@ -27,7 +30,7 @@ def redact(value: Any) -> Any:
     if isinstance(value, Set):
         return sorted(map(redact, value), key=str)
     if isinstance(value, list | tuple) or type(value).__name__ == "ListConfig":
-        return [redact(item) for item in value]
+        return _redact_list(list(value))
     if getattr(value, "ndim", None) == 0:
         return redact(value.item())
     named = value if hasattr(value, "__qualname__") else type(value)
@@ -45,9 +48,35 @@ def flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
+def setting_changed(key: str, saved: Any, now: Any) -> bool:
+    """Compare one entry of `flatten(redact(settings))` with the entry that a checkpoint holds.
+
+    An earlier release may have hidden less, so the saved value is redacted again.
+    """
+    return saved != now and _redact_field(key.rpartition(".")[2], saved) != now
+
+
+def was_hidden(key: str, value: Any) -> bool:
+    """Whether a saved setting has `***` in a place where `redact` hides a credential."""
+    if not isinstance(value, str) or HIDDEN not in value:
+        return False
+    return bool(_redact_field(key, value.replace(HIDDEN, "stand-in")) == value)
+
+
 def _redact_field(key: str, value: Any) -> Any:
-    says_nothing = value is None or isinstance(value, bool) or is_reference(value)
-    return HIDDEN if is_secret(key) and not says_nothing else redact(value)
+    plain = redact(value)
+    reveals_nothing = plain is None or isinstance(plain, bool) or is_reference(plain)
+    return HIDDEN if is_secret(key) and not reveals_nothing else plain
+
+
+def _redact_list(items: list[Any]) -> list[Any]:
+    """In a command's arguments, the item after `--password` is a secret."""
+    redacted, option = [], ""
+    for item in items:
+        is_option = isinstance(item, str) and item.startswith("--")
+        redacted.append(redact(item) if is_option else _redact_field(option, item))
+        option = item if is_option and "=" not in item else ""
+    return redacted
 
 
 def _is_torch_name(value: Any) -> bool:

@@ -1,57 +1,144 @@
-"""Telling credentials from other text, and hiding them."""
+"""Finds credentials in text and hides them. Everything that is shown or recorded passes here."""
 
 import re
+from collections.abc import Mapping
 
 HIDDEN = "***"
 
-_WORDS = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
-_SECRET = re.compile(
+# These three match a name once it is written in snake_case.
+_SECRET_NAME = re.compile(
     r"passw(or)?d|passphrase|secret|credential|authorization|connection_?string"
     r"|(api|access|account|private|license|subscription|encryption|signing|customer)_?key"
-    r"|(^|_)(key|auth|pwd|pass|cookies?|sas|dsn|webhook(_url)?)$|token$"
+    r"|(^|_)(hf|hub|api|auth|access|refresh|bearer|session|github|gh|gitlab|slack|bot)_token_"
+    r"|(^|_)(key|auth|pwd|pass|pat|jwt|creds|cookies?|sas|dsn|webhook(_url)?)$|token$"
 )
-# A tokenizer's special tokens, and the few other settings that only sound secret.
-_HARMLESS = re.compile(
+# `MY_TOKEN_PROD` is a variable that holds a secret, but `token_mixer` is a model's setting.
+_SECRET_UPPER_CASE_NAME = re.compile(
+    r"(^|_)(token|key|pwd|pass)_(?!(id|type|len|length|size|dim|count|limit|budget|dropout)s?$)"
+)
+_HARMLESS_NAME = re.compile(
     r"(^|_)(bos|eos|eot|eod|pad|padding|unk|sep|cls|class|mask|start|end|stop|blank|special|image"
     r"|video|audio|per|next|last|first)_token$"
     r"|(^|_)(text|label|input|output|target|source|sort|metric|image|data|id)_key$"
     r"|(^|_)(forward|backward|single|one|two|first|second|low|high)_pass$"
 )
-# The second form is a password with a slash in it, which a port and a path are not.
-_URL_USER = re.compile(r'(?<=://)(?:[^/\s"]+|[^/\s":]+:(?!\d+/|//)[^\s"@]{1,200})@')
-_URL_QUERY = re.compile(
-    r"(?i)([?&;][\w.-]{0,40}(?:sig|signature|token|key|keyid|secret|password|credential|auth)=)"
-    r"[^&\s\"']+"
-)
-_REFERENCE = re.compile(r"\$\{oc\.env:\w+\}")
-_KNOWN_TOKEN = re.compile(
-    r"\b(?:hf_[A-Za-z0-9]{30,}|gh[pousr]_\w{30,}|sk-[\w-]{30,}|A[KS]IA[A-Z0-9]{16})\b"
-    r"|(?<=Bearer )[\w.~+/=-]{8,}"
-)
+
+_REFERENCE = r"\$\{oc\.env:\w+\}"
+_QUOTED = r"\"[^\"\n]*\"|'[^'\n]*'"
+_BRACED = r"\{[^}\n]*\}"
+_BARE = r"[^\s;\"'=][^\s;\"']{0,4000}"
+_NAME = r"(?<![\w.-])(?P<name>[\w.-]{1,80})"
+# A value in each of these is hidden if its name looks secret. The value is matched by a lookahead,
+# so that a pair inside another's value is found too, as in `--env=TOKEN=x`.
+_NAMED_VALUES = [
+    # name=value, as in a connection string or a command. ODBC puts a value in braces.
+    re.compile(rf"{_NAME}(?:=| = )(?=(?P<value>{_QUOTED}|{_BRACED}|{_BARE}))"),
+    # --name value
+    re.compile(rf"(?<![\w-])(?P<name>--[\w-]{{1,80}}) +(?=(?P<value>{_QUOTED}|[^\s-]\S*))"),
+    # "name": "value", as in JSON or the repr of a dict
+    re.compile(rf"{_NAME}[\"']: ?(?=(?P<value>{_QUOTED}))"),
+    # name: value on a line of its own, as in YAML
+    re.compile(rf"(?m)^[ \t]*{_NAME}: (?=(?P<value>\S+)$)"),
+]
+# The group in each of these is always hidden.
+_CREDENTIALS = [
+    # A URL's user and password. A password may hold a slash, but `:8000/` starts a path.
+    re.compile(r'(?<=://)([^/\s"]+|[^/\s":]+:(?!\d+/|//)[^\s"@]{1,200})@'),
+    re.compile(
+        r"(?i)[?&;][\w.-]{0,40}(?:sig|signature|token|key|keyid|secret|password|credential|auth)="
+        r"([^&;\s\"']+)"
+    ),
+    re.compile(r"(?<!\S)(?:-u|--user)[ =][^\s:]+:(\S+)"),
+    re.compile(r"Bearer ([\w.~+/=-]{8,})"),
+    re.compile(r"(?i)\b(?:authorization: \w+|(?:x-[\w-]{1,40}|api)-(?:key|token):) ([^\s\"']+)"),
+    re.compile(r"(?:hooks\.slack\.com/services|discord\.com/api/webhooks)/([\w/-]+)"),
+    re.compile(r"(?s)-----BEGIN [A-Z ]*PRIVATE KEY-----(.*?)(?:-----END|\Z)"),
+    # Tokens that their prefix gives away. `eyJ` starts a JSON web token.
+    re.compile(
+        r"\b(hf_[A-Za-z0-9]{30,}|(?:gh[pousr]_|github_pat_|wandb_v1_)\w{30,}|A[KS]IA[A-Z0-9]{16}"
+        r"|(?:sk-|AIza)[\w-]{30,}|(?:glpat|xox[abps])-[\w-]{20,}|eyJ[\w-]+\.eyJ[\w-]+\.[\w-]+)\b"
+    ),
+]
+_NOT_A_SECRET = re.compile(rf"(?i)[\"']?(true|false|none|null|\.\.\.|(\S*:)?{_REFERENCE})[\"',.)]*")
+_URL_CREDENTIALS = re.compile(r"(?<=://)[^/:]*(?::.*)?@|\?.*")
+
+_variable_of: dict[str, str] = {}
 
 
-def scrub(text: str) -> str:
-    """Hide a URL's user, password and signature, and tokens of well-known forms."""
-    text = _URL_USER.sub(lambda user: _hide(user[0][:-1]) + "@", text)
-    text = _URL_QUERY.sub(lambda pair: pair[1] + _hide(pair[0][len(pair[1]) :]), text)
-    return _KNOWN_TOKEN.sub(HIDDEN, text)
+def is_secret(name: str) -> bool:
+    """Whether a setting or an environment variable is named like a credential."""
+    words = "_".join(re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)).lower()
+    if _HARMLESS_NAME.search(words):
+        return False
+    if name.isupper() and _SECRET_UPPER_CASE_NAME.search(words):
+        return True
+    return _SECRET_NAME.search(words) is not None
 
 
 def is_reference(value: object) -> bool:
     """Whether this only names the environment variable that holds a secret."""
-    return isinstance(value, str) and _REFERENCE.fullmatch(value) is not None
+    return isinstance(value, str) and re.fullmatch(_REFERENCE, value) is not None
 
 
-def was_hidden(key: str, value: object) -> bool:
-    in_url = isinstance(value, str) and (f"://{HIDDEN}@" in value or f"={HIDDEN}" in value)
-    return (in_url and "://" in str(value)) or (value == HIDDEN and is_secret(key))
+def set_secret_variables(variables: Mapping[str, str]) -> None:
+    """From now on, `scrub` writes `${oc.env:NAME}` wherever it finds one of these values."""
+    _variable_of.clear()
+    _variable_of.update({value: name for name, value in variables.items()})
 
 
-def _hide(secret: str) -> str:
-    password = secret.partition(":")[2]
-    return secret if is_reference(secret) or is_reference(password) else HIDDEN
+def public_url(url: str) -> str:
+    """A URL without its user, password and query."""
+    return _URL_CREDENTIALS.sub("", url) if "://" in url else url
 
 
-def is_secret(key: str) -> bool:
-    words = "_".join(_WORDS.findall(key)).lower()
-    return bool(_SECRET.search(words)) and not _HARMLESS.search(words)
+def scrub(text: str, *, url: str = "") -> str:
+    """`text` with its credentials hidden.
+
+    Give `url` when the text is a client's error about that URL, which may quote its password alone.
+    """
+    for secret in re.findall(r"[^:@?&=]{4,}", ":".join(_URL_CREDENTIALS.findall(url))):
+        text = text.replace(secret, HIDDEN)
+    if _variable_of:
+        text = _replace_variables(text)
+    for pattern in _CREDENTIALS:
+        text = _hide(text, [found.span(1) for found in pattern.finditer(text)])
+    for pattern in _NAMED_VALUES:
+        text = _hide(text, [_secret_span(found) for found in pattern.finditer(text)])
+    return text
+
+
+def _replace_variables(text: str) -> str:
+    patterns = []
+    for value in sorted(_variable_of, key=len, reverse=True):
+        # A short value also occurs by chance inside other words.
+        patterns.append(
+            re.escape(value) if len(value) >= 6 else rf"(?<!\w){re.escape(value)}(?!\w)"
+        )
+
+    def reference(found: re.Match[str]) -> str:
+        return f"${{oc.env:{_variable_of[found[0]]}}}" if found[0] in _variable_of else found[0]
+
+    # References come first, so that text which was scrubbed before stays as it is.
+    return re.sub("|".join([_REFERENCE, *patterns]), reference, text)
+
+
+def _secret_span(found: re.Match[str]) -> tuple[int, int]:
+    """Where the value of a name and value pair is, or an empty span if it is no secret."""
+    start, end = found.span("value")
+    # A bare `key` is common in logged code and prose, as in `sorted(words, key=len)`.
+    if found["name"] == "key" or not is_secret(found["name"]):
+        return start, start
+    if found["value"][0] in "\"'":
+        return start + 1, end - 1
+    if found.string.endswith(("?", "&"), 0, found.start()):  # in a URL's query, & ends the value
+        return start, start + len(found["value"].partition("&")[0])
+    return start, end
+
+
+def _hide(text: str, spans: list[tuple[int, int]]) -> str:
+    parts, position = [], 0
+    for start, end in spans:
+        if position <= start < end and not _NOT_A_SECRET.fullmatch(text, start, end):
+            parts += [text[position:start], HIDDEN]
+            position = end
+    return "".join(parts) + text[position:]

@@ -1,30 +1,35 @@
-"""Messages to the person who runs the job, through the `truestep` logger."""
+"""Messages to the person who runs the job, and output streams that survive being closed."""
 
+import errno
 import functools
+import io
 import logging
 import os
+import re
+import stat
 import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
+from typing import Any
 
 from truestep.utils.credentials import scrub
 
-
-class _Stderr(logging.Handler):
-    """Shows messages unless the program has set up logging itself."""
-
-    def emit(self, record: logging.LogRecord) -> None:
-        if not logging.root.handlers:
-            label = "warning: " if record.levelno >= logging.WARNING else ""
-            # Looked up each time: the progress bar redirects the stream while it is shown.
-            print(label + record.getMessage(), file=sys.stderr, flush=True)
+# A closed pipe or socket, a terminal that has hung up, and a closed pipe on Windows.
+_READER_GONE = (errno.EPIPE, errno.ECONNRESET, errno.EIO, errno.EINVAL)
+# Control characters other than tab and newline, and those that reverse the direction of text.
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
-@functools.cache
-def _logger() -> logging.Logger:
-    logger = logging.getLogger("truestep")
-    logger.addHandler(_Stderr())
-    if logger.level == logging.NOTSET:
-        logger.setLevel(logging.INFO)
-    return logger
+def say(message: str) -> None:
+    """Show a message once, however many ranks call this."""
+    if is_main_process():
+        _logger().info(printable(scrub(message)))
+
+
+def warn(message: str, *, any_rank: bool = False) -> None:
+    """Show a warning once, or with `any_rank` from whichever rank has it."""
+    if any_rank or is_main_process():
+        _logger().warning(printable(scrub(message)))
 
 
 def is_main_process() -> bool:
@@ -35,13 +40,76 @@ def is_main_process() -> bool:
     return os.environ.get("RANK", "0") == "0"
 
 
-def say(message: str) -> None:
-    """Show a message once, however many ranks call this."""
-    if is_main_process():
-        _logger().info(scrub(message))
+def printable(text: str) -> str:
+    """Spell out control characters as JSON does, so that text cannot send terminal commands."""
+    return _CONTROL.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
 
 
-def warn(message: str, *, any_rank: bool = False) -> None:
-    """Show a warning once, or with `any_rank` from whichever rank has it."""
-    if any_rank or is_main_process():
-        _logger().warning(scrub(message))
+class SafeStream:
+    """Wraps stdout or stderr. Once the reader has gone, as after `| head`, output is dropped."""
+
+    def __init__(self, stream: Any) -> None:
+        self._stream = stream
+        self.reader_gone = False
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        self._call(self._stream.write, text)
+        return len(text)
+
+    def writelines(self, lines: Iterable[str]) -> None:
+        self._call(self._stream.writelines, lines)
+
+    def flush(self) -> None:
+        if not getattr(self._stream, "closed", False):
+            self._call(self._stream.flush)
+
+    def _call(self, method: Callable[..., object], *arguments: object) -> None:
+        try:
+            method(*arguments)
+        except OSError as error:
+            # A file on disk has no reader to lose. An error there means that output was lost.
+            if error.errno not in _READER_GONE or stat.S_ISREG(os.fstat(self.fileno()).st_mode):
+                raise
+            # Python flushes the stream again at exit, and exits with 120 if that fails.
+            null = os.open(os.devnull, os.O_WRONLY)
+            os.dup2(null, self.fileno())
+            os.close(null)
+            self.reader_gone = True
+
+
+@contextmanager
+def ignore_closed_output() -> Iterator[None]:
+    """Inside this block, no `print` fails because the reader of stdout or stderr has gone."""
+    with ExitStack() as stack:
+        for stream, redirect in ((sys.stdout, redirect_stdout), (sys.stderr, redirect_stderr)):
+            if isinstance(stream, io.TextIOWrapper):  # and not a notebook's stream, or None
+                safe: Any = SafeStream(stream)
+                stack.enter_context(redirect(safe))
+                stack.callback(safe.flush)
+        yield
+
+
+class _StderrHandler(logging.Handler):
+    """Shows messages unless the program has set up logging itself."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if logging.root.handlers or sys.stderr is None:
+            return
+        label = "warning: " if record.levelno >= logging.WARNING else ""
+        try:
+            # sys.stderr is looked up each time, because the progress bar replaces it.
+            print(label + record.getMessage(), file=SafeStream(sys.stderr), flush=True)
+        except (OSError, ValueError):  # such as a full disk under `2> log`
+            self.handleError(record)
+
+
+@functools.cache
+def _logger() -> logging.Logger:
+    logger = logging.getLogger("truestep")
+    logger.addHandler(_StderrHandler())
+    if logger.level == logging.NOTSET:
+        logger.setLevel(logging.INFO)
+    return logger

@@ -1,8 +1,10 @@
+import contextlib
 import ctypes
 import io
 import os
 import pdb
 import signal
+import threading
 import time
 from functools import partial
 
@@ -11,7 +13,7 @@ import torch
 from torch import nn
 
 from tests.distributed.jobs import Job, by_hand, wait_until
-from truestep.distributed import watchdog
+from truestep.distributed import stalls, watchdog
 from truestep.distributed.group import Group
 from truestep.distributed.init import connect
 from truestep.distributed.watchdog import Watchdog
@@ -149,8 +151,72 @@ def test_code_that_has_been_compiled_is_no_excuse():
         compiled(torch.ones(1))
 
 
-def test_nothing_is_left_behind():
-    before = signal.getsignal(signal.SIGURG), os.listdir("/dev/fd")  # noqa: PTH208
-    with Watchdog(Group(), 60):
-        pass
-    assert (signal.getsignal(signal.SIGURG), os.listdir("/dev/fd")) == before  # noqa: PTH208
+def leftovers():
+    threads = [thread for thread in threading.enumerate() if "watchdog" in thread.name]
+    return threads, os.listdir("/dev/fd")  # noqa: PTH208
+
+
+def test_many_calls_share_one_thread_and_nothing_is_left_behind():
+    wait_until(lambda: not leftovers()[0])
+    before, handler = leftovers(), signal.getsignal(signal.SIGURG)
+    threads = set()
+    for _ in range(1000):
+        with Watchdog(Group(), 0.8) as dog, dog:
+            threads.update(leftovers()[0])
+    assert len(threads) == 1
+    assert signal.getsignal(signal.SIGURG) == handler
+    wait_until(lambda: leftovers() == before)
+
+
+def test_the_outer_call_is_still_watched_after_an_inner_one():
+    with pytest.raises(TrainingError, match="stuck_here"), Watchdog(Group(), 0.2) as dog:
+        with dog, Watchdog(Group(), None):
+            time.sleep(0.5)
+        stuck_here()
+
+
+def test_a_swallowed_stall_ends_the_process():
+    def work(*_):
+        while True:
+            with contextlib.suppress(Exception):
+                stuck_here()
+
+    with Job(partial(watched, work, 0.2), [{}]) as job:
+        assert job.exit_codes() == [1]
+        assert "in stuck_here" in job.output
+
+
+def two_calls(between):
+    """All ranks fail in a first call and carry on. Then they call `between`, and a second call."""
+    watchdog._GRACE_SECONDS = 0.5
+    world, _ = connect("cpu")
+    dog = Watchdog(world, TIMEOUT / 2)
+    with contextlib.suppress(KeyError), dog:
+        world.all_gather_object(None)
+        raise KeyError
+    between(dog, world.rank)
+    with dog:
+        world.all_gather_object(None)
+
+
+def test_a_rank_may_be_late_because_of_its_own_work():
+    def between(dog, rank):
+        if rank == 0:
+            time.sleep(1)
+            ctypes.PyDLL(None).sleep(1)  # holds the GIL
+
+    with Job(partial(two_calls, between), by_hand(2)) as job:
+        assert job.exit_codes() == [0, 0]
+
+
+@pytest.mark.parametrize("how", ["waits in a barrier", "never comes"])
+def test_a_call_that_one_rank_does_not_make_is_an_error(how):
+    def between(dog, rank):
+        if how == "never comes":
+            stalls.LATE_SECONDS = 0.7
+        if rank == 1:
+            stuck_here() if how == "never comes" else torch.distributed.barrier()
+
+    with Job(partial(two_calls, between), by_hand(2)) as job:
+        wait_until(lambda: job.processes[0].exitcode == 1)
+        assert "Rank 1 did not join the others" in job.output

@@ -61,12 +61,19 @@ def limit_exit_time() -> None:
     )
 
 
-def exit_now(message: str | None) -> NoReturn:
+def write_stderr(text: str) -> None:
+    """Write without `sys.stderr`'s lock, which a stuck thread may hold. It may be closed."""
+    if sys.__stderr__ is not None:
+        with contextlib.suppress(OSError):
+            os.write(2, text.encode())
+
+
+def exit_now(message: str | None = None) -> NoReturn:
     """End this process and its loader workers from any thread, whatever the main one is doing."""
     limit_exit_time()
-    with contextlib.suppress(OSError):  # the terminal may have gone with the launcher
-        if message:
-            os.write(2, f"error: {message}\n".encode())
+    if message:
+        write_stderr(f"error: {message}\n")
+    with contextlib.suppress(Exception):  # it may be closed, or None
         sys.stdout.flush()
     for child in multiprocessing.active_children():
         child.kill()

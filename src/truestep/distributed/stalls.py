@@ -1,67 +1,65 @@
-"""Reads from a rank's stack what it is doing, and tells which rank holds up the others."""
+"""Reads from a rank's stack what it is doing, and finds the rank that holds up the others."""
 
 import re
 import sys
 import traceback
-from dataclasses import dataclass, field
-from types import FrameType
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from typing import Literal
 
 import torch.distributed as dist
 
-# A compiled model also *runs* through files of dynamo and inductor, so these are only the
-# files that build one.
-_COMPILING = re.compile(
-    r"torch/(_dynamo/convert_frame|_inductor/(compile_fx|async_compile|codecache|autotune_process)"
-    r"|_functorch/aot_autograd\.py:aot_module|utils/cpp_extension)"
-    r"|triton_heuristics\.py:(autotune|coordinate_descent|precompile)"
-    r"|triton/(compiler/|runtime/build|testing)"
+LATE_SECONDS = 3600.0
+"""How long ranks wait for one that is still busy with the user's own code, outside any call."""
+
+# Patterns for `module:function`. A compiled model also *runs* through dynamo's and inductor's
+# modules, so these name only the ones that build it.
+_COMPILING_OR_DEBUGGING = re.compile(
+    r"torch\._dynamo\.convert_frame:"
+    r"|torch\._inductor\.(compile_fx|async_compile|codecache|autotune_process):"
+    r"|torch\._functorch\.aot_autograd:aot_module"
+    r"|torch\.utils\.cpp_extension:"
+    r"|.*triton_heuristics:(autotune|coordinate_descent|precompile)"
+    r"|triton\.(compiler|runtime\.build|testing)"
+    r"|bdb:|pdb:|.*pydevd.*:_?do_wait_suspend|debugpy.*:wait_for_client"
 )
-_DEBUGGING = re.compile(r"/(bdb|pdb)\.py|pydevd.*:_?do_wait_suspend|debugpy/.*:wait_for_client")
-_WAITING = re.compile(r"torch/distributed/|deepspeed/comm/")
 
 
-@dataclass
+@dataclass(frozen=True)
 class Status:
-    """What a rank's watchdog tells the others."""
+    """What one rank tells the others about itself."""
 
-    tick: int = 0
-    """Rises for as long as the process runs and can be heard."""
-    progress: int = 0
-    """Rises for as long as it trains."""
-    left: bool = False
-    """It has come out of the watched code."""
-    excuse: str | None = None
-    """A reason to be slow."""
-    waiting: bool = False
-    """Its innermost call is to a collective."""
-    issued: dict[str, int] = field(default_factory=dict)
-    """How many collectives it has begun in each process group."""
+    state: Literal["inside", "outside", "exited"] = "inside"  # relative to the trainer's calls
+    ticks: int = 0  # changes for as long as the rank's watchdog thread runs
+    heartbeats: int = 0  # changes for as long as the rank makes progress
+    may_be_slow: bool = False  # it is compiling, in a debugger or in a `patient` block
+    waiting: bool = False  # its innermost Python call is in a communication library
+    collectives: dict[str, int] = field(default_factory=dict)  # started so far, by process group
     stack: str = ""
 
 
-def observe(status: Status, thread: int, phase: str | None) -> None:
-    """Fill in what a thread that has made no progress is doing."""
+def observe(status: Status, thread: int, slow_phases: list[str]) -> Status:
+    """`status`, completed with what `thread` is doing now."""
     frames = sys._current_frames()
-    calls = {each: _calls(frame) for each, frame in frames.items()}
-    # On a GPU, the backward pass is compiled and debugged in a thread of its own.
-    everywhere = "\n".join(call for stack in calls.values() for call in stack)
-    status.excuse = phase
-    if _COMPILING.search(everywhere):
-        status.excuse = "compiling"
-    elif _DEBUGGING.search(everywhere):
-        status.excuse = "in a debugger"
-    status.waiting = bool(_WAITING.search(calls[thread][0]))
-    status.stack = "".join(traceback.format_stack(frames[thread], limit=30))
-    status.issued = _collectives_issued()
+    if thread not in frames:
+        return status
+    # All threads are searched, because a GPU's backward pass is compiled in a thread of its own.
+    may_be_slow = bool(slow_phases)
+    for innermost in frames.values():
+        for frame, _ in traceback.walk_stack(innermost):
+            call = f"{frame.f_globals.get('__name__')}:{frame.f_code.co_name}"
+            may_be_slow |= bool(_COMPILING_OR_DEBUGGING.match(call))
+    module = str(frames[thread].f_globals.get("__name__"))
+    return replace(
+        status,
+        may_be_slow=may_be_slow,
+        waiting=module.startswith(("torch.distributed.", "deepspeed.comm.")),
+        collectives=_collectives_started(),
+        stack="".join(traceback.format_stack(frames[thread], limit=30)),
+    )
 
 
-def _calls(frame: FrameType) -> list[str]:
-    """`file:function`, from the innermost call outwards."""
-    codes = (each.f_code for each, _ in traceback.walk_stack(frame))
-    return [f"{code.co_filename}:{code.co_name}" for code in codes]
-
-
-def _collectives_issued() -> dict[str, int]:
+def _collectives_started() -> dict[str, int]:
     groups = list(dist.distributed_c10d._world.pg_names.items())
     return {
         name: group._get_sequence_number_for_group()  # type: ignore[attr-defined]
@@ -70,42 +68,99 @@ def _collectives_issued() -> dict[str, int]:
     }
 
 
-def excused(statuses: dict[int, Status]) -> bool:
-    """Whether a rank that the others may be waiting for has a reason to be slow."""
-    inside = [status for status in statuses.values() if not status.left]
-    working = [status for status in inside if not status.waiting]
-    return any(status.excuse for status in working or inside)
+class StallDetector:
+    """Follows the ranks' statuses from the moment this rank stops making progress."""
+
+    def __init__(self, rank: int, ranks: Iterable[int], timeout: float) -> None:
+        self.statuses = dict.fromkeys(ranks, Status())
+        self.reports = 0
+        self._rank, self._timeout = rank, timeout
+        self._now = self._last_check = 0.0
+        self._last_change: dict[object, tuple[object, float]] = {}
+
+    def check_is_due(self, seconds_passed: float) -> bool:
+        """Checks are rare, because each one has every rank read every other rank's status."""
+        self._now += seconds_passed
+        return self._now >= self._last_check + self._timeout / 8
+
+    def check(self, own: Status) -> str | None:
+        """The error message, if the job has stalled."""
+        self._last_check = self._now
+        statuses = self.statuses | {self._rank: own}
+        report = self._silent_ranks(statuses) or self._stuck_ranks(statuses)
+        if report:
+            self.reports += 1
+            self._last_change.clear()
+        return report
+
+    def _unchanged_for(self, key: object, value: object) -> float:
+        if key not in self._last_change or self._last_change[key][0] != value:
+            self._last_change[key] = (value, self._now)
+        return self._now - self._last_change[key][1]
+
+    def _silent_ranks(self, statuses: dict[int, Status]) -> str | None:
+        inside = [rank for rank in statuses if statuses[rank].state == "inside"]
+        silence = {rank: self._unchanged_for(rank, statuses[rank].ticks) for rank in inside}
+        if max(silence.values()) < self._timeout:
+            return None
+        silent = [rank for rank in inside if silence[rank] > self._timeout / 2]
+        return (
+            f"{name_ranks(silent)} could not be heard by rank {self._rank} for {self._timeout:g} "
+            "seconds. The network between them is down, or a process or its host has frozen."
+        )
+
+    def _stuck_ranks(self, statuses: dict[int, Status]) -> str | None:
+        inside = [status for status in statuses.values() if status.state == "inside"]
+        outside = [status for status in statuses.values() if status.state != "inside"]
+        # A rank that waits in a collective is not why the others wait, unless all of them do.
+        running = [status for status in inside + outside if not status.waiting]
+        if any(status.may_be_slow for status in running or inside):
+            self._last_change.pop("progress", None)
+        seconds = self._unchanged_for("progress", ([each.heartbeats for each in inside], outside))
+        # A rank without a stack has frozen since its last progress: `_silent_ranks` reports it.
+        if seconds < self._timeout or not all(status.stack for status in inside):
+            return None
+        return _stall_report(statuses, seconds, self._timeout)
 
 
-def blame(statuses: dict[int, Status], seconds: float) -> str:
-    """Name the ranks that the others wait for, with their stacks."""
-    inside = {rank: status for rank, status in statuses.items() if not status.left}
-    working = [rank for rank, status in inside.items() if not status.waiting]
-    # A wait inside the backward pass or on a GPU does not show in the stack, but the rank that
-    # waits has begun a collective that the stuck one has not.
-    stuck = [rank for rank in working if not _ahead(inside[rank], list(inside.values()))] or working
+def _stall_report(statuses: dict[int, Status], seconds: float, timeout: float) -> str | None:
+    """Name the ranks that the others wait for. None if those are only late, and still have time."""
+    running = [rank for rank in statuses if not _is_waiting(statuses[rank], statuses.values())]
+    stuck = [rank for rank in running if statuses[rank].state == "inside"]
+    late = [rank for rank in running if statuses[rank].state == "outside"]
+    absent = [rank for rank in statuses if statuses[rank].state != "inside"]
+    hint = "If it can rightly take this long, raise guard.stall."
     if stuck:
-        headline = f"{name_ranks(stuck)} made no progress for {seconds:g} seconds."
-        if others := [rank for rank in statuses if rank not in stuck]:
+        headline = f"{name_ranks(stuck)} made no progress for {timeout:g} seconds."
+        if others := [rank for rank in statuses if rank not in stuck + absent]:
             headline += f" {name_ranks(others)} waited."
+    elif late and seconds < LATE_SECONDS:
+        return None
+    elif absent:
+        headline = f"{name_ranks(late or absent)} did not join the others for {seconds:g} seconds."
+        hint = f"Every rank must make each call of the trainer. {hint}"
     else:
         headline = (
-            f"Every rank has waited in a collective for {seconds:g} seconds. "
+            f"Every rank has waited in a collective for {timeout:g} seconds. "
             "They may not all be in the same one."
         )
     by_stack: dict[str, list[int]] = {}
-    for rank in stuck or inside:
-        by_stack.setdefault(inside[rank].stack, []).append(rank)
-    stacks = "".join(f"{name_ranks(ranks)}:\n{stack}" for stack, ranks in by_stack.items())
-    return f"{headline}\n{stacks}If a step can rightly take this long, raise guard.stall."
+    for rank in stuck or statuses:
+        by_stack.setdefault(statuses[rank].stack, []).append(rank)
+    stacks = [f"{name_ranks(ranks)}:\n{stack}" for stack, ranks in by_stack.items() if stack]
+    return f"{headline}\n{''.join(stacks)}{hint}"
 
 
-def _ahead(status: Status, everyone: list[Status]) -> bool:
-    return any(
-        count > other.issued.get(group, count)
-        for group, count in status.issued.items()
-        for other in everyone
-    )
+def _is_waiting(status: Status, everyone: Iterable[Status]) -> bool:
+    if status.waiting or status.state != "inside":
+        return status.waiting
+    # A wait in the backward pass or for a GPU does not show in the Python stack. It shows in that
+    # this rank has started a collective which another rank has not.
+    for other in everyone:
+        for group, count in other.collectives.items():
+            if status.collectives.get(group, 0) > count:
+                return True
+    return False
 
 
 def name_ranks(ranks: list[int]) -> str:

@@ -1,163 +1,226 @@
-"""Ends a run that has stopped making progress, and says which rank is at fault."""
+"""Ends a call that has stopped making progress, and says which rank is at fault."""
 
+import atexit
+import functools
+import itertools
+import math
 import os
 import signal
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from types import TracebackType
-from typing import Self
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
-from truestep.distributed import stalls
-from truestep.distributed.board import Board, keep_running_in_debugger
-from truestep.distributed.failures import exit_now
+import torch.distributed as dist
+
+from truestep.distributed.failures import exit_now, write_stderr
+from truestep.distributed.gil_monitor import GilMonitor
 from truestep.distributed.group import Group
-from truestep.distributed.sentry import Sentry
-from truestep.distributed.stalls import Status
+from truestep.distributed.heartbeat import heartbeat, heartbeat_count
+from truestep.distributed.stalls import StallDetector, Status, observe
+from truestep.distributed.status_store import StatusStore, start_daemon
 from truestep.errors import TrainingError
 
-# How long a rank is given to come out by itself, once the run is known to be over.
+# How long a rank gets to raise an error by itself, before its process is ended.
 _GRACE_SECONDS = 5.0
-_WAKE = signal.SIGURG
+# Interrupts a blocked main thread, so that it can raise. Windows has no such signal.
+_INTERRUPT = getattr(signal, "SIGURG", None)
 
 
 class Watchdog:
-    """While entered, by all ranks, watches for a stall, a lost rank or a lost launcher.
+    """`with watchdog:` ends a call that makes no progress for `timeout` seconds, or loses a rank.
 
-    One process gets a `TrainingError`. Several ranks, or one that is stuck where no exception can
-    reach it, print the error and exit. With no `timeout`, slowness is never an error.
+    All ranks create it and enter it, as often and as deeply nested as they like. A single process
+    gets a `TrainingError`. Several ranks, or one that is stuck in C code, print the error and exit.
     """
 
     def __init__(self, world: Group, timeout: float | None) -> None:
-        self._world = world
-        self._timeout = timeout or float("inf")
-        self._period = min(1.0, self._timeout / 8)
-        self._moved = False
-        self._phase: str | None = None
+        self._world, self._timeout = world, timeout or math.inf
+        self._number = next(self._monitor.watchdog_numbers)
+        self._calls = 0
+
+    @property
+    def _monitor(self) -> "_Monitor":
+        return _monitor_of(self._world, os.getpid())
 
     def heartbeat(self) -> None:
-        self._moved = True
+        heartbeat()
 
     @contextmanager
-    def patient(self, phase: str | None) -> Iterator[None]:
-        """Allow this rank any time for a phase, and the others any time to wait for it."""
-        outer, self._phase = self._phase, phase
+    def patient(self, why: str) -> Iterator[None]:
+        """Let this rank take any time in this block, and let the other ranks wait for it."""
+        self._monitor.slow_phases.append(why)
         try:
             yield
         finally:
-            self._phase, self._moved = outer, True
+            heartbeat()
+            self._monitor.slow_phases.remove(why)
 
     def __enter__(self) -> Self:
-        self._watched = threading.get_ident()
-        self._launcher = os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else None
-        self._verdict: str | None = None
-        self._leaving = threading.Event()
-        self._clock = _Clock()
-        self._board = Board(self._world, self._period) if self._world.size > 1 else None
-        self._cleanup = ExitStack()
-        self._sentry = None
-        if self._timeout < float("inf"):
-            self._sentry = Sentry(self._world.rank, max(self._timeout, _GRACE_SECONDS))
-            self._cleanup.callback(self._sentry.dismiss)
-        if threading.current_thread() is threading.main_thread():
-            previous = signal.signal(_WAKE, self._raise_verdict)
-            self._cleanup.callback(signal.signal, _WAKE, previous or signal.SIG_DFL)
-        self._thread = threading.Thread(target=self._watch, name="truestep-watchdog", daemon=True)
-        keep_running_in_debugger(self._thread)
-        self._thread.start()
+        self._calls += 1
+        self._monitor.enter(_Call(f"{self._number}.{self._calls}", self._timeout))
         return self
 
-    def __exit__(self, _: object, error: BaseException | None, __: TracebackType | None) -> None:
-        self._leaving.set()
-        with self._cleanup:
-            self._thread.join()
-            if self._board is not None:
-                failed = isinstance(error, Exception | KeyboardInterrupt)
-                notice = f"rank {self._world.rank} failed with {error!r:.300}"
-                self._board.leave(notice if failed else None)
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        self._monitor.leave(error)
 
-    def _watch(self) -> None:
-        status = Status()
-        while not self._leaving.wait(self._period):
-            # Counted in ticks, so that time spent suspended does not count.
-            self._clock.now += self._period
-            if self._sentry is not None:
-                self._sentry.reassure()
-            moved, self._moved = self._moved, False
-            status = Status(status.tick + 1, status.progress + moved)
-            if self._clock.since_change("own progress", status.progress) > self._timeout / 4:
-                stalls.observe(status, self._watched, self._phase)
-            if self._launcher not in (None, os.getppid()):
-                exit_now(f"Rank {self._world.rank} stops because its launcher has gone.")
-            if self._board is None:
-                self._judge_alone(status)
-            else:
-                self._board.own = status
-                self._judge_together(status, self._board)
 
-    def _judge_alone(self, status: Status) -> None:
-        self._verdict = self._stall({0: status})
-        if self._verdict:
-            signal.pthread_kill(self._watched, _WAKE)
-            if not self._leaving.wait(_GRACE_SECONDS):
-                exit_now(self._verdict)
+@dataclass(eq=False)
+class _Call:
+    """One `with watchdog:` block."""
 
-    def _raise_verdict(self, *_: object) -> None:
-        if self._verdict:
-            raise TrainingError(self._verdict)
+    id: str  # the same on every rank
+    timeout: float
+    thread: int = field(default_factory=threading.get_ident)
+    previous_handler: Any = None
+    error: str | None = None  # waits here until the signal handler raises it
+    seconds_since_failure: float = 0.0
 
-    def _judge_together(self, status: Status, board: Board) -> None:
-        rank, heard = self._world.rank, dict(board.heard)
-        inside = [other for other in heard if not heard[other].left]
-        if board.notice or (board.closed and inside):
-            # Ranks that all raise the same error get the time to do so.
-            if self._clock.since_change("over", True) >= _GRACE_SECONDS:
-                cause = board.notice or "the process that held the job's store has gone"
-                exit_now(f"Rank {rank} stops because {cause}.")
+    def raise_error(self, *_: object) -> None:
+        error, self.error = self.error, None
+        if error:
+            raise TrainingError(error)
+
+
+class _Monitor:
+    """The thread that watches the open calls, shared by all watchdogs of a process.
+
+    In a single process it ends soon after the last call. On a rank it stays, to tell the other
+    ranks whether this one is working or blocked between calls.
+    """
+
+    def __init__(self, world: Group) -> None:
+        self.watchdog_numbers = itertools.count()
+        self.slow_phases: list[str] = []
+        self._world = world
+        self._launcher = os.getppid() if dist.is_torchelastic_launched() else None
+        has_peers = world.size > 1 and dist.get_backend(world.cpu_group) != "fake"
+        self._store = StatusStore(world) if has_peers else None
+        self._gil_monitor = GilMonitor(world.rank)
+        self._lock = threading.RLock()
+        self._calls: list[_Call] = []
+        self._running = self._closed = False
+        self._status = Status()
+        self._detector: StallDetector | None = None  # exists while there is no progress
+        atexit.register(self._close, os.getpid())
+
+    def enter(self, call: _Call) -> None:
+        if _INTERRUPT and threading.current_thread() is threading.main_thread():
+            call.previous_handler = signal.signal(_INTERRUPT, call.raise_error) or signal.SIG_DFL
+        with self._lock:
+            heartbeat()
+            self._gil_monitor.set_timeout(max(call.timeout, _GRACE_SECONDS))
+            if not self._running:
+                start_daemon(self._run, "truestep-watchdog")
+                self._running = True
+            self._calls.append(call)  # last, so that a Ctrl-C above leaves no call open
+
+    def leave(self, error: BaseException | None) -> None:
+        call = [each for each in self._calls[:] if each.thread == threading.get_ident()][-1]
+        call.error = None
+        heartbeat()
+        with self._lock:
+            self._calls.remove(call)
+            outer_timeout = self._calls[-1].timeout if self._calls else math.inf
+            self._gil_monitor.set_timeout(max(outer_timeout, _GRACE_SECONDS))
+            if self._store and not self._calls:
+                if isinstance(error, Exception | KeyboardInterrupt):
+                    reason = f"rank {self._world.rank} failed with {error!r:.300}"
+                    self._store.announce_failure(call.id, reason)
+                # At once, because the caller's next line may hold the GIL for a long time.
+                self._store.publish(Status(state="outside"), wait=True)
+        if _INTERRUPT and call.previous_handler is not None:
+            signal.signal(_INTERRUPT, call.previous_handler)
+
+    def _close(self, owner: int) -> None:
+        if os.getpid() == owner:
+            with self._lock:
+                self._closed = True
+                self._gil_monitor.stop()
+                if self._store:
+                    self._store.close()
+
+    def _run(self) -> None:
+        # Time is the sum of these sleeps, so that time spent suspended does not count.
+        period = 0.0
+        while True:
+            time.sleep(period)
+            with self._lock:
+                if self._closed or not self._tick(period):
+                    self._running = False
+                    return
+                period = min([1.0, *(call.timeout / 8 for call in self._calls)])
+
+    def _tick(self, seconds: float) -> bool:
+        """Check on the process once. Returns whether the thread is still needed."""
+        self._gil_monitor.ping()
+        progressed = heartbeat_count() != self._status.heartbeats
+        if progressed:
+            self._status, self._detector = Status(heartbeats=heartbeat_count()), None
+        if self._calls:
+            self._check_for_stall(self._calls[-1], seconds)
+            self._check_for_failure(self._calls[0], seconds)
+            return True
+        if not progressed:
+            self._gil_monitor.stop()
+        if self._store:
+            main_thread = threading.main_thread().ident or 0
+            status = observe(Status(state="outside"), main_thread, self.slow_phases)
+            self._store.publish(status if status.waiting else replace(status, stack=""))
+        return progressed or self._store is not None
+
+    def _check_for_stall(self, call: _Call, seconds: float) -> None:
+        rank = self._world.rank
+        self._status = replace(self._status, ticks=self._status.ticks + 1)
+        store = self._store if self._store and not self._store.lost else None
+        if self._detector is None:
+            ranks = range(self._world.size) if store else [rank]
+            self._detector = StallDetector(rank, ranks, call.timeout)
+        elif self._detector.check_is_due(seconds):
+            self._status = observe(self._status, call.thread, self.slow_phases)
+            if report := self._detector.check(self._status):
+                self._end(call, report, self._detector)
+            if store:
+                store.read_statuses_into(self._detector.statuses)
+        if store:
+            store.publish(self._status)
+
+    def _check_for_failure(self, call: _Call, seconds: float) -> None:
+        stops = f"Rank {self._world.rank} stops because"
+        if self._launcher not in (None, os.getppid()):
+            exit_now(f"{stops} its launcher has gone.")
+        if self._store is None:
             return
-        verdict = self._silence(heard, inside)
-        if rank == 0 or not inside:  # rank 0 hears everyone, so it judges while it is there
-            verdict = verdict or self._stall({rank: status} | heard)
-        if verdict:
-            self._end_job(board, verdict)
+        reason = self._store.poll_failure(call.id)
+        if self._store.lost and observe(Status(), call.thread, []).waiting:
+            reason = reason or "the process that held the job's store has gone"
+        # Ranks that all raise the same error get the time to do so.
+        call.seconds_since_failure = call.seconds_since_failure + seconds if reason else 0.0
+        if call.seconds_since_failure >= _GRACE_SECONDS:
+            exit_now(f"{stops} {reason}.")
 
-    def _silence(self, heard: dict[int, Status], inside: list[int]) -> str | None:
-        quiet = {rank: self._clock.since_change(rank, heard[rank].tick) for rank in inside}
-        if max(quiet.values(), default=0) < self._timeout:
-            return None
-        silent = [rank for rank in inside if quiet[rank] > self._timeout / 2]
-        return (
-            f"{stalls.name_ranks(silent)} could not be heard by rank {self._world.rank} for "
-            f"{self._timeout:g} seconds. The network between them is down, or a process or its "
-            "host has frozen."
-        )
-
-    def _stall(self, statuses: dict[int, Status]) -> str | None:
-        progress = [status.progress for status in statuses.values()]
-        mark = self._clock.now if stalls.excused(statuses) else progress
-        if self._clock.since_change("progress", mark) < self._timeout:
-            return None
-        # A rank with no stack has fallen silent in mid-stride, which `_silence` will report.
-        if not all(status.stack or status.left for status in statuses.values()):
-            return None
-        return stalls.blame(statuses, self._timeout)
-
-    def _end_job(self, board: Board, verdict: str) -> None:
-        os.write(2, f"error: {verdict}\n".encode())
-        board.leave(f"rank {self._world.rank} has ended the job")
-        time.sleep(2 * self._period)  # the store may end with this process
-        exit_now(None)
+    def _end(self, call: _Call, report: str, detector: StallDetector) -> None:
+        if self._store:
+            reason = f"rank {self._world.rank} has ended the job"
+            if self._store.announce_failure(self._calls[0].id, reason):
+                write_stderr(f"error: {report}\n")
+            time.sleep(min(2.0, call.timeout / 4))  # the store may end with this process
+            exit_now()
+        # A second report without progress means that the program swallowed the first error.
+        if not _INTERRUPT or call.previous_handler is None or detector.reports > 1:
+            exit_now(report)
+        call.error = report
+        signal.pthread_kill(call.thread, _INTERRUPT)
+        deadline = time.monotonic() + _GRACE_SECONDS
+        while call.error:
+            if time.monotonic() > deadline:
+                exit_now(report)
+            time.sleep(0.01)
 
 
-class _Clock:
-    """Tells for how long each of some values has stayed the same."""
-
-    def __init__(self) -> None:
-        self.now = 0.0
-        self._seen: dict[object, tuple[object, float]] = {}
-
-    def since_change(self, key: object, value: object) -> float:
-        if key not in self._seen or self._seen[key][0] != value:
-            self._seen[key] = (value, self.now)
-        return self.now - self._seen[key][1]
+@functools.cache
+def _monitor_of(world: Group, pid: int) -> _Monitor:
+    """The process id is part of the key, because a forked child inherits no threads."""
+    return _Monitor(world)

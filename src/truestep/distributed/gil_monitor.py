@@ -1,0 +1,83 @@
+"""A small process that ends a rank which hangs in C code while holding the GIL.
+
+Such a hang stops the watchdog's thread too. `faulthandler.dump_traceback_later` would catch it,
+but would also end a job that was only suspended. This file runs as a script, so it imports
+nothing but the standard library.
+"""
+
+import contextlib
+import faulthandler
+import math
+import os
+import select
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+
+class GilMonitor:
+    """Prints this process's stacks and kills it, if no `ping` comes within the timeout."""
+
+    def __init__(self, rank: int) -> None:
+        self._rank = rank
+        self._process: subprocess.Popen[bytes] | None = None
+
+    def set_timeout(self, seconds: float) -> None:
+        if self._process is None and seconds < math.inf and hasattr(faulthandler, "register"):
+            faulthandler.register(signal.SIGVTALRM, file=2)
+            command = [sys.executable, "-I", "-S", __file__, str(os.getpid()), str(self._rank)]
+            # The child inherits the blocked signals, and so survives a signal to the whole job.
+            mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+            try:
+                self._process = subprocess.Popen(
+                    command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, bufsize=0
+                )
+            finally:
+                signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        self._send(f"{seconds}\n")
+
+    def ping(self) -> None:
+        self._send("\n")
+
+    def stop(self) -> None:
+        if self._process is not None:
+            with self._process:
+                self._process.kill()
+            self._process = None
+            faulthandler.unregister(signal.SIGVTALRM)
+
+    def _send(self, line: str) -> None:
+        if self._process is not None and self._process.stdin is not None:
+            with contextlib.suppress(BrokenPipeError):
+                self._process.stdin.write(line.encode())
+
+
+def _watch(pid: int, rank: int) -> None:
+    stat = Path(f"/proc/{pid}/stat")
+    timeout, silence = math.inf, 0.0
+    while silence < timeout:
+        # Time is the sum of these waits, so that time spent suspended does not count.
+        wait = min(1.0, timeout / 8)
+        readable, _, _ = select.select([0], [], [], wait)
+        received = os.read(0, 1 << 20) if readable else None
+        if received == b"" or os.getppid() != pid:
+            return
+        if received and received.split():
+            timeout = float(received.split()[-1])
+        suspended = not received and stat.exists() and stat.read_text().split(") ")[-1][0] in "Tt"
+        silence = 0.0 if received or suspended else silence + wait
+    message = (
+        f"error: Rank {rank} has been stuck for {timeout:g} seconds in a call that holds Python's "
+        "interpreter lock. If a call can rightly take this long, raise guard.stall.\n"
+    )
+    with contextlib.suppress(OSError):
+        os.write(2, message.encode())
+    os.kill(pid, signal.SIGVTALRM)  # prints the stacks
+    time.sleep(0.5)
+    os.kill(pid, signal.SIGKILL)
+
+
+if __name__ == "__main__":
+    _watch(int(sys.argv[1]), int(sys.argv[2]))

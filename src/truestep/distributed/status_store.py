@@ -1,0 +1,90 @@
+"""How the ranks' watchdogs talk to each other, through the job's key-value store."""
+
+import json
+import queue
+import threading
+import uuid
+from collections.abc import Callable
+from dataclasses import asdict
+from typing import Any
+
+import torch.distributed as dist
+
+from truestep.distributed.group import Group
+from truestep.distributed.stalls import Status
+
+
+class StatusStore:
+    """Requests run in a background thread, because the store never answers over a cut link."""
+
+    def __init__(self, world: Group) -> None:
+        self.lost = False  # the process that held the store has gone
+        self._rank = world.rank
+        self._published: Status | None = None
+        self._failures: dict[str, str] = {}
+        # A connection of our own, because the main thread holds the group's while it waits for a
+        # key. A prefix of our own, because the store may outlive a restart of the ranks.
+        group: Any = world.cpu_group
+        prefix = f"watchdog/{world.broadcast(uuid.uuid4().hex)}"
+        self._store = dist.PrefixStore(prefix, group.get_group_store().clone())
+        self._requests: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
+        start_daemon(self._serve, "truestep-status-store")
+        self.publish(Status(state="outside"))
+
+    def publish(self, status: Status, wait: bool = False) -> None:
+        if status != self._published:
+            self._published = status
+            self._requests.put(lambda: self._store.set(str(self._rank), json.dumps(asdict(status))))
+            if wait:
+                self._wait_for_requests()
+
+    def read_statuses_into(self, statuses: dict[int, Status]) -> None:
+        def read() -> None:
+            texts = self._store.multi_get([str(rank) for rank in statuses])
+            for rank, text in zip(list(statuses), texts, strict=True):
+                statuses[rank] = Status(**json.loads(text))
+
+        self._requests.put(read)
+
+    def announce_failure(self, call: str, reason: str) -> bool:
+        """Tell the ranks in this call why it cannot go on. False if another rank already has."""
+
+        def announce() -> None:
+            self._failures[call] = self._store.compare_set(f"failed/{call}", "", reason).decode()
+
+        self._requests.put(announce)
+        self._wait_for_requests()
+        return self._failures.get(call, reason) == reason
+
+    def poll_failure(self, call: str) -> str | None:
+        """The reason that a rank has announced, as far as earlier polls have found one."""
+
+        def poll() -> None:
+            if self._store.check([f"failed/{call}"]):
+                self._failures[call] = self._store.get(f"failed/{call}").decode()
+
+        self._requests.put(poll)
+        return self._failures.get(call)
+
+    def close(self) -> None:
+        self.publish(Status(state="exited"), wait=True)
+
+    def _wait_for_requests(self) -> None:
+        done = threading.Event()
+        self._requests.put(done.set)
+        if not self.lost:
+            done.wait(2)
+
+    def _serve(self) -> None:
+        try:
+            while True:
+                self._requests.get()()
+        except dist.DistError:
+            self.lost = True
+
+
+def start_daemon(target: Callable[[], None], name: str) -> None:
+    thread = threading.Thread(target=target, name=name, daemon=True)
+    # Without these, debugpy pauses the thread at a breakpoint, and the rank looks frozen.
+    vars(thread).update(pydev_do_not_trace=True, is_pydev_daemon_thread=True)
+    thread.start()

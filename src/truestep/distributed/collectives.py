@@ -1,6 +1,8 @@
 """Gathers for a loss that looks at other ranks' samples, such as a contrastive one."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar, overload
 
@@ -26,6 +28,30 @@ class Context:
 
 
 context = Context()
+_local_only = False
+
+
+def set_batch_group(group: Group) -> None:
+    context.ranks, context.is_padding = Group() if _local_only else group, False
+
+
+@contextmanager
+def use_batch_group(group: Group) -> Iterator[None]:
+    set_batch_group(group)
+    yield
+
+
+@contextmanager
+def local_only() -> Iterator[None]:
+    """Gathers and BatchNorm see this rank's samples alone."""
+    global _local_only
+    group, _local_only = context.ranks, True
+    set_batch_group(group)
+    try:
+        yield
+    finally:
+        _local_only = False
+        set_batch_group(group)
 
 
 @overload

@@ -28,6 +28,10 @@ def convert_sync_batchnorm(model: nn.Module) -> None:
         layer.__class__ = SyncBatchNorm
 
 
+def is_synchronized(module: nn.Module) -> bool:
+    return isinstance(module, SyncBatchNorm)
+
+
 class SyncBatchNorm(_BatchNorm):
     def _check_input_dim(self, input: Tensor) -> None:
         if input.dim() < 2:

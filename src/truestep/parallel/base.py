@@ -150,7 +150,7 @@ class Engine:
         """`function(model, batch)` in the run's precision. Used only where `reports` is set."""
         if self.blank:
             refuse_blank(self.blank)
-        collectives.context.ranks = self.data
+        collectives.set_batch_group(self.data)
         collectives.context.is_padding = micro_batch.is_padding
         if self.config.compile and self._has_few_sizes(micro_batch):
             map_tensors(_keep_size_static, micro_batch.batch)

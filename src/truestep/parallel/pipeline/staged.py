@@ -128,7 +128,7 @@ class Staged(Parted):
     def enter(self, micro_batch: MicroBatch) -> None:
         if self.blank:
             refuse_blank(self.blank)
-        collectives.context.ranks = self.data
+        collectives.set_batch_group(self.data)
         collectives.context.is_padding = micro_batch.is_padding
 
     def weigh(

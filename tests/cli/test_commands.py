@@ -11,77 +11,9 @@ import torch
 from safetensors.torch import load_file
 
 import truestep as ts
+from tests.cli.helpers import TRAIN, files_of, truestep
 from tests.recipes.helpers import read_rows, run_cli, summary
 from truestep.cli.jobs import load_config
-
-RECIPE = """
-import torch
-from torch.utils.data import TensorDataset
-
-import truestep as ts
-
-
-def points(count):
-    inputs = torch.linspace(-1, 1, 3 * count).view(count, 3)
-    return TensorDataset(inputs, inputs.sum(1, keepdim=True))
-
-
-def build(spec):
-    if spec.model.get("fault") == "bug":
-        return 1 / 0
-    if spec.model.get("fault") == "slip":
-        raise ts.UsageError("the width is wrong")
-    width = spec.model.width
-    model = torch.nn.Sequential(torch.nn.Linear(3, width), torch.nn.Linear(width, 1))
-    return spec.make_trainer(
-        model,
-        points(20),
-        loss=ts.Supervised(torch.nn.MSELoss()),
-        valid_data=points(7),
-        test_data=points(spec.data.tests),
-    )
-
-
-def forgetful(spec):
-    return ts.Trainer(
-        torch.nn.Linear(3, 1),
-        points(4),
-        loss=ts.Supervised(torch.nn.MSELoss()),
-        optimizer=lambda model: torch.optim.SGD(model.parameters()),
-        config={"max_steps": 1},
-    )
-
-
-def nothing(spec):
-    pass
-"""
-CONFIG = """
-recipe: my_recipe:build
-model: {width: 4}
-data: {tests: 5}
-optimizer: {name: SGD, lr: 1e-1, schedule: cosine}
-trainer: {run_dir: run, batch_size: 4, max_steps: 10}
-"""
-TRAIN = ("train", "project/config.yaml")
-
-
-@pytest.fixture(autouse=True)
-def project(_own_folder_and_device, monkeypatch):
-    Path("project").mkdir()
-    Path("project/my_recipe.py").write_text(RECIPE)
-    Path("project/config.yaml").write_text(CONFIG)
-    monkeypatch.setattr(sys, "path", list(sys.path))
-    yield
-    sys.modules.pop("my_recipe", None)
-
-
-def truestep(*arguments):
-    command = [sys.executable, "-m", "truestep", *arguments]
-    return subprocess.run(command, capture_output=True, text=True, check=False)
-
-
-def files_of(folder):
-    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
 
 
 def test_help_imports_nothing_heavy():
@@ -162,14 +94,16 @@ def test_weights_are_chosen_by_step_and_inspect_finds_damage():
     assert "DAMAGED" in later
 
 
-def test_a_secret_from_the_environment_is_in_no_file_of_the_run(monkeypatch):
-    monkeypatch.setenv("STORE_PASSWORD", "made-up-value")
+@pytest.mark.parametrize("variable", ["STORE_PASSWORD", "HF_TOKEN_X"])
+def test_a_secret_from_the_environment_is_in_no_file_of_the_run(variable, monkeypatch):
+    monkeypatch.setenv(variable, "made-up-value")
     monkeypatch.setenv("WIDTH", "3")
-    secret = ["vars.login=${oc.env:STORE_PASSWORD}", "data.source=db;${vars.login};x"]
+    secret = [f"vars.login=${{oc.env:{variable}}}", "data.source=db;${vars.login};x"]
+    secret.append("trainer.log.project=${vars.login}")
     run_cli(*TRAIN, *secret, "model.width=${oc.decode:${oc.env:WIDTH}}")
     assert not any(b"made-up-value" in content for content in files_of("run").values())
     monkeypatch.delenv("WIDTH")
-    spec = load_config("run/config.yaml").spec
+    spec = load_config("run/config.yaml", trust=True).spec
     assert (spec.data.source, spec.model.width) == ("db;made-up-value;x", 3)
 
 
@@ -200,7 +134,7 @@ def test_a_secret_from_the_environment_is_in_no_file_of_the_run(monkeypatch):
     ],
     ids=lambda value: value[-1] if isinstance(value, tuple) else "",
 )
-def test_a_slip_is_one_line(arguments, message, capfd):
+def test_a_mistake_is_one_line(arguments, message, capfd):
     run_cli(*arguments, code=2)
     (line,) = capfd.readouterr().err.splitlines()
     assert line.startswith("error: ")
@@ -221,9 +155,9 @@ def test_a_hidden_setting_is_asked_for_and_a_reference_in_a_link_is_kept(monkeyp
     link = "data.link=https://me:${oc.env:DATA_TOKEN}@example.org/a?token=${oc.env:DATA_TOKEN}"
     run_cli(*TRAIN, "data.answer_key=b", link)
     assert link.partition("=")[2] in Path("run/config.yaml").read_text()
-    run_cli("evaluate", "run", code=2)
+    run_cli("evaluate", "run", "--trust", code=2)
     assert "Add data.answer_key=..." in capfd.readouterr().err
-    run_cli("evaluate", "run", "data.answer_key=b")
+    run_cli("evaluate", "run", "--trust", "data.answer_key=b")
 
 
 def test_an_exception_in_the_users_code_is_not_caught():
@@ -247,6 +181,6 @@ def test_nproc_trains_as_one_process_does():
     torch.testing.assert_close(ts.load_weights("run"), ts.load_weights("one"))
 
 
-def test_a_slip_on_two_ranks_is_told_once(capfd):
-    run_cli(*TRAIN, "model.fault=slip", "--nproc", "2", "--max-restarts", "2", code=2)
+def test_a_mistake_on_two_ranks_is_reported_once(capfd):
+    run_cli(*TRAIN, "model.fault=usage", "--nproc", "2", "--max-restarts", "2", code=2)
     assert capfd.readouterr().err == "error: the width is wrong\n"

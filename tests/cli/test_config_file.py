@@ -2,11 +2,11 @@ from pathlib import Path
 
 import pytest
 import yaml
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from truestep import UsageError
-from truestep.cli.config_file import read_yaml, resolve
+from truestep.cli.config_file import escape, read_yaml, resolve
 from truestep.cli.yaml_text import parse_yaml
 
 
@@ -36,7 +36,7 @@ def read(content):
     ],
 )
 def test_a_value_reads_as_typed_in_a_file_and_in_an_override(text, value):
-    for found in (read(f"a: {text}")["a"], resolve({}, [f"a={text}"]).values["a"]):
+    for found in (read(f"a: {text}")["a"], resolve({}, [f"a={text}"])["a"]):
         assert found == value
         assert type(found) is type(value)
 
@@ -47,7 +47,7 @@ def test_a_byte_order_mark_and_crlf_change_nothing():
 
 def test_anchors_merge_and_an_override_leaves_the_other_alias_alone():
     values = read("a: &shared {x: 1, y: 2}\nb: *shared\nc: {<<: *shared, y: 3}")
-    assert resolve(values, ["a.x=5"]).values == {
+    assert resolve(values, ["a.x=5"]) == {
         "a": {"x": 5, "y": 2},
         "b": {"x": 1, "y": 2},
         "c": {"x": 1, "y": 3},
@@ -74,6 +74,8 @@ def doubling(form):
         (doubling("k{n}: &k{n} [*k{m}, *k{m}]\n"), "more than 50,000 values"),
         (doubling("k{n}: &k{n} [[*k{m}]]\n"), "more than 32 levels"),
         (doubling("k{n}: ${{k{m}}}${{.k{m}}}\n"), "more than 2,000"),
+        ("a: !!binary czM6Ly9i", "could not determine a constructor"),
+        (f"a: {'x' * 100_000}\nb: {'${a}' * 1000}", "expands"),
         ("a: ${b}\nb: ${a}", "circle"),
         ("# " + "x" * 1_000_000, "too large"),
         ("a: {b: '${nope}'}", "a.b: .*'nope' not found"),
@@ -89,13 +91,13 @@ def test_a_bad_file_is_refused_with_its_cause(content, message):
 
 def test_references_see_overrides():
     values = read("vars: {width: 8}\nmodel: {width: '${vars.width}', name: 'w${.width}'}")
-    assert resolve(values, ["vars.width=16"]).values["model"] == {"width": 16, "name": "w16"}
+    assert resolve(values, ["vars.width=16"])["model"] == {"width": 16, "name": "w16"}
 
 
 def test_overrides_reach_lists_short_forms_and_new_sections():
     values = {"betas": [1, 2], "schedule": "cosine", "empty": None}
     changes = ["betas.1=5", "schedule.warmup=3", "empty.a.b=1", "text=ROMEO: #1", "glob=*.txt"]
-    assert resolve(values, changes).values == {
+    assert resolve(values, changes) == {
         "betas": [1, 5],
         "schedule": {"name": "cosine", "warmup": 3},
         "empty": {"a": {"b": 1}},
@@ -116,16 +118,23 @@ def test_a_bad_override_is_refused(override, message):
 @settings(max_examples=100, deadline=None, derandomize=True)
 @given(st.text("${}\\a.: ", max_size=8))
 def test_saved_text_reads_back_as_it_was(text):
-    saved = resolve({}).for_saving({"a": text})
-    assert resolve(parse_yaml(yaml.safe_dump(saved), "saved")).values == {"a": text}
+    saved = escape({"a": text})
+    assert resolve(parse_yaml(yaml.safe_dump(saved), "saved")) == {"a": text}
+
+
+ACCEPTED = {"a: [1, 1e1]": {"a": [1, 10.0]}, "- &a 1\n- *a": [1, 1], "'\\${a}'": "${a}"}
 
 
 @settings(max_examples=150, deadline=None, derandomize=True)
 @given(st.text("a1:-[]{}&*!|>'\"%$<,.#?_e \t\n", max_size=20))
+@example("a: [1, 1e1]")
+@example("- &a 1\n- *a")
+@example("'\\${a}'")
 def test_any_text_is_read_or_refused(text):
     try:
-        values = resolve({"root": parse_yaml(text, "typed")}).values
+        values = resolve({"root": parse_yaml(text, "typed")})
     except UsageError as error:
         assert "\n" not in str(error)
+        assert text not in ACCEPTED
     else:
-        assert list(values) == ["root"]
+        assert values == {"root": ACCEPTED.get(text, values["root"])}

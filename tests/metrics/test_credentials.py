@@ -35,6 +35,7 @@ HARMLESS = [
     "max_new_tokens=5 eos_token=</s> token_mixer=pool TOKEN_DROPOUT=0.1",
     "--use-auth-token --rows 3",
     "use_auth_token=True",
+    "Write it as KEY=VALUE.",
     "if token == end:",
     "data.password: should be a valid string",
     "password=${oc.env:DB_PASSWORD};https://me:${oc.env:DB_PASSWORD}@h.example",

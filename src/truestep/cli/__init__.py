@@ -1,5 +1,6 @@
 """The `truestep` command."""
 
+import io
 import os
 import sys
 import time
@@ -9,31 +10,40 @@ from typing import NoReturn
 
 from truestep.cli.commands import app
 from truestep.errors import TruestepError
-
-_SECONDS_FOR_FIRST_RANK = 10
+from truestep.utils.credentials import scrub
+from truestep.utils.messages import SafeStream, ignore_closed_output, printable
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
-    """A user's slip is one message and exit code 2. Any other exception keeps its traceback."""
-    try:
-        app(arguments, prog_name="truestep")
-    except TruestepError as error:
-        if _should_report(error):
-            if error.__cause__ is not None:
-                traceback.print_exception(error.__cause__)
-            lines = [f"error: {error}", *getattr(error, "__notes__", ())]
-            print("\n".join(lines), file=sys.stderr, flush=True)
-        sys.exit(2)
+    """Run a command. A `TruestepError` becomes one message and exit code 2, with no traceback."""
+    sys.excepthook = lambda _, error, __: _show(traceback.format_exception(error))
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")  # On Windows, a pipe's default is a code page.
+    with ignore_closed_output():
+        try:
+            app(arguments, prog_name="truestep")
+        except TruestepError as error:
+            if _should_report(error):
+                cause = traceback.format_exception(error.__cause__) if error.__cause__ else []
+                _show(
+                    [*cause, "error: ", "\n".join([str(error), *getattr(error, "__notes__", ())])]
+                )
+            sys.exit(2)
     sys.exit(0)
 
 
+def _show(parts: list[str]) -> None:
+    print(printable(scrub("".join(parts).rstrip())), file=SafeStream(sys.stderr), flush=True)
+
+
 def _should_report(error: TruestepError) -> bool:
+    """When several ranks have the same error, only one of them prints it."""
     distributed = sys.modules.get("torch.distributed")
     if distributed is not None and distributed.is_initialized():
         from truestep.distributed.failures import first_to_report
 
         return first_to_report(error)
     if os.environ.get("LOCAL_RANK", "0") != "0":
-        # The ranks have not met. If the first has this error too, the launcher ends the wait.
-        time.sleep(_SECONDS_FOR_FIRST_RANK)
+        # No process group yet. If rank 0 fails too, the launcher ends this rank during the wait.
+        time.sleep(10)
     return True

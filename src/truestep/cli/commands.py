@@ -1,4 +1,4 @@
-"""The commands' arguments and help. Each imports its work when called, so that help is quick."""
+"""The commands' arguments and help. Their imports are deferred, so that --help needs no torch."""
 
 from pathlib import Path
 from typing import Annotated
@@ -7,6 +7,7 @@ import typer
 from typer import Argument, Option
 
 import truestep
+from truestep.cli.rows import DELIMITERS
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -25,6 +26,10 @@ Nproc = Annotated[int, Option(min=1, help="Ranks to start on this host.")]
 Weights = Annotated[
     str | None,
     Option(help="newest, best or a step. The default is best if the run sets valid.load_best."),
+]
+Trust = Annotated[
+    bool,
+    Option("--trust", help="Let a saved run import code, read the environment and open URLs."),
 ]
 
 
@@ -52,14 +57,15 @@ def train(
     nnodes: Annotated[int, Option(min=1, help="Hosts, each of which runs this command.")] = 1,
     node_rank: Annotated[int, Option(min=0, help="This host's number, from 0.")] = 0,
     rendezvous: Annotated[
-        str | None, Option(metavar="HOST:PORT", help="Where the hosts meet: on node 0.")
+        str | None, Option(metavar="HOST:PORT", help="A free port on node 0.")
     ] = None,
+    trust: Trust = False,
 ) -> None:
     """Start a run, or resume it."""
     from truestep.cli import training
 
-    layout = training.Layout(nproc, max_restarts, nnodes, node_rank, rendezvous)
-    training.train(config, overrides or [], layout)
+    launcher = training.Launcher(nproc, max_restarts, nnodes, node_rank, rendezvous)
+    training.train(config, overrides or [], launcher, trust)
 
 
 @app.command()
@@ -67,7 +73,7 @@ def demo(overrides: Overrides = None, nproc: Nproc = 1) -> None:
     """Train a small language model, with no download."""
     from truestep.cli import training
 
-    training.demo(overrides or [], training.Layout(nproc))
+    training.demo(overrides or [], training.Launcher(nproc))
 
 
 @app.command()
@@ -76,12 +82,13 @@ def evaluate(
     overrides: Overrides = None,
     split: Annotated[str | None, Option(help="Score only this set, such as test.")] = None,
     weights: Weights = None,
+    trust: Trust = False,
     nproc: Nproc = 1,
 ) -> None:
     """Score a saved run on its validation and test data."""
-    from truestep.cli import saved_runs
+    from truestep.cli.saved_runs import SavedRun
 
-    saved_runs.evaluate(run, overrides or [], split, weights, nproc)
+    SavedRun(run, weights, trust).evaluate(overrides or [], split, nproc)
 
 
 @app.command()
@@ -95,12 +102,15 @@ def predict(
         Path | None, Option("--out", "-o", help="A .jsonl, .csv or .tsv file, or else stdout.")
     ] = None,
     weights: Weights = None,
+    trust: Trust = False,
     nproc: Nproc = 1,
 ) -> None:
     """Write a saved run's predictions, a row for each input."""
-    from truestep.cli import saved_runs
+    from truestep.cli.saved_runs import SavedRun
 
-    saved_runs.predict(run, inputs or [], out, weights, nproc)
+    if out is not None and out.suffix.lower() not in DELIMITERS:
+        raise truestep.UsageError(f"--out {out} should end in {', '.join(DELIMITERS)}.")
+    SavedRun(run, weights, trust).predict(inputs or [], out, nproc)
 
 
 @app.command()
@@ -109,11 +119,12 @@ def export(
     out: Annotated[Path, Argument(help="A .safetensors file, or a new folder.")],
     overrides: Overrides = None,
     weights: Weights = None,
+    trust: Trust = False,
 ) -> None:
     """Write a saved run's weights, or a folder for from_pretrained."""
-    from truestep.cli import saved_runs
+    from truestep.cli.saved_runs import SavedRun
 
-    saved_runs.export(run, out, overrides or [], weights)
+    SavedRun(run, weights, trust).export(out, overrides or [])
 
 
 @app.command()

@@ -1,56 +1,33 @@
-"""A config file as plain values: read, overridden and interpolated."""
+"""Reads a config file, applies overrides, and fills in its `${...}` references."""
 
 import os
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from truestep.cli.yaml_text import MOST_BYTES, MOST_LEVELS, MOST_VALUES, parse_yaml
+from truestep.cli.yaml_text import MAX_LEVELS, MAX_VALUES, parse_yaml
 from truestep.errors import UsageError
-from truestep.utils.credentials import is_secret
+from truestep.utils.credentials import is_secret, set_secret_variables
 from truestep.utils.filesystems import locate
 
-MOST_REFERENCES = 2_000
+MAX_BYTES = 1_000_000
+MAX_REFERENCES = 2_000
+OVERRIDE = re.compile(r"([\w-]+(?:\.[\w-]+)*)=(.*)", re.DOTALL)
 
-_OVERRIDE = re.compile(r"([\w-]+(?:\.[\w-]+)*)=(.*)", re.DOTALL)
 _REFERENCE = re.compile(r"(?<!\\)\$\{\s*(\.*)([\w.\[\]-]+)\s*\}")
-_FROM_ENVIRONMENT = re.compile(r"\$\{\s*oc\.env:\s*['\"]?(\w+)")
-
-
-@dataclass(frozen=True)
-class ConfigFile:
-    values: dict[str, Any]
-    secrets: dict[str, str]
-    """The name of the environment variable that each secret came from, by its value."""
-
-    def for_saving(self, value: Any) -> Any:
-        """`value` as a config file would have it, with each secret read from its variable again."""
-        if isinstance(value, dict):
-            return {key: self.for_saving(inner) for key, inner in value.items()}
-        if isinstance(value, list | tuple):
-            return [self.for_saving(inner) for inner in value]
-        if not isinstance(value, str):
-            return value
-        return self.without_secrets(re.sub(r"(\\*)\$\{", r"\1\1\\${", value))
-
-    def without_secrets(self, text: str) -> str:
-        if not self.secrets:
-            return text
-        longest_first = "|".join(map(re.escape, sorted(self.secrets, key=len, reverse=True)))
-        return re.sub(longest_first, lambda found: f"${{oc.env:{self.secrets[found[0]]}}}", text)
+_VARIABLE = re.compile(r"\$\{\s*oc\.env\s*:\s*['\"]?(\w+)")
 
 
 def read_yaml(path: str) -> dict[str, Any]:
     system, inner = locate(path)
     try:
         with system.open(inner, "rb") as file:
-            content = file.read(MOST_BYTES + 1)
-        if len(content) > MOST_BYTES:
-            raise UsageError(f"{path} is over {MOST_BYTES:,} bytes, too large for a config file.")
+            content = file.read(MAX_BYTES + 1)
+        if len(content) > MAX_BYTES:
+            raise UsageError(f"{path} is over {MAX_BYTES:,} bytes, too large for a config file.")
         values = parse_yaml(content.decode("utf-8-sig"), path)
     except FileNotFoundError:
         raise UsageError(f"{path} does not exist. Give the path of a YAML config file.") from None
@@ -63,93 +40,103 @@ def read_yaml(path: str) -> dict[str, Any]:
     return values
 
 
-def is_override(argument: str) -> bool:
-    return _OVERRIDE.fullmatch(argument) is not None
-
-
-def resolve(values: dict[str, Any], overrides: Sequence[str] = ()) -> ConfigFile:
+def resolve(values: dict[str, Any], overrides: Sequence[str] = ()) -> Any:
     """Apply `key=value` overrides, then fill in every `${...}`."""
     for override in overrides:
-        values = _replaced(values, *_parse_override(override))
-    secrets = _follow_references(values)
+        values = _with_value(values, *parse_override(override))
+    set_secret_variables(_follow_references(values))
     try:
-        config = OmegaConf.create(values)
-        resolved: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
+        return OmegaConf.to_container(OmegaConf.create(values), resolve=True, throw_on_missing=True)
     except OmegaConfBaseException as error:
-        cause = ConfigFile({}, secrets).without_secrets(str(error).splitlines()[0])
-        raise UsageError(f"{error.full_key or 'config'}: {cause}") from None
+        raise UsageError(f"{error.full_key or 'config'}: {str(error).splitlines()[0]}") from None
     except RecursionError:
         raise UsageError("The config's ${...} references lead in a circle.") from None
-    return ConfigFile(resolved, secrets)
 
 
-def _parse_override(override: str) -> tuple[list[str], Any]:
-    form = _OVERRIDE.fullmatch(override)
+def escape(value: Any) -> Any:
+    """Escape each `${` in the strings, so that `resolve` gives them back unchanged."""
+    if isinstance(value, dict):
+        return {key: escape(inner) for key, inner in value.items()}
+    if isinstance(value, list | tuple):
+        return [escape(inner) for inner in value]
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
+
+
+def leaves(value: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Any]]:
+    """Each plain value inside nested dicts and lists, with the keys that lead to it."""
+    if not isinstance(value, dict | list):
+        yield path, value
+    for key, inner in _children(value).items():
+        yield from leaves(inner, (*path, key))
+
+
+def dotted(path: tuple[Any, ...]) -> str:
+    return ".".join(map(str, path))
+
+
+def parse_override(override: str) -> tuple[tuple[str, ...], Any]:
+    form = OVERRIDE.fullmatch(override)
     if form is None:
         raise UsageError(f"{override!r} is not an override. Write it as trainer.max_steps=100.")
-    path, text = form[1].split("."), form[2]
-    if len(path) > MOST_LEVELS:
-        raise UsageError(f"{override:.60}: nested more than {MOST_LEVELS} levels deep.")
-    # Unless it is quoted or bracketed, text such as `ROMEO: #1` or `*.txt` is meant as it stands.
+    path, text = tuple(form[1].split(".")), form[2]
+    if len(path) > MAX_LEVELS:
+        raise UsageError(f"{override:.60}: nested more than {MAX_LEVELS} levels deep.")
+    # Unless it is quoted or bracketed, text such as `ROMEO: #1` or `*.txt` is not read as YAML.
     if text.startswith(("[", "{", "'", '"')) or re.fullmatch(r"([\w.+-]*\w|~)?", text):
         return path, parse_yaml(text, override[:60])
     return path, text
 
 
-def _replaced(values: Any, path: list[str], new: Any, above: str = "") -> Any:
-    """A copy with one value changed, so that an alias of the old value keeps it."""
-    if not path:
+def _with_value(values: Any, path: tuple[str, ...], new: Any, depth: int = 0) -> Any:
+    """A copy with `new` at `path`. Changing it in place would change its YAML aliases too."""
+    if depth == len(path):
         return new
-    key, rest = path[0], path[1:]
-    if isinstance(values, list):
-        if not key.isdecimal() or int(key) >= len(values):
-            raise UsageError(f"{above[:-1]} is a list of {len(values)}, with no item {key!r}.")
-        return [
-            _replaced(item, rest, new, f"{above}{key}.") if index == int(key) else item
-            for index, item in enumerate(values)
-        ]
+    parent, key = dotted(path[:depth]), path[depth]
     if isinstance(values, str):
         values = {"name": values}  # `schedule: cosine` is short for `schedule: {name: cosine}`.
-    if not isinstance(values, dict | None):
-        raise UsageError(f"{above[:-1]} is {values!r:.60}, not a section that could hold {key!r}.")
-    section = values or {}
-    return {**section, key: _replaced(section.get(key), rest, new, f"{above}{key}.")}
+    if not isinstance(values, dict | list | None):
+        raise UsageError(f"{parent} is {values!r:.60}, not a section that could hold {key!r}.")
+    children = _children(values)
+    if isinstance(values, list) and key not in children:
+        raise UsageError(f"{parent} is a list of {len(values)}, with no item {key!r}.")
+    children[key] = _with_value(children.get(key), path, new, depth + 1)
+    return list(children.values()) if isinstance(values, list) else children
 
 
 def _follow_references(root: dict[str, Any]) -> dict[str, str]:
-    """Walk the config as interpolation will, to bound the work and to find the secrets."""
+    """Check the limits on references, and return the secret variables that the config reads."""
     secrets: dict[str, str] = {}
-    references = values = 0
-    pending: list[tuple[list[str], Any]] = [([], root)]
+    references = size = 0
+    pending = [(path, value, path) for path, value in leaves(root)]
     while pending:
-        place, value = pending.pop()
-        values += 1
-        if isinstance(value, dict | list):
-            pending += [([*place, key], inner) for key, inner in _entries(value).items()]
-        elif isinstance(value, str):
-            values += len(value) // 100
-            for name in _FROM_ENVIRONMENT.findall(value):
-                if os.environ.get(name) and (is_secret(name) or is_secret(place[-1])):
-                    secrets[os.environ[name]] = name
-            for dots, path in _REFERENCE.findall(value):
-                target = (place[: -len(dots)] if dots else []) + re.findall(r"[\w-]+", path)
-                pending.append((target, _at(root, target)))
+        path, value, used_at = pending.pop()
+        for inner_path, leaf in leaves(value, path):
+            size += 1 + len(str(leaf)) // 100
+            for name in _VARIABLE.findall(str(leaf)):
+                if os.environ.get(name) and (is_secret(name) or is_secret(str(used_at[-1]))):
+                    secrets[name] = os.environ[name]
+            for dots, keys in _REFERENCE.findall(str(leaf)):
+                # Dots make a reference relative: `${.a}` is a sibling, `${..a}` one level up.
+                parent = inner_path[: -len(dots)] if dots else ()
+                target = (*parent, *re.findall(r"[\w-]+", keys))
+                pending.append((target, _value_at(root, target), used_at))
                 references += 1
-        if references > MOST_REFERENCES or values > 2 * MOST_VALUES:
-            raise UsageError(
-                f"{'.'.join(place):.100}: its ${{...}} references lead in a circle, or the config "
-                f"expands to more than {MOST_REFERENCES:,} of them."
-            )
+            if references > MAX_REFERENCES or size > 2 * MAX_VALUES:
+                raise UsageError(
+                    f"{dotted(used_at):.100}: its ${{...}} references lead in a circle, or the "
+                    f"config expands to more than {MAX_REFERENCES:,} of them."
+                )
     return secrets
 
 
-def _entries(value: Any) -> dict[str, Any]:
-    if isinstance(value, list):
-        value = dict(enumerate(value))
-    return {str(key): inner for key, inner in value.items()} if isinstance(value, dict) else {}
-
-
-def _at(value: Any, path: list[str]) -> Any:
+def _value_at(value: Any, path: tuple[Any, ...]) -> Any:
     for key in path:
-        value = _entries(value).get(key)
+        value = {str(name): item for name, item in _children(value).items()}.get(str(key))
     return value
+
+
+def _children(value: Any) -> dict[Any, Any]:
+    """A copy of a dict, or a list's items under the keys "0", "1" and so on."""
+    if isinstance(value, list):
+        return {str(index): item for index, item in enumerate(value)}
+    return dict(value) if isinstance(value, dict) else {}

@@ -1,7 +1,9 @@
-"""From a config file to a recipe's job."""
+"""Finds the recipe that a config file names, checks the settings, and builds its job."""
 
+import glob
 import importlib
 import inspect
+import os
 import random
 import sys
 from collections.abc import Callable, Sequence
@@ -13,14 +15,19 @@ import numpy as np
 import torch
 
 import truestep as ts
-from truestep.cli.config_file import ConfigFile, read_yaml, resolve
+from truestep.cli.config_file import dotted, escape, leaves, parse_override, read_yaml, resolve
+from truestep.cli.trust import ADVICE, check_trust
 from truestep.distributed.init import connect
 from truestep.errors import UsageError, nearest
-from truestep.metrics import records
-from truestep.metrics.redaction import flatten, was_hidden
+from truestep.metrics.redaction import was_hidden
 from truestep.recipes import BUILT_IN
 from truestep.recipes.base import Job, OpenSpec, Purpose, Spec
 from truestep.utils.filesystems import locate
+
+# A config.yaml that has any of these beside it was saved by a run.
+_RUN_FILES = (".truestep/run", "events.jsonl", "checkpoints/step_*/manifest.json")
+# These describe the job that trained the model, which may have had other hardware.
+_TRAINING_ONLY = ("parallel", "device", "compile", "init_from", "log", "debug")
 
 
 @dataclass(frozen=True)
@@ -29,10 +36,9 @@ class Recipe:
 
     function: Callable[[Any], Any]
     spec: Spec
-    file: ConfigFile
 
     def job(self) -> Job:
-        # Once the ranks have met, a slip that the recipe finds is reported by one of them.
+        # Connect first, so that an error in the recipe is printed by one rank and not by all.
         connect(self.spec.trainer.device)
         seed = self.spec.trainer.seed
         random.seed(seed)
@@ -45,69 +51,69 @@ class Recipe:
                 f"The recipe {self.spec.recipe} returned {type(made).__name__}. "
                 "Return a ts.Trainer, without calling fit()."
             )
-        job.trainer.hyperparameters = self._saved(job)
-        return job
-
-    def _saved(self, job: Job) -> Any:
-        """Every section but the trainer's, which the trainer saves itself."""
+        # The trainer writes these to the run's config.yaml, beside its own section.
         sections = self.spec.model_dump(exclude={"trainer"})
         sections["model"] |= job.derived
         sections["vars"] |= job.trainer.hyperparameters or {}
-        return self.file.for_saving(sections)
+        job.trainer.hyperparameters = escape(sections)
+        return job
 
 
-def load_config(path: str, overrides: Sequence[str] = ()) -> Recipe:
+def load_config(
+    path: str, overrides: Sequence[str] = (), purpose: Purpose = "train", *, trust: bool = False
+) -> Recipe:
     """Check a config file and its overrides, without building anything."""
-    values = read_yaml(path)
-    if (run := _run_of(path)) is not None and isinstance(values.get("trainer"), dict):
-        values["trainer"]["run_dir"] = run  # wherever the run is now, and wherever we are
-    return check(resolve(values, overrides), "train", beside=Path(path).parent)
-
-
-def check(file: ConfigFile, purpose: Purpose, beside: Path | None = None) -> Recipe:
-    # A heading with nothing under it is an empty section.
-    values: dict[str, Any] = {"model": {}, "data": {}}
-    values |= {key: value for key, value in file.values.items() if value is not None}
-    _refuse_hidden({name: values.get(name) for name in ("model", "data", "optimizer")})
-    function, values["recipe"] = _find_recipe(values, beside)
-    try:
-        spec = _spec_class(function).parse(values)
-    except UsageError as error:
-        raise UsageError(file.without_secrets(str(error))) from None
-    return Recipe(function, spec.for_purpose(purpose), file)
-
-
-def _refuse_hidden(sections: dict[str, Any]) -> None:
-    for key, value in flatten(sections).items():
-        if any(was_hidden(key, each) for each in (value if isinstance(value, list) else [value])):
+    values, (folder, name) = read_yaml(path), os.path.split(path)
+    is_saved = purpose != "train" or (name == "config.yaml" and _is_run(folder or "."))
+    if is_saved:
+        left_out = () if purpose == "train" else _TRAINING_ONLY
+        if not trust:
+            replaced = [parse_override(override)[0] for override in overrides]
+            check_trust(values, replaced + [("trainer", key) for key in left_out], path)
+        if isinstance(trainer := values.get("trainer") or {}, dict):
+            values["trainer"] = {key: trainer[key] for key in trainer if key not in left_out}
+            values["trainer"]["run_dir"] = escape(folder or ".")  # The run may have been moved.
+    # A heading with nothing under it counts as an empty section.
+    given = {key: value for key, value in resolve(values, overrides).items() if value is not None}
+    values = {"model": {}, "data": {}} | given
+    for keys, value in leaves({key: values.get(key) for key in ("model", "data", "optimizer")}):
+        if was_hidden(str(keys[-1]), value):
+            key = dotted(keys)
             raise UsageError(
                 f"{key} looked like a credential, so the run did not save it. Add {key}=... to "
                 "the command, or train with it written as ${oc.env:NAME}."
             )
+    function, values["recipe"] = _import_recipe(
+        values.get("recipe"), Path(folder), is_untrusted=is_saved and not trust
+    )
+    return Recipe(function, _spec_class(function).parse(values).for_purpose(purpose))
 
 
-def _run_of(path: str) -> str | None:
-    """The run that saved this config file, if one did."""
-    folder, _, name = path.rpartition("/")
-    system, inner = locate(folder or ".")
-    marks = (system.exists(f"{inner}/{each}") for each in (records.EVENTS, records.METRICS))
-    return (folder or ".") if name == records.CONFIG and all(marks) else None
+def _is_run(folder: str) -> bool:
+    system, inner = locate(folder)
+    return any(system.glob(f"{glob.escape(inner)}/{pattern}") for pattern in _RUN_FILES)
 
 
-def _find_recipe(values: dict[str, Any], beside: Path | None) -> tuple[Callable[[Any], Any], Any]:
-    """The function, and a name that finds it again from any directory."""
-    name = values.get("recipe")
+def _import_recipe(name: Any, config_folder: Path, *, is_untrusted: bool) -> tuple[Any, str]:
+    """Returns the function, and a name that finds it again from any directory."""
     if not isinstance(name, str) or (name not in BUILT_IN and ":" not in name):
         problem = "is required." if name is None else f"{name!r} is not a recipe."
         hint = nearest(str(name), BUILT_IN)
         raise UsageError(f"recipe: {problem} {hint} Your own is written as module:function.")
     location, _, attribute = BUILT_IN.get(name, name).rpartition(":")
     folder, module_name = Path(location).parent, Path(location).name.removesuffix(".py")
-    top = module_name.partition(".")[0]
+    package = module_name.partition(".")[0]
+
+    def is_off_limits(path: Path) -> bool:
+        return is_untrusted and path.resolve().is_relative_to(config_folder.resolve())
+
     if name not in BUILT_IN:
-        sys.path.append(str(Path.cwd()))
-        for home in [(beside or Path()) / folder, folder, Path()]:
-            if (home / f"{top}.py").is_file() or (home / top).is_dir():
+        if not is_off_limits(Path.cwd()):
+            sys.path.append(str(Path.cwd()))
+        for home in [config_folder / folder, folder, Path()]:
+            if (home / f"{package}.py").is_file() or (home / package).is_dir():
+                if is_off_limits(home) or is_off_limits(home / package):
+                    raise UsageError(f"recipe: {name} is code in the run's folder. {ADVICE}")
                 sys.path.insert(0, str(home.absolute()))
                 name = f"{home.absolute() / module_name}:{attribute}"
                 break
@@ -129,13 +135,14 @@ def _find_recipe(values: dict[str, Any], beside: Path | None) -> tuple[Callable[
 
 
 def _spec_class(function: Callable[..., Any]) -> type[Spec]:
+    """The `Spec` subclass that the recipe's argument is annotated with, or else `OpenSpec`."""
     signature = inspect.signature(function)
     try:
         (first,) = signature.bind(None).arguments
     except TypeError:
         raise UsageError(f"recipe: {function.__name__} should take just the config.") from None
     kind = signature.parameters[first].annotation
-    if isinstance(kind, str):  # Other annotations may name what only a type checker imports.
+    if isinstance(kind, str):  # get_type_hints would fail on names imported for type checking.
         kind = getattr(inspect.getmodule(function), kind, None)
     declared = isinstance(kind, type) and issubclass(kind, Spec) and kind is not Spec
     return kind if declared else OpenSpec

@@ -1,21 +1,20 @@
-"""Predictions written out as they come."""
+"""Writes predictions as JSON Lines, CSV or TSV, one row at a time."""
 
 import csv
 import json
+import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TextIO
 
 from truestep.errors import UsageError
+from truestep.utils.messages import printable
 
 Row = Mapping[str, Any]
-_DELIMITERS = {".jsonl": None, ".csv": ",", ".tsv": "\t"}
-
-
-def check_destination(out: Path | None) -> None:
-    if out is not None and out.suffix.lower() not in _DELIMITERS:
-        raise UsageError(f"--out {out} should end in {', '.join(_DELIMITERS)}.")
+DELIMITERS = {".jsonl": None, ".csv": ",", ".tsv": "\t"}
+# What a spreadsheet evaluates as a formula. Numbers such as -1, and a sign alone, are not.
+_FORMULA = re.compile(r"(?![-+](\d*\.?\d+([eE][-+]?\d+)?)?\Z)\s*[-=+@\uff0d\uff1d\uff0b\uff20]")
 
 
 def write_rows(rows: Iterable[Row], out: Path | None) -> int:
@@ -30,7 +29,7 @@ def write_rows(rows: Iterable[Row], out: Path | None) -> int:
         raise UsageError(f"Cannot write {out}: {error.strerror}.") from None
     try:
         with file:
-            count = _write(rows, file, _DELIMITERS[out.suffix.lower()])
+            count = _write(rows, file, DELIMITERS[out.suffix.lower()])
         partial.replace(out)
     finally:
         partial.unlink(missing_ok=True)
@@ -38,7 +37,7 @@ def write_rows(rows: Iterable[Row], out: Path | None) -> int:
 
 
 def as_rows(outputs: Any) -> Iterator[Row]:
-    """A step's outputs, which hold an entry for each sample, as a row for each."""
+    """Split a batch of model outputs into one row for each sample."""
     if isinstance(outputs, tuple):
         outputs = {f"output_{index}": each for index, each in enumerate(outputs)}
     columns = outputs if isinstance(outputs, Mapping) else {"output": outputs}
@@ -46,17 +45,33 @@ def as_rows(outputs: Any) -> Iterator[Row]:
 
 
 def _write(rows: Iterable[Row], file: TextIO, delimiter: str | None) -> int:
-    count, table = 0, None
+    count, columns = 0, None
     for row in rows:
+        if getattr(file, "reader_gone", False):  # as after `| head`
+            break
         count += 1
         if delimiter is None:
-            file.write(f"{_as_json(row)}\n")
+            file.write(f"{printable(_as_json(row))}\n")
             continue
-        if table is None:
-            table = csv.DictWriter(file, list(row), delimiter=delimiter, lineterminator="\n")
-            table.writeheader()
-        table.writerow({k: v if isinstance(v, str) else _as_json(v) for k, v in row.items()})
+        if columns is None:
+            columns = list(row)
+            _write_cells({name: name for name in columns}, columns, file, delimiter)
+        _write_cells(row, columns, file, delimiter)
     return count
+
+
+def _write_cells(row: Row, columns: list[str], file: TextIO, delimiter: str) -> None:
+    cells = {name: _as_cell(value) for name, value in row.items()}
+    # Python 3.11 does not quote a carriage return, at which a spreadsheet would start a new row.
+    quoting: Any = csv.QUOTE_ALL if "\r" in "".join(cells.values()) else csv.QUOTE_MINIMAL
+    table = csv.DictWriter(file, columns, delimiter=delimiter, lineterminator="\n", quoting=quoting)
+    table.writerow(cells)
+
+
+def _as_cell(value: Any) -> str:
+    if not isinstance(value, str):
+        return _as_json(value)
+    return f"'{value}" if _FORMULA.match(value) else value
 
 
 def _as_json(value: Any) -> str:

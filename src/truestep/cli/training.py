@@ -9,47 +9,56 @@ from pathlib import Path
 
 import truestep as ts
 from truestep.cli.jobs import load_config
+from truestep.cli.trust import remember_own_run
 from truestep.distributed.launch import inside_launcher, launch_command
 from truestep.errors import UsageError
-from truestep.metrics.redaction import flatten
+from truestep.metrics.records import replace
+from truestep.metrics.redaction import flatten, redact
+from truestep.recipes.lm.corpus import cache_home
+from truestep.utils.messages import printable
 
 
 @dataclass(frozen=True)
-class Layout:
+class Launcher:
+    """The options that start several ranks."""
+
     nproc: int = 1
     max_restarts: int = 0
     nnodes: int = 1
     node_rank: int = 0
     rendezvous: str | None = None
 
-    def hand_over(self, arguments: Sequence[str]) -> None:
-        """If ranks are wanted, run `truestep *arguments` on them, and exit as they do."""
-        if self == Layout():
+    def relaunch(self, *arguments: str, **options: object) -> None:
+        """If any option is set, run this command on new ranks instead, and exit with their code."""
+        if self == Launcher():
             return
         if inside_launcher() and self.nnodes == 1:  # srun may start one launcher on each host.
             raise UsageError("A launcher has already started the ranks. Leave out --nproc.")
         if self.rendezvous is not None and self.nnodes == 1:
             raise UsageError("--rendezvous is for several hosts. Give their number with --nnodes.")
-        sys.exit(launch_command(["-m", "truestep", *arguments], **dataclasses.asdict(self)))
+        # -P keeps the working directory, which may be someone else's run, off the import path.
+        command = ["-P", "-m", "truestep", *arguments]
+        for name, value in options.items():
+            if value:
+                command.append(f"--{name}" if value is True else f"--{name}={value}")
+        sys.exit(launch_command(command, **dataclasses.asdict(self)))
 
 
-def train(config: str, overrides: Sequence[str], layout: Layout) -> None:
-    recipe = load_config(config, overrides)
-    layout.hand_over(["train", config, *overrides])
+def train(config: str, overrides: Sequence[str], launcher: Launcher, trust: bool = False) -> None:
+    recipe = load_config(config, overrides, trust=trust)
+    launcher.relaunch("train", config, *overrides, trust=trust)
     job = recipe.job()
     _warn_of_unused(recipe.spec.trainer, job.trainer.config)
+    remember_own_run(redact({**job.trainer.hyperparameters, "trainer": job.trainer.config}))
     job.trainer.fit()
     if job.sample is not None and job.trainer.config.parallel.pipeline == 1:
         text = job.sample()
         if job.trainer.ranks.rank == 0:
-            print(f"\n{text}", flush=True)
+            print(f"\n{printable(text)}", flush=True)
 
 
-def demo(overrides: Sequence[str], layout: Layout) -> None:
+def demo(overrides: Sequence[str], launcher: Launcher) -> None:
     from pydoc_data.topics import topics
-
-    from truestep.metrics.records import replace
-    from truestep.recipes.lm.corpus import cache_home
 
     text = cache_home() / f"python-{sys.version.split()[0]}-reference.txt"
     try:
@@ -60,11 +69,11 @@ def demo(overrides: Sequence[str], layout: Layout) -> None:
     except OSError as error:
         raise UsageError(f"Cannot write {text}: {error.strerror}. Set XDG_CACHE_HOME.") from None
     data = f"data.train={json.dumps(str(text), ensure_ascii=False)}"
-    train(str(Path(__file__).with_name("demo.yaml")), [data, *overrides], layout)
+    train(str(Path(__file__).with_name("demo.yaml")), [data, *overrides], launcher)
 
 
 def _warn_of_unused(given: ts.Config, used: ts.Config) -> None:
-    """A recipe that builds its own `Config` would otherwise drop an override without a word."""
+    """A recipe that builds its own `Config` would otherwise ignore an override silently."""
     actual, defaults = flatten(used.model_dump()), flatten(ts.Config().model_dump())
     for key, value in flatten(given.model_dump(exclude_unset=True)).items():
         if value not in (actual.get(key, value), defaults.get(key)):

@@ -1,4 +1,4 @@
-"""YAML as people type it, within limits that keep a wrong file from costing time or memory."""
+"""Parses YAML values the way people mean them, and limits how large a document may expand."""
 
 import re
 from typing import Any
@@ -7,13 +7,12 @@ import yaml
 
 from truestep.errors import UsageError
 
-MOST_BYTES = 1_000_000
-MOST_LEVELS = 32
-MOST_VALUES = 50_000
+MAX_LEVELS = 32
+MAX_VALUES = 50_000
 
 _TAG = "tag:yaml.org,2002:"
 _DIGITS = r"[0-9]+(_[0-9]+)*"
-# In YAML 1.1, 3e-4 is text, 010 is eight, 1:30 is ninety and 2024-01-01 is a date.
+# By PyYAML's own rules, 3e-4 is text, 010 is eight, 1:30 is ninety and 2024-01-01 is a date.
 _SCALARS = {
     "null": r"~|null|Null|NULL|None|",
     "bool": r"true|True|TRUE|false|False|FALSE|yes|Yes|YES|no|No|NO|on|On|ON|off|Off|OFF",
@@ -22,52 +21,48 @@ _SCALARS = {
     rf"|{_DIGITS}[eE][-+]?[0-9]+|\.inf)",
     "merge": r"<<",
 }
+_TOO_DEEP = f"nested more than {MAX_LEVELS} levels deep, or an alias is inside its own anchor"
 
 
 class _Loader(yaml.SafeLoader):
     yaml_implicit_resolvers = {  # noqa: RUF012
         None: [(_TAG + kind, re.compile(rf"(?:{form})\Z")) for kind, form in _SCALARS.items()]
     }
+    _values = 0
 
-    def __init__(self, text: str) -> None:
-        super().__init__(text)
-        self._level = 0
-        self._values = 0
-        self._extent: dict[Any, tuple[int, int]] = {}  # A node's values and levels.
+    def construct_document(self, node: yaml.Node) -> Any:
+        self._check(node, level=1)
+        return super().construct_document(node)
 
-    def compose_node(self, parent: Any, index: Any) -> Any:
-        """Count as the file is read, and count an alias as all that it stands for."""
-        mark, before = self.peek_event().start_mark, self._values  # type: ignore[no-untyped-call]
-        is_alias = self.check_event(yaml.AliasEvent)
-        self._level += 1
-        self._check_levels(self._level, mark)
-        node: Any = super().compose_node(parent, index)
-        self._level -= 1
-        if not is_alias:
-            levels = 1 + max((self._extent[child][1] for child in _children(node)), default=0)
-            self._extent[node] = (self._values - before + 1, levels)
-            _check_keys(node)
-        elif node not in self._extent:
-            raise _fault("an alias is used inside its own anchor", mark)
-        values, levels = self._extent[node]
-        self._values = before + values
-        self._check_levels(self._level + levels, mark)
-        if self._values > MOST_VALUES:
-            raise _fault(f"more than {MOST_VALUES:,} values, with aliases written out", mark)
-        return node
-
-    def _check_levels(self, levels: int, mark: Any) -> None:
-        if levels > MOST_LEVELS:
-            raise _fault(f"nested more than {MOST_LEVELS} levels deep", mark)
+    def _check(self, node: yaml.Node, level: int) -> None:
+        """An alias shares its anchor's node, so that node is counted again at each use."""
+        self._values += 1
+        if self._values > MAX_VALUES:
+            raise _error(f"more than {MAX_VALUES:,} values, with aliases written out", node)
+        if level > MAX_LEVELS:
+            raise _error(_TOO_DEEP, node)
+        if node.tag.removeprefix(_TAG) not in (*_SCALARS, "str", "seq", "map"):
+            raise _error(f"could not determine a constructor for the tag {node.tag!r}", node)
+        if isinstance(node, yaml.SequenceNode):
+            for item in node.value:
+                self._check(item, level + 1)
+        elif isinstance(node, yaml.MappingNode):
+            lines: dict[str, int] = {}
+            for key, value in node.value:
+                if not isinstance(key, yaml.ScalarNode):
+                    raise _error("a key should be a name", key)
+                if key.value in lines:  # PyYAML would silently keep the last.
+                    raise _error(f"{key.value!r} is already set on line {lines[key.value]}", key)
+                lines[key.value] = key.start_mark.line + 1
+                self._check(value, level + 1)
 
 
 def parse_yaml(text: str, name: str) -> Any:
-    """The value of a document. `name` says in messages where it came from."""
+    """The value of a YAML document. Error messages call the document `name`."""
     try:
         return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
-        mark = error.problem_mark or error.context_mark
-        assert mark is not None
+        mark: Any = error.problem_mark or error.context_mark
         cause = f"{error.problem}"
         if "'\\t'" in cause:
             cause = "a tab, which YAML does not allow. Use spaces"
@@ -76,26 +71,11 @@ def parse_yaml(text: str, name: str) -> Any:
         elif "mapping values" in cause:
             cause += ". Check the indentation, and that the line above has a space after its colon"
         raise UsageError(f"{name}, line {mark.line + 1}: {cause}.") from None
+    except RecursionError:
+        raise UsageError(f"{name}: {_TOO_DEEP}.") from None
     except (yaml.YAMLError, ValueError) as error:
         raise UsageError(f"{name} is not YAML: {str(error).splitlines()[0]}") from None
 
 
-def _children(node: Any) -> list[Any]:
-    if isinstance(node, yaml.MappingNode):
-        return [child for pair in node.value for child in pair]
-    return node.value if isinstance(node, yaml.SequenceNode) else []
-
-
-def _check_keys(node: Any) -> None:
-    """PyYAML would let the last of two equal keys win without a word."""
-    lines: dict[str, int] = {}
-    for key, _ in node.value if isinstance(node, yaml.MappingNode) else ():
-        if not isinstance(key, yaml.ScalarNode):
-            raise _fault("a key should be a name", key.start_mark)
-        if key.value in lines:
-            raise _fault(f"{key.value!r} is already set on line {lines[key.value]}", key.start_mark)
-        lines[key.value] = key.start_mark.line + 1
-
-
-def _fault(cause: str, mark: Any) -> yaml.MarkedYAMLError:
-    return yaml.MarkedYAMLError(problem=cause, problem_mark=mark)
+def _error(cause: str, node: yaml.Node) -> yaml.MarkedYAMLError:
+    return yaml.MarkedYAMLError(problem=cause, problem_mark=node.start_mark)

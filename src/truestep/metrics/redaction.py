@@ -53,7 +53,7 @@ def setting_changed(key: str, saved: Any, now: Any) -> bool:
 
     An earlier release may have hidden less, so the saved value is redacted again.
     """
-    return saved != now and _redact_field(key.rpartition(".")[2], saved) != now
+    return bool(saved != now and _redact_field(key.rpartition(".")[2], saved) != now)
 
 
 def was_hidden(key: str, value: Any) -> bool:

@@ -126,7 +126,7 @@ def _secret_span(found: re.Match[str]) -> tuple[int, int]:
     """Where the value of a name and value pair is, or an empty span if it is no secret."""
     start, end = found.span("value")
     # A bare `key` is common in logged code and prose, as in `sorted(words, key=len)`.
-    if found["name"] == "key" or not is_secret(found["name"]):
+    if found["name"].lower() == "key" or not is_secret(found["name"]):
         return start, start
     if found["value"][0] in "\"'":
         return start + 1, end - 1

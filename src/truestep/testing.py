@@ -18,6 +18,7 @@ import cloudpickle
 import torch
 import torch.distributed as dist
 
+from truestep.distributed.network import loopback_store, loopback_variables
 from truestep.distributed.outcome import Outcome
 
 T = TypeVar("T")
@@ -67,7 +68,7 @@ def warm_context() -> ForkServerContext:
 class _World:
     def __init__(self, size: int) -> None:
         context = warm_context()
-        self._store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+        self._store = loopback_store()
         self._pipes, self._processes = [], []
         for rank in range(size):
             ours, theirs = context.Pipe()
@@ -83,9 +84,9 @@ class _World:
             pipe.send((call, os.getcwd(), dict(os.environ), sys.path))  # noqa: PTH109
             for stream in (1, 2):
                 send_handle(pipe, stream, process.pid)
-        results: dict[int, Any] = {}
+        outcomes: dict[int, Outcome] = {}
         deadline = time.monotonic() + timeout
-        while pending := [rank for rank in range(len(self._pipes)) if rank not in results]:
+        while pending := [rank for rank in range(len(self._pipes)) if rank not in outcomes]:
             # A dead rank's loader workers keep its pipe open, so its exit is watched too.
             events: list[Any] = [self._pipes[rank] for rank in pending]
             events += [self._processes[rank].sentinel for rank in pending]
@@ -95,8 +96,10 @@ class _World:
                 raise TimeoutError(f"Ranks {pending} took over {timeout:g} s. See their stacks.")
             for rank in pending:
                 if self._pipes[rank] in ready or self._processes[rank].sentinel in ready:
-                    results[rank] = self._receive(rank).unwrap(rank)
-        return [results[rank] for rank in sorted(results)]
+                    outcome = outcomes[rank] = self._receive(rank)
+                    if outcome.trace is not None and not outcome.lost_a_peer:
+                        outcome.unwrap(rank)  # at once, since the others may wait for this rank
+        return [outcomes[rank].unwrap(rank) for rank in sorted(outcomes)]
 
     def _receive(self, rank: int) -> Outcome:
         with contextlib.suppress(EOFError, ConnectionError):
@@ -109,7 +112,7 @@ class _World:
     def _show_stacks(self, ranks: list[int]) -> None:
         for rank in ranks:
             os.kill(self._processes[rank].pid or 0, signal.SIGUSR2)
-            time.sleep(0.2)  # one after the other
+            time.sleep(0.2)  # so that the ranks' stacks do not interleave
 
     def close(self) -> None:
         for pipe, process in zip(self._pipes, self._processes, strict=True):
@@ -126,10 +129,13 @@ def _serve(pipe: Connection, rank: int, size: int, port: int) -> None:
     faulthandler.register(signal.SIGUSR2, file=2)
     multiprocessing.set_start_method(None, force=True)  # back to the platform's default
     torch.set_num_threads(1)
+    loopback = loopback_variables()
+    os.environ.update(loopback)
     store = dist.TCPStore("127.0.0.1", port)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=size)
     own = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size}
-    own |= {"OMP_NUM_THREADS": 1}
+    own_variables = {name: str(value) for name, value in own.items()}
+    own_variables.update(loopback, OMP_NUM_THREADS="1")
     with contextlib.suppress(EOFError, ConnectionError):
         while True:
             call, folder, environment, sys.path[:] = pipe.recv()
@@ -138,7 +144,7 @@ def _serve(pipe: Connection, rank: int, size: int, port: int) -> None:
                 os.close(handle)
             os.chdir(folder)
             os.environ.clear()
-            os.environ.update(environment, **{name: str(value) for name, value in own.items()})
+            os.environ.update(environment, **own_variables)
             outcome = _attempt(call)
             sys.stdout.flush()
             sys.stderr.flush()

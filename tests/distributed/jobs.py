@@ -12,11 +12,14 @@ import time
 from pathlib import Path
 
 import cloudpickle
+import psutil
 
+import truestep
 from truestep.testing import warm_context
 
 ROOT = Path(__file__).parents[2]
-PATIENCE = 150
+SOURCE = Path(truestep.__file__).parents[1]
+TIMEOUT = 150
 
 
 def free_port():
@@ -25,15 +28,22 @@ def free_port():
 
 
 def wait_until(condition):
-    deadline = time.monotonic() + PATIENCE
+    deadline = time.monotonic() + TIMEOUT
     while not condition():
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.02)
 
 
-def is_running(process):
-    state = subprocess.run(["ps", "-o", "stat=", "-p", str(process)], capture_output=True).stdout
-    return state.strip()[:1] not in (b"", b"Z")
+def is_running(pid):
+    try:
+        return psutil.Process(int(pid)).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def listening_addresses(pid=None):
+    connections = psutil.Process(pid).net_connections()
+    return {each.laddr.ip for each in connections if each.status == psutil.CONN_LISTEN}
 
 
 def by_hand(size):
@@ -80,6 +90,7 @@ class Job:
 
 def _run(call, environment, own, log):
     os.setpgid(0, 0)
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # in case the tests run under nohup
     os.environ.clear()
     os.environ.update(environment, **{name: str(value) for name, value in own.items()})
     output = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
@@ -101,7 +112,7 @@ class Command:
         with self._log.open("w") as log:
             self.process = subprocess.Popen(
                 [*prefix, sys.executable, *map(str, argv)],
-                env=os.environ | {"PYTHONPATH": str(ROOT), **variables},
+                env=os.environ | {"PYTHONPATH": f"{SOURCE}:{ROOT}", **variables},
                 stdout=log,
                 stderr=log,
                 start_new_session=True,
@@ -112,7 +123,7 @@ class Command:
         return self._log.read_text()
 
     def exit_code(self):
-        return self.process.wait(PATIENCE)
+        return self.process.wait(TIMEOUT)
 
     def __enter__(self):
         return self

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import truestep as ts
-from tests.distributed.jobs import Job, free_port, is_running, wait_until
+from tests.distributed.jobs import Job, free_port, is_running, listening_addresses, wait_until
 from truestep.distributed import agent
 from truestep.distributed.init import connect
 from truestep.distributed.launch import launch_command
@@ -39,7 +39,7 @@ def test_a_failure_is_restarted_until_the_limit(capfd):
 
 
 @pytest.mark.parametrize("code", [2, 75, 128 + signal.SIGTERM])
-def test_a_slip_or_a_deliberate_stop_is_not_restarted(code):
+def test_a_usage_error_or_a_deliberate_stop_is_not_restarted(code):
     assert run(f"note(attempt); sys.exit({code})", max_restarts=3) == code
     assert notes() == ["0", "0"]
 
@@ -50,7 +50,8 @@ def test_a_killed_rank_is_named_and_takes_the_others_with_it(monkeypatch, caplog
     assert "Rank 1 was ended by SIGKILL" in caplog.text
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1, signal.SIGINT])
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGHUP])
+@pytest.mark.usefixtures("default_sighup")
 def test_a_signal_is_forwarded_and_ranks_have_time_to_save(number, monkeypatch):
     monkeypatch.setattr(agent, "_SECONDS_AFTER_FAILURE", 0)
     before = signal.getsignal(number)
@@ -67,6 +68,32 @@ sys.exit(128 + {number})
     assert run(program, max_restarts=1) == 128 + number
     assert notes().count("saved") == 2
     assert signal.getsignal(number) is before
+
+
+def test_nohup_reaches_the_ranks():
+    def launcher():
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)
+        os._exit(run("os.killpg(0, signal.SIGHUP); time.sleep(0.1); note('alive')"))
+
+    with Job(launcher, [{}]) as job:
+        assert job.exit_codes() == [0]
+    assert notes() == ["alive", "alive"]
+
+
+def test_one_host_listens_on_loopback_alone_and_a_closed_output_is_harmless():
+    def work():
+        connect("cpu")
+        print("more than a pipe holds" * 10_000)
+        return listening_addresses(), listening_addresses(os.getppid())
+
+    def launcher():
+        reader, writer = os.pipe()
+        os.dup2(writer, 1)
+        os.close(reader)
+        assert ts.launch(work, nproc=2) == ({"127.0.0.1"}, {"127.0.0.1"})
+
+    with Job(launcher, [{}]) as job:
+        assert job.exit_codes() == [0]
 
 
 def test_ranks_do_not_outlive_a_killed_launcher():

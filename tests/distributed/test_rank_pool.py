@@ -8,6 +8,8 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader
 
+from tests.distributed.jobs import listening_addresses
+from truestep.distributed.failures import PeerFailure
 from truestep.testing import RankPool
 
 
@@ -41,6 +43,22 @@ def test_ranks_can_start_loader_workers(ranks):
         return torch.cat(list(DataLoader(range(4), batch_size=2, num_workers=1))).tolist()
 
     assert ranks(2, load) == [[0, 1, 2, 3]] * 2
+
+
+def test_a_pool_listens_on_loopback_alone(ranks):
+    assert ranks(2, listening_addresses) == [{"127.0.0.1"}] * 2
+    assert not listening_addresses() & {"::", "0.0.0.0"}  # the store is in this process
+
+
+def test_the_cause_is_raised_even_if_its_consequence_comes_first():
+    def work():
+        if dist.get_rank() == 0:
+            raise PeerFailure("rank 1 failed")
+        time.sleep(0.2)
+        raise_error()
+
+    with RankPool() as pool, pytest.raises(KeyError, match="only here"):
+        pool(2, work)
 
 
 def raise_error():

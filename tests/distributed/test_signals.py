@@ -1,3 +1,4 @@
+import faulthandler
 import multiprocessing
 import signal
 import time
@@ -9,6 +10,7 @@ from truestep.distributed import signals
 from truestep.distributed.signals import STOP_SIGNALS, StopSignals
 
 
+@pytest.mark.usefixtures("default_sighup")
 @pytest.mark.parametrize("number", STOP_SIGNALS)
 def test_a_signal_sets_the_flag_and_handlers_are_restored(number):
     before = signal.getsignal(number)
@@ -17,6 +19,27 @@ def test_a_signal_sets_the_flag_and_handlers_are_restored(number):
         signal.raise_signal(number)
         assert stop.received == number
     assert signal.getsignal(number) is before
+
+
+@pytest.mark.usefixtures("default_sighup")
+@pytest.mark.parametrize("handler", [signal.SIG_IGN, lambda *_: None], ids=["nohup", "own handler"])
+def test_sighup_is_left_to_a_program_that_has_taken_it(handler):
+    signal.signal(signal.SIGHUP, handler)
+    with StopSignals() as stop:
+        signal.raise_signal(signal.SIGHUP)
+    assert stop.received == 0
+
+
+def test_handlers_that_c_code_has_set_are_kept(capfd):
+    for number in (signal.SIGUSR1, signal.SIGUSR2):
+        faulthandler.register(number, file=2, all_threads=False)
+    with StopSignals() as stop:
+        signal.raise_signal(signal.SIGUSR2)
+    signal.raise_signal(signal.SIGUSR1)
+    for number in (signal.SIGUSR1, signal.SIGUSR2):
+        faulthandler.unregister(number)
+    assert stop.received == 0
+    assert capfd.readouterr().err.count("most recent call first") == 2
 
 
 def test_a_second_ctrl_c_interrupts_but_an_echo_of_the_first_does_not(monkeypatch):

@@ -1,5 +1,6 @@
 """Whole runs in real processes, which are signalled, killed and made to fail."""
 
+import ctypes
 import json
 import os
 import shutil
@@ -68,7 +69,7 @@ def test_a_signal_to_one_rank_during_validation(ranks, assert_unbroken):
     assert [line["step"] for line in lines if "valid/loss" in line] == [5, 10, 12]
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGHUP])
 def test_a_signal_to_every_process_spares_the_loader_workers(ranks, number, assert_unbroken):
     with Job(partial(fit, At(6, pause), num_workers=1), by_hand(2)) as job:
         wait_until(PAUSED.exists)
@@ -196,7 +197,7 @@ def test_a_cut_link_is_an_error_and_the_restart_resumes(hosts, assert_unbroken):
             f"sys.exit(launch_command([{script.__file__!r}], nproc=1, nnodes=2, "
             f"node_rank={number}, rendezvous='192.0.2.1:29500', max_restarts=1))"
         )
-        variables = {"PAUSE": "1", "STALL": "2 seconds", "GLOO_SOCKET_IFNAME": "wire"}
+        variables = {"PAUSE": "1", "STALL": "2 seconds"}
         return Command("-c", program, prefix=("ip", "netns", "exec", hosts[number]), **variables)
 
     with node(0) as first, node(1) as second:
@@ -210,6 +211,18 @@ def test_a_cut_link_is_an_error_and_the_restart_resumes(hosts, assert_unbroken):
         assert [first.exit_code(), second.exit_code()] == [0, 0]
     assert events("resume")
     assert_unbroken()
+
+
+def test_gloo_finds_its_interface_where_the_masters_name_is_loopback_on_the_master(hosts):
+    def work():
+        with Path("/run/netns", hosts[int(os.environ["RANK"])]).open() as namespace:
+            assert ctypes.CDLL(None).setns(namespace.fileno(), 0) == 0
+        assert fit(max_steps=1).step == 1
+
+    first, second = by_hand(2)
+    variables = [first | {"MASTER_ADDR": "127.0.1.1"}, second | {"MASTER_ADDR": "192.0.2.1"}]
+    with Job(work, variables) as job:
+        assert job.exit_codes() == [0, 0]
 
 
 def test_a_run_survives_chaos():

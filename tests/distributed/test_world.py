@@ -1,4 +1,6 @@
 import os
+import pty
+import subprocess
 import sys
 
 import pytest
@@ -6,6 +8,8 @@ import torch
 import torch.distributed as dist
 
 from tests.distributed.jobs import Job, by_hand, free_port
+from truestep.distributed import network, stalls
+from truestep.distributed.failures import PeerFailure
 from truestep.distributed.group import Group
 from truestep.distributed.init import connect, split
 from truestep.distributed.placement import Placement, first_host, job_id, meeting_point, placement
@@ -13,6 +17,8 @@ from truestep.errors import UsageError
 
 SBATCH = {"SLURM_JOB_ID": "81", "SLURM_PROCID": "0", "SLURM_NTASKS": "8", "ENVIRONMENT": "BATCH"}
 SRUN = SBATCH | {"SLURM_PROCID": "5", "SLURM_STEP_NUM_TASKS": "8", "SLURM_LOCALID": "1"}
+PTY = {"SLURM_PROCID": "0", "SLURM_STEP_NUM_TASKS": "4", "SLURM_PTY_PORT": "40000"}
+MPICH = {"PMI_RANK": "3", "PMI_SIZE": "4", "MPI_LOCALRANKID": "1"}
 OPEN_MPI = {
     f"OMPI_COMM_WORLD_{k}": v for k, v in [("RANK", "3"), ("SIZE", "4"), ("LOCAL_RANK", "1")]
 }
@@ -31,12 +37,65 @@ def variables(monkeypatch):
         (SRUN, Placement(5, 8, 1)),
         (SRUN | {"RANK": "6", "WORLD_SIZE": "16", "LOCAL_RANK": "2"}, Placement(6, 16, 2)),
         (OPEN_MPI, Placement(3, 4, 1)),
-        ({"PMI_RANK": "3", "PMI_SIZE": "4", "MPI_LOCALRANKID": "1"}, Placement(3, 4, 1)),
+        (MPICH, Placement(3, 4, 1)),
+        (SRUN | MPICH, Placement(3, 4, 1)),  # mpirun starts its daemons through srun
+        ({"RANK": "", "WORLD_SIZE": ""}, Placement(0, 1, 0)),
+        ({"SLURM_JOB_ID": "81", "SLURM_NTASKS": "8"}, Placement(0, 1, 0)),  # salloc
+        (PTY, Placement(0, 1, 0)),
+        (PTY | {"PMI_RANK": "0", "PMI_SIZE": "4"}, Placement(0, 1, 0)),  # srun --mpi=pmi2 --pty
+        (PTY | MPICH, Placement(3, 4, 1)),
+        (PTY | SRUN, Placement(5, 8, 1)),
     ],
 )
 def test_placement(variables, values, expected):
     variables(values)
     assert placement() == expected
+
+
+@pytest.mark.parametrize(
+    ("task", "has_terminal", "size"),
+    [("bash", True, 1), ("/var/spool/slurmd/job81/slurm_script", False, 1), ("wrapper", False, 4)],
+    ids=["srun --pty bash", "sbatch from that shell", "srun wrapper.sh from that shell"],
+)
+def test_slurms_task_tells_a_shell_from_rank_0(variables, task, has_terminal, size):
+    ours, theirs = pty.openpty()
+    setup = (lambda: os.login_tty(theirs)) if has_terminal else os.setsid
+    with subprocess.Popen([task, "600"], executable="sleep", preexec_fn=setup) as process:
+        variables(PTY | {"SLURM_TASK_PID": str(process.pid)})
+        found = placement()
+        process.kill()
+    os.close(ours)
+    os.close(theirs)
+    assert found.size == size
+
+
+def test_a_script_that_srun_itself_runs_in_a_terminal_is_a_rank(variables):
+    variables(PTY | {"SLURM_TASK_PID": str(os.getpid())})
+    assert placement().size == 4
+
+
+def test_a_script_that_a_rank_starts_is_one_process():
+    def work():
+        connect("cpu")
+        program = "from truestep.distributed.placement import placement; print(placement().size)"
+        return placement().size, subprocess.check_output([sys.executable, "-c", program])
+
+    with Job(lambda: print(work(), flush=True), by_hand(2)) as job:
+        assert job.exit_codes() == [0, 0]
+        assert job.output.count(str((2, b"1\n"))) == 2
+
+
+def test_one_host_uses_loopback_and_a_users_interface_is_kept(monkeypatch):
+    def work():
+        connect("cpu")
+        print("interface", os.environ["GLOO_SOCKET_IFNAME"], flush=True)
+
+    monkeypatch.delenv("GLOO_SOCKET_IFNAME", raising=False)
+    loopback = network.interface_of("127.0.0.1")
+    for chosen in ({}, {"GLOO_SOCKET_IFNAME": f"{loopback},{loopback}"}):
+        with Job(work, [each | chosen for each in by_hand(2)]) as job:
+            assert job.exit_codes() == [0, 0]
+            assert f"interface {chosen.get('GLOO_SOCKET_IFNAME', loopback)}\n" in job.output
 
 
 @pytest.mark.parametrize(
@@ -125,10 +184,40 @@ def test_ranks_meet_under_srun_and_share_the_cores(monkeypatch):
         assert job.exit_codes() == [0, 0]
 
 
+def connect_without_waiting():
+    stalls.LATE_SECONDS = 0.1
+    connect("cpu")
+
+
 def test_a_rank_that_never_comes_is_an_error():
-    with Job(lambda: connect("cpu", timeout=0.1), by_hand(2)[:1]) as job:
+    with Job(connect_without_waiting, by_hand(2)[:1]) as job:
         assert job.exit_codes() == [1]
         assert "Rank 0 of 2 could not meet the others at 127.0.0.1" in job.output
+
+
+def test_a_trainer_on_only_one_rank_of_the_users_group_is_an_error():
+    def work():
+        dist.init_process_group("gloo")
+        if dist.get_rank() == 0:
+            connect_without_waiting()
+
+    with Job(work, by_hand(2)) as job:
+        assert job.exit_codes() == [1, 0]
+        assert "Rank 1 did not create a Trainer" in job.output
+
+
+def test_ranks_that_agree_on_a_failure_print_one_line_after_its_traceback():
+    def work():
+        world, _ = connect("cpu")
+        world.all_gather_object(None)
+        if world.rank == 0:
+            raise PeerFailure("rank 1 failed.")
+        raise KeyError("the cause")
+
+    with Job(work, by_hand(2)) as job:
+        assert job.exit_codes() == [1, 1]
+        assert job.output.count("Traceback") == 1
+        assert job.output.endswith("'the cause'\nRank 0 stops because rank 1 failed.\n")
 
 
 def test_a_refusal_by_all_ranks_is_shown_once():
@@ -142,7 +231,7 @@ def test_a_refusal_by_all_ranks_is_shown_once():
         world.all_gather_object(None)
 
     with Job(work, by_hand(3)) as job:
-        job.exit_codes()
+        assert job.exit_codes() == [0, 0, 0]
         assert job.output.count("the cause") == 1
 
 

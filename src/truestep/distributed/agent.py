@@ -1,147 +1,132 @@
-"""Runs one host's ranks under torch's elastic agent, which meets other hosts and restarts.
+"""Starts one host's ranks, passes signals on to them, and restarts them after a failure.
 
-torch's own `LocalElasticAgent` kills ranks 30 seconds after a signal, however long their save
-takes, restarts a run that was stopped on purpose, and leaves orphans when it is killed.
+torch's `LocalElasticAgent` is not used: it kills ranks a fixed time after a signal, however long
+their save takes, restarts a run that was stopped on purpose, and leaves orphans when it is killed.
 """
 
+import contextlib
 import ctypes
+import math
 import os
 import signal
 import subprocess
 import sys
-import threading
 import time
 import uuid
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
 
-from torch.distributed.elastic.agent.server import (
-    RunResult,
-    SimpleElasticAgent,
-    Worker,
-    WorkerGroup,
-    WorkerSpec,
-    WorkerState,
-)
-from torch.distributed.elastic.rendezvous.static_tcp_rendezvous import StaticTCPRendezvous
+import torch.distributed as dist
 
 from truestep.distributed.control import EXIT_CODES
-from truestep.distributed.signals import STOP_SIGNALS
+from truestep.distributed.signals import STOP_SIGNALS, handling_stop_signals
 from truestep.utils.messages import warn
 
 USAGE_ERROR = 2
-STOPPED = set(EXIT_CODES.values())
 
-# How long the other ranks may outlive the first that fails, or the first that stops in good order.
+# How long the other ranks may outlive the first that fails, or the first that saves and stops.
 _SECONDS_AFTER_FAILURE = 8
 _SECONDS_AFTER_STOP = 600
+_PR_SET_PDEATHSIG = 1
 
 
-class Agent(SimpleElasticAgent):
-    """Runs `python *argv` as each of this host's ranks."""
+@dataclass
+class Agent:
+    """Runs `python *argv` as each of this host's ranks. Each host of a job has one."""
 
-    def __init__(
-        self,
-        argv: Sequence[str],
-        meeting: StaticTCPRendezvous,
-        nproc: int,
-        max_restarts: int,
-        shared_files: Sequence[int] = (),
-    ) -> None:
-        spec = WorkerSpec(
-            role="trainer",
-            local_world_size=nproc,
-            rdzv_handler=meeting,
-            entrypoint=sys.executable,
-            args=tuple(argv),
-            max_restarts=max_restarts,
-        )
-        super().__init__(spec)
-        self.exit_code = 0
-        self._shared_files = shared_files
-        self._run_id = uuid.uuid4().hex[:12]
-        self._processes: dict[int, subprocess.Popen[bytes]] = {}
-        self._handlers = ExitStack()
-        self._signalled = False
+    argv: Sequence[str]
+    nproc: int
+    max_restarts: int
+    store: dist.TCPStore
+    nnodes: int = 1
+    node_rank: int = 0
+    environment: Mapping[str, str] = field(default_factory=lambda: os.environ)
+    pass_fds: Sequence[int] = ()
+    _processes: dict[int, subprocess.Popen[bytes]] = field(default_factory=dict)
+    _signalled: bool = False
 
-    def _start_workers(self, worker_group: WorkerGroup) -> dict[int, Any]:
-        self.exit_code, self._deadline = 0, float("inf")
-        for worker in worker_group.workers:
-            self._processes[worker.global_rank] = subprocess.Popen(
-                [sys.executable, *worker_group.spec.args],
-                env=os.environ | self._variables(worker, worker_group),
-                pass_fds=self._shared_files,
-                preexec_fn=_die_with_parent(),
+    def run(self) -> int:
+        """Returns the job's exit code."""
+        run_id = uuid.uuid4().hex[:12]
+        for attempt in range(self.max_restarts + 1):
+            if attempt:
+                warn(f"Restarting the ranks ({attempt} of {self.max_restarts}).", any_rank=True)
+            counts = self._gather(f"nproc/{attempt}", self.nproc)
+            with handling_stop_signals(self._forward):
+                try:
+                    self._start(counts, attempt, run_id)
+                    code, on_purpose = self._wait()
+                finally:
+                    for process in self._processes.values():
+                        process.kill()
+                        process.wait()
+            if code == 0 or on_purpose:
+                break
+        if code == 0 or code in EXIT_CODES.values():
+            # Node 0 holds the store, so it stays until the other hosts' ranks have finished too.
+            with contextlib.suppress(dist.DistError):
+                self.store.set(f"agents/done/{self.node_rank}", "")
+                if self.node_rank == 0:
+                    self.store.wait([f"agents/done/{node}" for node in range(self.nnodes)])
+        return code
+
+    def _gather(self, key: str, value: int) -> list[int]:
+        self.store.set(f"agents/{key}/{self.node_rank}", str(value))
+        return [int(self.store.get(f"agents/{key}/{node}")) for node in range(self.nnodes)]
+
+    def _start(self, counts: list[int], attempt: int, run_id: str) -> None:
+        die_with_parent = None
+        if sys.platform == "linux":
+            die_with_parent = partial(ctypes.CDLL(None).prctl, _PR_SET_PDEATHSIG, signal.SIGKILL)
+        for local_rank in range(self.nproc):
+            rank = sum(counts[: self.node_rank]) + local_rank
+            variables = {  # as torchrun sets them
+                "RANK": rank,
+                "WORLD_SIZE": sum(counts),
+                "LOCAL_RANK": local_rank,
+                "LOCAL_WORLD_SIZE": self.nproc,
+                "GROUP_RANK": self.node_rank,
+                "MASTER_ADDR": self.store.host,
+                "MASTER_PORT": self.store.port,
+                "TORCHELASTIC_RUN_ID": run_id,
+                "TORCHELASTIC_MAX_RESTARTS": self.max_restarts,
+                "TORCHELASTIC_RESTART_COUNT": attempt,
+                "TORCHELASTIC_USE_AGENT_STORE": True,
+            }
+            self._processes[rank] = subprocess.Popen(
+                [sys.executable, *self.argv],
+                env={**self.environment, **{name: str(each) for name, each in variables.items()}},
+                pass_fds=self.pass_fds,
+                preexec_fn=die_with_parent,
             )
-        if threading.current_thread() is threading.main_thread():
-            for number in STOP_SIGNALS:
-                previous = signal.signal(number, self._forward)
-                self._handlers.callback(signal.signal, number, previous or signal.SIG_DFL)
-        return {w.local_rank: self._processes[w.global_rank].pid for w in worker_group.workers}
-
-    def _variables(self, worker: Worker, group: WorkerGroup) -> dict[str, str]:
-        values = {
-            "RANK": worker.global_rank,
-            "WORLD_SIZE": worker.world_size,
-            "LOCAL_RANK": worker.local_rank,
-            "LOCAL_WORLD_SIZE": group.spec.local_world_size,
-            "GROUP_RANK": group.group_rank,
-            "MASTER_ADDR": group.master_addr,
-            "MASTER_PORT": group.master_port,
-            "TORCHELASTIC_RUN_ID": self._run_id,
-            "TORCHELASTIC_MAX_RESTARTS": group.spec.max_restarts,
-            "TORCHELASTIC_RESTART_COUNT": group.spec.max_restarts - self._remaining_restarts,
-            "TORCHELASTIC_USE_AGENT_STORE": True,
-        }
-        return {name: str(value) for name, value in values.items()}
 
     def _forward(self, number: int, _: object) -> None:
         self._signalled = True
         for process in self._processes.values():
             process.send_signal(number)
 
-    def _monitor_workers(self, worker_group: WorkerGroup) -> RunResult:
-        codes = {rank: process.poll() for rank, process in self._processes.items()}
-        failed = {rank: code for rank, code in codes.items() if code}
-        if failed and not self.exit_code:
-            # 1 is also the code of a rank that has only lost the one at fault.
-            self._note_failure(*max(failed.items(), key=lambda item: item[1] != 1))
-        if None in codes.values() and time.monotonic() < self._deadline:
-            return RunResult(WorkerState.HEALTHY)
-        if not failed:
-            return RunResult(WorkerState.SUCCEEDED, return_values=dict.fromkeys(codes))
-        if self._signalled or not {USAGE_ERROR, *STOPPED}.isdisjoint(failed.values()):
-            self._remaining_restarts = 0
-        if self._remaining_restarts:
-            allowed = worker_group.spec.max_restarts
-            attempt = allowed - self._remaining_restarts + 1
-            warn(f"Restarting the ranks ({attempt} of {allowed}).", any_rank=True)
-        return RunResult(WorkerState.FAILED)
-
-    def _note_failure(self, rank: int, code: int) -> None:
-        self.exit_code = code if code > 0 else 128 - code
-        seconds = _SECONDS_AFTER_STOP if code in STOPPED else _SECONDS_AFTER_FAILURE
-        self._deadline = time.monotonic() + seconds
-        if code < 0 and not self._signalled:
-            hint = " The host may have run out of memory." if code == -signal.SIGKILL else ""
-            warn(f"Rank {rank} was ended by {signal.Signals(-code).name}.{hint}", any_rank=True)
-
-    def _stop_workers(self, worker_group: WorkerGroup) -> None:
-        self._shutdown()
-
-    def _shutdown(self, *_: Any, **__: Any) -> None:
-        self._handlers.close()
-        for process in self._processes.values():
-            process.kill()
-        for process in self._processes.values():
-            process.wait()
+    def _wait(self) -> tuple[int, bool]:
+        """The ranks' exit code, and whether they ended in a way that a restart should not undo."""
+        exit_code, deadline = 0, math.inf
+        while True:
+            codes = {rank: process.poll() for rank, process in self._processes.items()}
+            failed = {rank: code for rank, code in codes.items() if code}
+            if failed and not exit_code:
+                # Any other code says more than 1, which ranks that only lost a peer also exit with.
+                rank, code = max(failed.items(), key=lambda item: item[1] != 1)
+                exit_code = code if code > 0 else 128 - code
+                stopped = code in EXIT_CODES.values() or (self._signalled and -code in STOP_SIGNALS)
+                deadline = time.monotonic()
+                deadline += _SECONDS_AFTER_STOP if stopped else _SECONDS_AFTER_FAILURE
+                if code < 0 and not self._signalled:
+                    _report_killed(rank, signal.Signals(-code))
+            if None not in codes.values() or time.monotonic() > deadline:
+                final = {USAGE_ERROR, *EXIT_CODES.values()}
+                return exit_code, self._signalled or not final.isdisjoint(failed.values())
+            time.sleep(0.05)
 
 
-def _die_with_parent() -> Callable[[], int] | None:
-    """On Linux, a call that has the kernel kill its caller when the parent dies."""
-    if sys.platform != "linux":
-        return None
-    set_parent_death_signal = 1
-    return partial(ctypes.CDLL(None).prctl, set_parent_death_signal, int(signal.SIGKILL))
+def _report_killed(rank: int, number: signal.Signals) -> None:
+    hint = " The host may have run out of memory." if number == signal.SIGKILL else ""
+    warn(f"Rank {rank} was ended by {number.name}.{hint}", any_rank=True)

@@ -1,4 +1,4 @@
-"""How a rank ends: its error is shown once, and it never lingers."""
+"""How a rank exits: an error is printed once for the job, and the exit itself cannot hang."""
 
 import atexit
 import contextlib
@@ -14,7 +14,7 @@ from typing import NoReturn
 
 import torch.distributed as dist
 
-from truestep.errors import TruestepError
+from truestep.errors import TrainingError, TruestepError
 
 _EXIT_SECONDS = 10
 _LOST_PEER = re.compile(r"Connection (closed|reset) by peer|Broken pipe|remote process exited")
@@ -22,8 +22,12 @@ _LOST_PEER = re.compile(r"Connection (closed|reset) by peer|Broken pipe|remote p
 _store: dist.Store | None = None
 
 
-def install(store: dist.Store) -> None:
-    """Take over the report of an uncaught exception, in a job whose process group is ours."""
+class PeerFailure(TrainingError):
+    """Raised on the other ranks when one has failed. The message says which, and with what."""
+
+
+def install_excepthook(store: dist.Store) -> None:
+    """Print only the traceback that tells the cause, and one line for each other rank."""
     global _store
     _store = store
     show = sys.excepthook
@@ -31,9 +35,11 @@ def install(store: dist.Store) -> None:
     def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
         if not sys.flags.interactive:
             limit_exit_time()
-        if lost_a_peer(error):
-            rank = os.environ["RANK"]
-            print(f"Rank {rank} stops because another rank has gone.", file=sys.stderr)
+        if isinstance(error, PeerFailure):
+            time.sleep(1)  # lets the failed rank print its traceback first
+            write_stderr(f"Rank {os.environ['RANK']} stops because {error}\n")
+        elif lost_a_peer(error):
+            write_stderr(f"Rank {os.environ['RANK']} stops because another rank has gone.\n")
         elif not isinstance(error, TruestepError) or first_to_report(error):
             show(kind, error, trace)
 
@@ -49,9 +55,10 @@ def first_to_report(error: BaseException) -> bool:
 
 
 def lost_a_peer(error: BaseException) -> bool:
-    """Whether a collective failed only because another rank has ended."""
+    """Whether this error is only the consequence of another rank's failure or exit."""
+    # gloo raises a plain RuntimeError, so only the message can tell.
     from_backend = isinstance(error, RuntimeError) and re.search("gloo|NCCL", str(error))
-    return bool(from_backend and _LOST_PEER.search(str(error)))
+    return isinstance(error, PeerFailure) or bool(from_backend and _LOST_PEER.search(str(error)))
 
 
 def limit_exit_time() -> None:
@@ -90,6 +97,6 @@ def _destroy_groups(owner: int) -> None:
         return
     if dist.is_initialized():
         dist.destroy_process_group()
-    # gloo's threads live on while anything refers to their group. One that still needs the GIL,
-    # to free the last collective's tensors, aborts the process once Python has begun to finalise.
+    # Give gloo's threads time to free the last collective's tensors. That needs the GIL, and
+    # taking it after Python has begun to shut down aborts the process.
     time.sleep(0.1)

@@ -16,6 +16,8 @@ import sys
 import time
 from pathlib import Path
 
+_SUPPORTED = hasattr(faulthandler, "register") and hasattr(signal, "pthread_sigmask")  # not Windows
+
 
 class GilMonitor:
     """Prints this process's stacks and kills it, if no `ping` comes within the timeout."""
@@ -25,7 +27,7 @@ class GilMonitor:
         self._process: subprocess.Popen[bytes] | None = None
 
     def set_timeout(self, seconds: float) -> None:
-        if self._process is None and seconds < math.inf and hasattr(faulthandler, "register"):
+        if self._process is None and seconds < math.inf and _SUPPORTED:
             faulthandler.register(signal.SIGVTALRM, file=2)
             command = [sys.executable, "-I", "-S", __file__, str(os.getpid()), str(self._rank)]
             # The child inherits the blocked signals, and so survives a signal to the whole job.

@@ -1,47 +1,54 @@
-"""Joins the ranks that a launcher has started, and gives each its device."""
+"""Starts the process group for the ranks that a launcher has started, and picks their devices."""
 
 import functools
 import os
 import socket
+import threading
 from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from truestep.distributed import failures
+from truestep.distributed import failures, network, stalls
 from truestep.distributed.group import Group
 from truestep.distributed.placement import job_id as job_id
-from truestep.distributed.placement import meeting_point, placement, restart_count
+from truestep.distributed.placement import mark_as_joined, meeting_point, placement, restart_count
 from truestep.errors import TrainingError, UsageError
 from truestep.utils.messages import warn
 
-# A collective cannot tell a rank that is stuck from one that compiles or saves. The watchdog can.
+# Long, because a collective cannot tell a stuck rank from one that compiles. The watchdog can.
 COLLECTIVE_TIMEOUT = timedelta(days=7)
-# Ranks may prepare data for a long while before they reach the trainer.
-_ARRIVAL_SECONDS = 3600
 
+# For each of our groups, the backend for device tensors and the one for Python objects.
 _backends: dict[dist.ProcessGroup | None, tuple[str, str]] = {}
+_worlds: dict[tuple[dist.ProcessGroup | None, torch.device], Group] = {}
 
 
-def connect(device: str, timeout: float | None = None) -> tuple[Group, torch.device]:
+def connect(device: str, stall: float | None = 0.0) -> tuple[Group, torch.device]:
     """All the job's ranks, and this one's device. Starts the process group if nobody has.
 
-    Where no elastic agent vouches for the others, they have `timeout` seconds, or an hour, to come.
+    Ranks wait an hour for each other, or `stall` seconds if that is longer. None means no limit.
     """
     size = dist.get_world_size() if dist.is_initialized() else placement().size
     chosen = _choose_device(device, size)
     if size == 1:
         return Group(), chosen
-    if not dist.is_initialized():
-        _start_process_group(chosen, timedelta(seconds=timeout or _ARRIVAL_SECONDS))
-    return _world(dist.group.WORLD, chosen), chosen
+    key = (dist.group.WORLD, chosen)
+    if key not in _worlds:
+        timeout = COLLECTIVE_TIMEOUT
+        if stall is not None:
+            timeout = timedelta(seconds=max(stall, stalls.LATE_SECONDS))
+        _join(chosen, timeout)
+        key = (dist.group.WORLD, chosen)
+        _worlds[key] = _create_world(chosen)
+    return _worlds[key], chosen
 
 
 def split(world: Group, groups: list[list[int]], name: str = "") -> Group:
     """This rank's group among `groups`. All ranks call this with the same arguments.
 
-    Another `name` gives separate channels between the same ranks.
+    Groups are cached. Another `name` gives new ones, whose collectives may run concurrently.
     """
     if world.size == 1:
         return world
@@ -63,7 +70,7 @@ def _new_group(members: list[list[int]], backend: str) -> Any:
 def _choose_device(name: str, size: int) -> torch.device:
     if name == "auto":
         found = torch.accelerator.current_accelerator(check_available=True)
-        # Apple's GPU has no collectives.
+        # MPS has no backend for collectives.
         name = "cpu" if found is None or (found.type == "mps" and size > 1) else found.type
     try:
         device = torch.device(name)
@@ -85,7 +92,7 @@ def _choose_device(name: str, size: int) -> torch.device:
     if index is None and size == 1:
         index = torch.accelerator.current_device_index()
     elif index is None:
-        # A scheduler may show each rank its own device and no other.
+        # A scheduler may make only one device visible to each rank, which then has index 0.
         index = placement().local_rank if count > 1 else 0
     if index >= count:
         raise UsageError(
@@ -96,10 +103,28 @@ def _choose_device(name: str, size: int) -> torch.device:
     return torch.device(device.type, index)
 
 
+def _join(device: torch.device, timeout: timedelta) -> None:
+    """Wait for all ranks, and start the default process group unless the user has."""
+    if dist.is_initialized() and dist.get_backend() == "fake":
+        return
+    waiting = "Waiting for the job's other ranks to create their Trainer."
+    reminder = threading.Timer(60, warn, [waiting], {"any_rank": True})
+    reminder.start()
+    try:
+        if dist.is_initialized():
+            default_group: Any = dist.group.WORLD
+            _meet(default_group.get_group_store(), dist.get_rank(), dist.get_world_size(), timeout)
+        else:
+            _start_process_group(device, timeout)
+    finally:
+        reminder.cancel()
+    mark_as_joined()
+
+
 def _start_process_group(device: torch.device, timeout: timedelta) -> None:
     place = placement()
     host, port = meeting_point()
-    # Under srun and mpirun, other libraries look for torchrun's names too.
+    # Under srun and mpirun, other libraries look for torchrun's variables too.
     os.environ.update(RANK=str(place.rank), WORLD_SIZE=str(place.size))
     os.environ.update(LOCAL_RANK=str(place.local_rank), MASTER_ADDR=host, MASTER_PORT=str(port))
     try:
@@ -111,6 +136,7 @@ def _start_process_group(device: torch.device, timeout: timedelta) -> None:
         ) from None
     # The agent's store outlives a restart, and still holds the addresses of the dead ranks.
     store = dist.PrefixStore(f"truestep/{restart_count()}", store)
+    _meet(store, place.rank, place.size, timeout)
     backend = _backend_for(device)
     dist.init_process_group(
         backend if backend == "gloo" else f"cpu:gloo,{device.type}:{backend}",
@@ -119,17 +145,38 @@ def _start_process_group(device: torch.device, timeout: timedelta) -> None:
         world_size=place.size,
         timeout=COLLECTIVE_TIMEOUT,
     )
-    failures.install(store)
+    failures.install_excepthook(store)
+
+
+def _meet(store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
+    """Wait for all ranks, and point gloo at an interface on which they can reach each other."""
+    server: Any = store
+    while isinstance(server, dist.PrefixStore):
+        server = server.underlying_store
+    address = network.address_towards(server.host) if isinstance(server, dist.TCPStore) else ""
+    keys = [f"truestep/address/{each}" for each in range(size)]
+    store.set(keys[rank], address)
+    try:
+        store.wait(keys, timeout)
+    except dist.DistStoreError:
+        absent = [each for each in range(size) if not store.check([keys[each]])]
+        raise TrainingError(
+            f"{stalls.name_ranks(absent)} did not create a Trainer within {timeout}. Every rank "
+            "must. If the work before it can rightly take this long, raise guard.stall."
+        ) from None
+    # Left to itself, gloo binds to whatever the host's name resolves to, often 127.0.1.1.
+    addresses = [each.decode() for each in store.multi_get(keys)]
+    if interface := network.choose_interface(addresses, rank):
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
 
 
 def _backend_for(device: torch.device) -> str:
     return dist.Backend.default_device_backend_map.get(device.type, "gloo")
 
 
-@functools.cache
-def _world(default_group: dist.ProcessGroup, device: torch.device) -> Group:
-    """Groups of our own, since a default group that the user made has a short time-out."""
-    rank, size = default_group.rank(), default_group.size()
+def _create_world(device: torch.device) -> Group:
+    """New groups of all ranks, because a default group that the user made has a short timeout."""
+    default_group, rank, size = dist.group.WORLD, dist.get_rank(), dist.get_world_size()
     if dist.get_backend() == "fake":
         _backends[default_group] = ("fake", "fake")
         return Group(rank, size, default_group, default_group)
@@ -152,10 +199,10 @@ def _share_a_gpu(world: Group, device: torch.device) -> bool:
 
 
 def _share_threads(world: Group) -> None:
-    """Keep ranks that run on the same cores from each starting a thread on every one."""
+    """Divide the cores between the ranks that share them. torch would give each rank all."""
     cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set()
     here = (socket.gethostname(), cores)
-    neighbours = world.all_gather_object(here).count(here)
+    ranks_here = world.all_gather_object(here).count(here)
     if "OMP_NUM_THREADS" not in os.environ:
-        share = (len(cores) or os.cpu_count() or 1) // neighbours
+        share = (len(cores) or os.cpu_count() or 1) // ranks_here
         torch.set_num_threads(max(1, min(share, torch.get_num_threads())))

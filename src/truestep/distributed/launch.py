@@ -7,26 +7,28 @@ import sys
 import tempfile
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from datetime import timedelta
 from typing import IO, Any, TypeVar
 
 import cloudpickle
 import torch.distributed as dist
-from torch.distributed.elastic.rendezvous.static_tcp_rendezvous import StaticTCPRendezvous
 
 from truestep.distributed.agent import USAGE_ERROR, Agent
 from truestep.distributed.failures import limit_exit_time, lost_a_peer
+from truestep.distributed.network import loopback_store, loopback_variables
 from truestep.distributed.outcome import Outcome
-from truestep.distributed.placement import placement, restart_count
+from truestep.distributed.placement import placement, restart_count, under_elastic_agent
 from truestep.errors import TrainingError, UsageError
+from truestep.utils.messages import ignore_closed_output
 
 T = TypeVar("T")
 
-_SECONDS_FOR_HOSTS_TO_MEET = 900
+_TIME_FOR_HOSTS_TO_MEET = timedelta(minutes=15)
 
 
 def inside_launcher() -> bool:
     """Whether this process is already a rank of some launcher's job."""
-    return dist.is_initialized() or dist.is_torchelastic_launched() or placement().size > 1
+    return dist.is_initialized() or under_elastic_agent() or placement().size > 1
 
 
 def launch(fn: Callable[..., T], *args: Any, nproc: int, max_restarts: int = 0) -> T:
@@ -40,16 +42,16 @@ def launch(fn: Callable[..., T], *args: Any, nproc: int, max_restarts: int = 0) 
     if inside_launcher() or (nproc == 1 and max_restarts == 0):
         return fn(*args)
     with ExitStack() as stack:
-        # Files without a name, which only the ranks can reach: the call, then each one's outcome.
+        # One file for the call, and one for each rank's outcome. Only the ranks can open them.
         files = [stack.enter_context(tempfile.TemporaryFile()) for _ in range(1 + nproc)]
         _write_call(files[0], fn, args)
         handles = [file.fileno() for file in files]
-        # The search path comes first, since truestep itself may be found through it.
+        # `sys.path` is set before the import, since truestep itself may be found through it.
         program = (
             f"import sys; sys.path[:] = {list(map(str, sys.path))!r}; sys.argv[:] = {sys.argv!r}; "
             f"from {__name__} import _serve; _serve({handles})"
         )
-        code = _run(["-c", program], nproc, max_restarts, shared_files=handles)
+        code = _run_on_this_host(["-P", "-c", program], nproc, max_restarts, handles)
         outcomes = {rank: each for rank, file in enumerate(files[1:]) if (each := _read(file))}
     for rank, outcome in outcomes.items():
         if code and outcome.trace is not None:
@@ -77,7 +79,7 @@ def launch_command(
     if not 0 <= node_rank < nnodes:
         raise UsageError(f"With nnodes={nnodes}, node_rank={node_rank} is not one of the nodes.")
     if nnodes == 1:
-        return _run(argv, nproc, max_restarts)
+        return _run_on_this_host(argv, nproc, max_restarts)
     host, _, port = (rendezvous or "").rpartition(":")
     if not host or not port.isdigit() or not 0 < int(port) < 2**16:
         raise UsageError(
@@ -85,8 +87,10 @@ def launch_command(
             f"such as 'gpu01:29500', not {rendezvous!r}."
         )
     try:
-        meeting = _meeting(host.strip("[]"), int(port), node_rank, nnodes)
-        return _run(argv, nproc, max_restarts, meeting)
+        store = dist.TCPStore(
+            host.strip("[]"), int(port), nnodes, node_rank == 0, _TIME_FOR_HOSTS_TO_MEET
+        )
+        return Agent(argv, nproc, max_restarts, store, nnodes, node_rank).run()
     except dist.DistError as error:
         raise TrainingError(
             f"Node {node_rank} of {nnodes} could not meet the others at {rendezvous}. Check that "
@@ -95,29 +99,17 @@ def launch_command(
 
 
 def _check_counts(nproc: int, max_restarts: int) -> None:
-    for name, count, least in (("nproc", nproc, 1), ("max_restarts", max_restarts, 0)):
-        if not isinstance(count, int) or count < least:
-            raise UsageError(f"{name} must be a whole number, at least {least}, not {count!r}.")
+    for name, count, minimum in (("nproc", nproc, 1), ("max_restarts", max_restarts, 0)):
+        if not isinstance(count, int) or count < minimum:
+            raise UsageError(f"{name} must be a whole number, at least {minimum}, not {count!r}.")
 
 
-def _meeting(host: str, port: int, node_rank: int, nnodes: int) -> StaticTCPRendezvous:
-    return StaticTCPRendezvous(host, port, node_rank, nnodes, "agents", _SECONDS_FOR_HOSTS_TO_MEET)
-
-
-def _run(
-    argv: list[str],
-    nproc: int,
-    max_restarts: int,
-    meeting: StaticTCPRendezvous | None = None,
-    shared_files: Sequence[int] = (),
+def _run_on_this_host(
+    argv: list[str], nproc: int, max_restarts: int, pass_fds: Sequence[int] = ()
 ) -> int:
-    if meeting is None:
-        # Holds a free port, on which the rendezvous then shares this server.
-        server = dist.TCPStore("127.0.0.1", 0, is_master=True, multi_tenant=True)
-        meeting = _meeting(server.host, server.port, node_rank=0, nnodes=1)
-    agent = Agent(argv, meeting, nproc, max_restarts, shared_files)
-    agent.run()
-    return agent.exit_code
+    environment = loopback_variables() | dict(os.environ)
+    store = loopback_store()
+    return Agent(argv, nproc, max_restarts, store, environment=environment, pass_fds=pass_fds).run()
 
 
 def _write_call(file: IO[bytes], fn: Callable[..., Any], args: tuple[Any, ...]) -> None:
@@ -141,16 +133,17 @@ def _read(file: IO[bytes]) -> Outcome | None:
 
 
 def _serve(handles: list[int]) -> None:
-    """A launched rank's whole life."""
+    """Run in each rank of `launch`: read the call, make it, and write its outcome."""
     rank = placement().rank
     with open(handles[1 + rank], "wb") as reply:  # noqa: PTH123
         reply.seek(0)
-        reply.truncate()  # an earlier attempt's
+        reply.truncate()  # drops the outcome from before a restart
         try:
-            # Mapped, since the ranks share one position in the file.
+            # Mapped rather than read, because all ranks share this descriptor's file offset.
             with mmap.mmap(handles[0], 0, access=mmap.ACCESS_READ) as call:
                 fn, args = pickle.loads(call)
-            result = fn(*args)
+            with ignore_closed_output():
+                result = fn(*args)
             pickle.dump(Outcome.returned(result if rank == 0 else None), reply)
         except BaseException as error:
             if not lost_a_peer(error):
@@ -158,6 +151,6 @@ def _serve(handles: list[int]) -> None:
             retried = restart_count() < int(os.environ["TORCHELASTIC_MAX_RESTARTS"])
             if isinstance(error, SystemExit) or (retried and not isinstance(error, UsageError)):
                 raise
-            # The caller raises it, so it is not shown here too.
+            # `launch` raises the error in the parent, so no traceback is printed here.
             limit_exit_time()
             sys.exit(USAGE_ERROR if isinstance(error, UsageError) else 1)

@@ -8,6 +8,8 @@ from typing import Any, Self
 
 import cloudpickle
 
+from truestep.distributed.failures import lost_a_peer
+
 
 @dataclass(frozen=True)
 class Outcome:
@@ -15,6 +17,8 @@ class Outcome:
     """The result or the exception. Tensors travel by value."""
     trace: str | None = None
     """The traceback, if it is an exception."""
+    lost_a_peer: bool = False
+    """Whether the exception only follows from another rank's failure."""
 
     @classmethod
     def returned(cls, result: Any) -> Self:
@@ -24,7 +28,7 @@ class Outcome:
     def raised(cls, error: BaseException) -> Self:
         trace = "".join(traceback.format_exception(error))
         with contextlib.suppress(Exception):
-            return cls(cloudpickle.dumps(error), trace)
+            return cls(cloudpickle.dumps(error), trace, lost_a_peer(error))
         return cls(b"", trace)
 
     def unwrap(self, rank: int) -> Any:

@@ -1,4 +1,4 @@
-"""Where this process stands in its job, read from the launcher's environment."""
+"""This process's rank and job, read from the environment variables that its launcher set."""
 
 import os
 import re
@@ -6,17 +6,12 @@ import sys
 import zlib
 from dataclasses import dataclass
 
+import psutil
+
 from truestep.errors import UsageError
 
-# Each launcher's names for the rank, the world size and the rank on this host. The first row is
-# that of torchrun, accelerate and deepspeed, any of which may itself run under srun or mpirun.
-_VARIABLES = (
-    ("RANK", "WORLD_SIZE", "LOCAL_RANK"),
-    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK"),
-    # Only srun sets a step's task count. SLURM_NTASKS is also there in a plain sbatch script.
-    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID"),
-    ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID"),
-)
+# Set by a rank once it has joined its job, so that its child processes do not join again.
+_JOINED = "TRUESTEP_JOINED"
 
 
 @dataclass(frozen=True)
@@ -27,10 +22,65 @@ class Placement:
 
 
 def placement() -> Placement:
-    for rank, size, local_rank in _VARIABLES:
-        if rank in os.environ and size in os.environ:
-            return Placement(*(int(os.environ.get(name, 0)) for name in (rank, size, local_rank)))
+    """Launchers are tried from the innermost outwards: torchrun may itself run under srun."""
+    if _is_child_of_a_rank():
+        return Placement()
+    if _has("RANK", "WORLD_SIZE"):  # torchrun, accelerate, deepspeed
+        return _read("RANK", "WORLD_SIZE", "LOCAL_RANK")
+    if _has("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"):
+        return _read("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK")
+    # Only srun sets a step's task count. SLURM_NTASKS is also there under sbatch and salloc.
+    in_slurm_step = _has("SLURM_PROCID", "SLURM_STEP_NUM_TASKS")
+    # srun sets PMI's rank and size too, but only MPICH's mpirun sets the local rank.
+    if _has("PMI_RANK", "PMI_SIZE") and (_has("MPI_LOCALRANKID") or not in_slurm_step):
+        return _read("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID")
+    if in_slurm_step and not _in_slurm_shell():
+        return _read("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID")
     return Placement()
+
+
+def _has(*names: str) -> bool:
+    return all(os.environ.get(name) for name in names)
+
+
+def _read(*names: str) -> Placement:
+    return Placement(*(int(os.environ.get(name) or 0) for name in names))
+
+
+def _in_slurm_shell() -> bool:
+    """Whether this was started from the shell of `srun --pty`, or from a batch script.
+
+    The variables cannot tell: a job or step that is started from that shell inherits them all.
+    """
+    if os.environ["SLURM_PROCID"] != "0":
+        return False
+    try:
+        task = psutil.Process(int(os.environ["SLURM_TASK_PID"]))
+        is_batch_script = any(word.endswith("/slurm_script") for word in task.cmdline())
+        has_pty = _has("SLURM_PTY_PORT") and task.terminal() is not None
+    except (KeyError, psutil.Error):  # a container may hide the task's process
+        return _has("SLURM_PTY_PORT")
+    return task.pid != os.getpid() and (has_pty or is_batch_script)
+
+
+def mark_as_joined() -> None:
+    os.environ[_JOINED] = f"{os.getpid()} {_job_variables()}"
+
+
+def _is_child_of_a_rank() -> bool:
+    """Whether the launcher's variables were meant for an ancestor, which has already used them."""
+    pid, _, variables = os.environ.get(_JOINED, "").partition(" ")
+    return variables == _job_variables() and pid != str(os.getpid())
+
+
+def _job_variables() -> str:
+    names = ("RANK", "WORLD_SIZE", "MASTER_PORT", "TORCHELASTIC_RUN_ID")
+    return ",".join(os.environ.get(name, "") for name in names)
+
+
+def under_elastic_agent() -> bool:
+    """Whether torchrun, or truestep's own launcher, started this process."""
+    return _has("TORCHELASTIC_RUN_ID") and not _is_child_of_a_rank()
 
 
 def meeting_point() -> tuple[str, int]:
@@ -44,7 +94,8 @@ def meeting_point() -> tuple[str, int]:
     if not host:
         raise UsageError(
             f"This is one of {placement().size} ranks, but MASTER_ADDR is not set. "
-            "Set it to the name of rank 0's host, or start the job with torchrun."
+            "Set it to the name of rank 0's host, or start the job with torchrun. "
+            "To run as one process, set RANK=0 and WORLD_SIZE=1."
         )
     return host, int(port or 29500)
 
@@ -61,7 +112,7 @@ def restart_count() -> int:
 
 def job_id() -> str | None:
     """A name for this job that stays the same over elastic restarts and requeues."""
-    command = f"{zlib.crc32(repr(sys.argv).encode()):08x}"  # one id may serve several
+    command = f"{zlib.crc32(repr(sys.argv).encode()):08x}"  # one job may run several commands
     # An interactive allocation holds many unrelated runs, so only a batch job counts.
     if "SLURM_JOB_ID" in os.environ and not _is_interactive():
         return f"slurm-{os.environ['SLURM_JOB_ID']}-{command}"

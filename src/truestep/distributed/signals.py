@@ -1,50 +1,86 @@
-"""Turns the signals that ask a job to end into a flag that the loop reads."""
+"""Turns the signals that ask a job to end into a flag that the training loop reads."""
 
+import ctypes
 import os
 import signal
 import threading
 import time
-from types import FrameType
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any, Self
 
+from truestep.distributed.failures import write_stderr
 from truestep.utils.messages import is_main_process
 
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
+_ALWAYS_HANDLED = ("SIGTERM", "SIGUSR1", "SIGINT")
+# Left alone if the program handles or ignores them, as it ignores SIGHUP under `nohup`.
+_HANDLED_IF_FREE = ("SIGHUP", "SIGUSR2", "SIGXCPU")
+STOP_SIGNALS = tuple(
+    signal.Signals[name] for name in _ALWAYS_HANDLED + _HANDLED_IF_FREE if hasattr(signal, name)
+)
 
 # One Ctrl-C can arrive twice: from the terminal, and again from a launcher that forwards it.
 ECHO_SECONDS = 0.5
 
+_LIBC = ctypes.CDLL(None) if os.name == "posix" else None
+
+
+@contextmanager
+def handling(number: int, handler: Callable[[int, Any], None], if_free: bool) -> Iterator[None]:
+    """Handle a signal in this block. With `if_free`, only if it has its default action."""
+    # Python does not know of handlers that C code has set, such as `faulthandler.register`'s.
+    action = (ctypes.c_void_p * 32)()  # room for a `struct sigaction`, whose handler comes first
+    if _LIBC:
+        _LIBC.sigaction(number, None, action)
+    is_main_thread = threading.current_thread() is threading.main_thread()
+    if not is_main_thread or (if_free and action[0]):
+        yield
+        return
+    previous = signal.signal(number, handler)
+    try:
+        yield
+    finally:
+        signal.signal(number, previous or signal.SIG_DFL)
+        if _LIBC:
+            _LIBC.sigaction(number, action, None)
+
+
+def handling_stop_signals(handler: Callable[[int, Any], None]) -> ExitStack:
+    """Handle the stop signals until the result is closed. Does nothing outside the main thread."""
+    handlers = ExitStack()
+    for number in STOP_SIGNALS:
+        handlers.enter_context(handling(number, handler, if_free=number.name in _HANDLED_IF_FREE))
+    return handlers
+
 
 class StopSignals:
-    """While entered, SIGTERM, SIGUSR1 and the first Ctrl-C only set `received`.
-
-    Python lets only the main thread handle signals. In any other, this does nothing.
-    """
+    """While entered, a stop signal only sets `received`. A second Ctrl-C interrupts."""
 
     def __init__(self) -> None:
         self.received = 0
-        self._process = os.getpid()
+        self._pid = os.getpid()
         self._first_interrupt: float | None = None
-        self._previous: dict[int, Any] = {}
+        self._handlers = ExitStack()
 
     def __enter__(self) -> Self:
-        if threading.current_thread() is threading.main_thread():
-            self._previous = {number: signal.signal(number, self._note) for number in STOP_SIGNALS}
+        self._handlers = handling_stop_signals(self._handle)
         return self
 
     def __exit__(self, *_: object) -> None:
-        for number, handler in self._previous.items():
-            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+        self._handlers.close()
 
     def release(self) -> None:
-        """Put the earlier handlers back now, and pass them a signal that nobody has acted on."""
-        self.__exit__()
+        """Restore the earlier handlers now, and pass them any signal that has been received."""
+        self._handlers.close()
         if self.received:
             signal.raise_signal(self.received)
 
-    def _note(self, number: int, _: FrameType | None) -> None:
-        if os.getpid() != self._process:
-            self._in_forked_child(number)
+    def _handle(self, number: int, _: object) -> None:
+        if os.getpid() != self._pid:
+            # A forked child inherits this handler, but `Process.terminate` must still end it.
+            if number == signal.SIGTERM:
+                signal.signal(number, signal.SIG_DFL)
+                signal.raise_signal(number)
             return
         self.received = self.received or number
         if number != signal.SIGINT:
@@ -52,14 +88,6 @@ class StopSignals:
         if self._first_interrupt is None:
             self._first_interrupt = time.monotonic()
             if is_main_process() and os.isatty(2):
-                # Not through sys.stderr, whose lock the interrupted code may hold.
-                os.write(2, b"\nSaving after this step. Press Ctrl-C again to quit at once.\n")
+                write_stderr("\nSaving after this step. Press Ctrl-C again to quit at once.\n")
         elif time.monotonic() - self._first_interrupt > ECHO_SECONDS:
             raise KeyboardInterrupt
-
-    @staticmethod
-    def _in_forked_child(number: int) -> None:
-        """A child inherits the handlers, but `Process.terminate` must still end it."""
-        if number == signal.SIGTERM:
-            signal.signal(number, signal.SIG_DFL)
-            signal.raise_signal(number)

@@ -9,9 +9,9 @@ import signal
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from typing import Self
 
 import torch.distributed as dist
 
@@ -19,6 +19,8 @@ from truestep.distributed.failures import exit_now, write_stderr
 from truestep.distributed.gil_monitor import GilMonitor
 from truestep.distributed.group import Group
 from truestep.distributed.heartbeat import heartbeat, heartbeat_count
+from truestep.distributed.placement import under_elastic_agent
+from truestep.distributed.signals import handling
 from truestep.distributed.stalls import StallDetector, Status, observe
 from truestep.distributed.status_store import StatusStore, start_daemon
 from truestep.errors import TrainingError
@@ -74,7 +76,7 @@ class _Call:
     id: str  # the same on every rank
     timeout: float
     thread: int = field(default_factory=threading.get_ident)
-    previous_handler: Any = None
+    cleanup: ExitStack = field(default_factory=ExitStack)
     error: str | None = None  # waits here until the signal handler raises it
     seconds_since_failure: float = 0.0
 
@@ -95,7 +97,7 @@ class _Monitor:
         self.watchdog_numbers = itertools.count()
         self.slow_phases: list[str] = []
         self._world = world
-        self._launcher = os.getppid() if dist.is_torchelastic_launched() else None
+        self._launcher = os.getppid() if under_elastic_agent() else None
         has_peers = world.size > 1 and dist.get_backend(world.cpu_group) != "fake"
         self._store = StatusStore(world) if has_peers else None
         self._gil_monitor = GilMonitor(world.rank)
@@ -107,8 +109,8 @@ class _Monitor:
         atexit.register(self._close, os.getpid())
 
     def enter(self, call: _Call) -> None:
-        if _INTERRUPT and threading.current_thread() is threading.main_thread():
-            call.previous_handler = signal.signal(_INTERRUPT, call.raise_error) or signal.SIG_DFL
+        if _INTERRUPT:
+            call.cleanup.enter_context(handling(_INTERRUPT, call.raise_error, if_free=False))
         with self._lock:
             heartbeat()
             self._gil_monitor.set_timeout(max(call.timeout, _GRACE_SECONDS))
@@ -121,7 +123,7 @@ class _Monitor:
         call = [each for each in self._calls[:] if each.thread == threading.get_ident()][-1]
         call.error = None
         heartbeat()
-        with self._lock:
+        with call.cleanup, self._lock:
             self._calls.remove(call)
             outer_timeout = self._calls[-1].timeout if self._calls else math.inf
             self._gil_monitor.set_timeout(max(outer_timeout, _GRACE_SECONDS))
@@ -131,8 +133,6 @@ class _Monitor:
                     self._store.announce_failure(call.id, reason)
                 # At once, because the caller's next line may hold the GIL for a long time.
                 self._store.publish(Status(state="outside"), wait=True)
-        if _INTERRUPT and call.previous_handler is not None:
-            signal.signal(_INTERRUPT, call.previous_handler)
 
     def _close(self, owner: int) -> None:
         if os.getpid() == owner:
@@ -208,8 +208,9 @@ class _Monitor:
                 write_stderr(f"error: {report}\n")
             time.sleep(min(2.0, call.timeout / 4))  # the store may end with this process
             exit_now()
+        in_main_thread = call.thread == threading.main_thread().ident
         # A second report without progress means that the program swallowed the first error.
-        if not _INTERRUPT or call.previous_handler is None or detector.reports > 1:
+        if not _INTERRUPT or not in_main_thread or detector.reports > 1:
             exit_now(report)
         call.error = report
         signal.pthread_kill(call.thread, _INTERRUPT)

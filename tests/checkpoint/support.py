@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from truestep.checkpoint.manager import CheckpointManager
-from truestep.checkpoint.manifest import seal
+from truestep.checkpoint.manifest import prepend_hash
 from truestep.checkpoint.run_dir import RunDirectory
 from truestep.config import CheckpointConfig
 from truestep.distributed.init import connect
@@ -68,13 +68,13 @@ def flip(path, at=-1):
     path.write_bytes(data)
 
 
-def sealed(fields):
+def with_hash(fields):
     """A manifest with any content, and the right hash for it."""
-    return seal(json.dumps({k: v for k, v in fields.items() if k != "xxh3"})[1:].encode())
+    return prepend_hash(json.dumps({k: v for k, v in fields.items() if k != "xxh3"})[1:].encode())
 
 
 def edit_manifest(step, change):
     path = file_of(step, "manifest")
     fields = json.loads(path.read_bytes())
     change(fields)
-    path.write_bytes(sealed(fields))
+    path.write_bytes(with_hash(fields))

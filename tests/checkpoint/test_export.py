@@ -43,7 +43,7 @@ def test_which_weights(path, which, step):
         ("absent.safetensors", "newest", "is missing"),
     ],
 )
-def test_slips(path, which, message):
+def test_a_path_or_choice_that_names_no_weights_is_refused(path, which, message):
     save_steps([1])
     torch.save({}, "model.pt")
     with pytest.raises(UsageError, match=message):
@@ -113,7 +113,7 @@ def test_a_plain_file_cut_anywhere_is_refused():
     data = safetensors.torch.save({"w": torch.ones(3)})
     for length in range(len(data)):
         Path("cut.safetensors").write_bytes(data[:length])
-        with pytest.raises(CheckpointError, match="not sound safetensors"):
+        with pytest.raises(CheckpointError, match="not valid safetensors"):
             load_weights("cut.safetensors")
 
 

@@ -17,7 +17,7 @@ from truestep.distributed.group import Group
 
 @pytest.fixture(autouse=True)
 def _no_grace(monkeypatch):
-    monkeypatch.setattr(lock, "GRACE", 0)
+    monkeypatch.setattr(lock, "FLOCK_TIMEOUT", 0)
 
 
 def enter(url):
@@ -105,9 +105,9 @@ def test_a_second_user_of_the_folder_in_this_process_is_refused():
 
 HOLDER = """
 import os, sys
-from truestep.checkpoint.lock import lock_for
-from truestep.checkpoint.storage import Disk
-lock = lock_for(Disk("run"))
+from truestep.checkpoint.lock import Lock
+from truestep.checkpoint.storage import LocalStorage
+lock = Lock(LocalStorage("run"))
 lock.acquire()
 if os.fork() == 0:
     print(os.getpid(), flush=True)

@@ -12,11 +12,11 @@ import xxhash
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.checkpoint.support import edit_manifest, file_of, opened, save_steps, sealed
+from tests.checkpoint.support import edit_manifest, file_of, opened, save_steps, with_hash
 from truestep import CheckpointError, UsageError
 from truestep.checkpoint import manifest
 from truestep.checkpoint.load import open_checkpoint, read_tensors
-from truestep.checkpoint.manifest import Box, Layout
+from truestep.checkpoint.manifest import Layout, SavedShard
 from truestep.checkpoint.serialization import Flattened, check_storable, decode
 from truestep.checkpoint.tensor_file import DTYPES, bytes_of
 
@@ -152,8 +152,8 @@ def test_the_hashes_are_as_documented():
 
 
 @pytest.fixture(scope="module")
-def sound(tmp_path_factory):
-    run = tmp_path_factory.mktemp("sound")
+def valid(tmp_path_factory):
+    run = tmp_path_factory.mktemp("valid")
     with opened(run) as checkpoints:
         extra = [(1,), np.ones(2), np.int8(1), torch.ones(2).to_sparse(), {1: b""}]
         checkpoints.save(1, {"model": {"w": torch.ones(2, 3)}, "extra": extra}, score=0.5)
@@ -161,8 +161,8 @@ def sound(tmp_path_factory):
     return path, path.read_bytes()
 
 
-def test_no_flipped_bit_or_cut_in_a_manifest_goes_unnoticed(sound):
-    _, data = sound
+def test_no_flipped_bit_or_cut_in_a_manifest_goes_unnoticed(valid):
+    _, data = valid
     for at in range(len(data)):
         flipped = data[:at] + bytes([data[at] ^ 1 << at % 8]) + data[at + 1 :]
         for changed in (flipped, data[:at]):
@@ -189,12 +189,12 @@ def places(node):
 
 @settings(quick, max_examples=400)
 @given(st.randoms(use_true_random=False), junk)
-def test_a_manifest_with_any_content_loads_or_is_refused(sound, random, value):
-    path, data = sound
+def test_a_manifest_with_any_content_loads_or_is_refused(valid, random, value):
+    path, data = valid
     fields = json.loads(data)
     node, key = random.choice(list(places(fields)))
     node[key] = value
-    path.write_bytes(sealed(fields))
+    path.write_bytes(with_hash(fields))
     try:
         checkpoint = open_checkpoint(path.parent)
         read_tensors(checkpoint.tree)
@@ -207,17 +207,17 @@ def test_a_manifest_with_any_content_loads_or_is_refused(sound, random, value):
 @quick
 @given(st.binary())
 def test_any_bytes_are_refused(data):
-    for candidate in (data, manifest.seal(data)):
+    for candidate in (data, manifest.prepend_hash(data)):
         with pytest.raises(CheckpointError):
             manifest.parse(candidate, "manifest")
 
 
 @pytest.mark.parametrize("depth", [manifest.MAX_DEPTH, 1_000_000])
-def test_deep_nesting_is_refused(sound, depth):
-    body = sound[1].split(b"\n", 1)[1]
+def test_deep_nesting_is_refused(valid, depth):
+    body = valid[1].split(b"\n", 1)[1]
     body = body.replace(b'"state": {', b'"state": {"x":' + b"[" * depth + b"]" * depth + b",")
     with pytest.raises(CheckpointError, match="nested more than 100 deep"):
-        manifest.parse(manifest.seal(body), "manifest")
+        manifest.parse(manifest.prepend_hash(body), "manifest")
 
 
 def test_a_huge_manifest_is_refused_unread():
@@ -263,8 +263,10 @@ def test_completeness_agrees_with_counting(spans):
     for (row, column), (rows, columns) in spans:
         counts[row : row + rows, column : column + columns] += 1
     once = (counts[:2, :2] == 1).all() and counts.sum() == 4
-    assert Layout((2, 2), [Box("", *span) for span in spans]).is_complete() == once
+    assert Layout((2, 2), [SavedShard("", *span) for span in spans]).is_complete() == once
 
 
 def test_an_overlap_does_not_make_up_for_a_gap():
-    assert not Layout((4,), [Box("a", (0,), (2,)), Box("b", (1,), (2,))]).is_complete()
+    assert not Layout(
+        (4,), [SavedShard("a", (0,), (2,)), SavedShard("b", (1,), (2,))]
+    ).is_complete()

@@ -11,10 +11,9 @@ from hypothesis import strategies as st
 
 from tests.checkpoint.support import edit_manifest, file_of, flip, opened, state_at, world
 from truestep import CheckpointError, UsageError
-from truestep.checkpoint import catalog, plan
-from truestep.checkpoint import lazy_tensor as stored
+from truestep.checkpoint import catalog, lazy_tensor, plan
 from truestep.checkpoint.load import open_checkpoint, read_tensors
-from truestep.checkpoint.plan import Form, Spec
+from truestep.checkpoint.plan import Sharding, TensorSpec
 from truestep.checkpoint.storage import LocalStorage
 from truestep.distributed.shards import LocalShards
 
@@ -31,9 +30,9 @@ def flat_parts(tensor, cuts):
 @given(st.lists(st.integers(1, 4), max_size=3), *[st.lists(st.integers(0, 64), max_size=3)] * 2)
 def test_any_cut_loads_into_any_other(shape, saved_cuts, loaded_cuts):
     tensor = torch.arange(1.0, math.prod(shape) + 1).view(shape)
-    boxes = [box for part in flat_parts(tensor, saved_cuts) for box in part.shards]
+    shards = [box for part in flat_parts(tensor, saved_cuts) for box in part.shards]
     with opened("memory://layouts") as checkpoints:
-        checkpoints.save(1, {"model": {"w": LocalShards(tuple(shape), tensor.dtype, boxes)}})
+        checkpoints.save(1, {"model": {"w": LocalShards(tuple(shape), tensor.dtype, shards)}})
         saved = checkpoints.latest().tree["model"]["w"]
     target = torch.zeros(shape)
     for part in flat_parts(target, loaded_cuts):
@@ -80,7 +79,7 @@ def save_replicas():
     model = {f"w{index}": torch.nn.Parameter(torch.full((8,), index + 0.0)) for index in range(4)}
     model["buffer"] = torch.full((8,), world().rank)
     with pytest.MonkeyPatch.context() as patch, opened() as checkpoints:
-        patch.setattr(plan, "TURN", 32)
+        patch.setattr(plan, "BYTES_PER_TURN", 32)
         checkpoints.save(1, {"model": model})
 
 
@@ -149,11 +148,11 @@ def test_damage_that_one_rank_finds_sends_all_back(ranks, damage):
 
 def save_grid():
     with opened() as checkpoints:
-        boxes = [((0, 0), GRID[:2]), ((2, 0), GRID[2:])]
-        checkpoints.save(1, {"model": {"w": LocalShards((5, 7), GRID.dtype, boxes)}})
+        shards = [((0, 0), GRID[:2]), ((2, 0), GRID[2:])]
+        checkpoints.save(1, {"model": {"w": LocalShards((5, 7), GRID.dtype, shards)}})
 
 
-def test_a_manifest_that_lacks_a_box_is_an_error():
+def test_a_manifest_that_lacks_a_shard_is_an_error():
     save_grid()
     edit_manifest(1, lambda fields: fields["layouts"][0]["boxes"].pop())
     with pytest.raises(CheckpointError, match="does not hold each element of 'w' once"):
@@ -164,7 +163,7 @@ def test_a_rank_reads_only_its_rows_and_only_a_few_at_a_time(monkeypatch):
     save_grid()
     saved, sizes, read_into = open_checkpoint("run").tree["model"]["w"], [], LocalStorage.read_into
     saved.read()
-    monkeypatch.setattr(stored, "CHUNK", 7 * 4)
+    monkeypatch.setattr(lazy_tensor, "CHUNK", 7 * 4)
     monkeypatch.setattr(
         LocalStorage, "read_into", lambda *a: sizes.append(len(a[-1])) or read_into(*a)
     )
@@ -182,11 +181,11 @@ def test_another_shape_is_refused_by_name():
 
 def test_a_plan_for_1024_ranks_grows_with_tensors_plus_ranks():
     shapes = [(1024, width) for width in (1, 2, 3, 4)]
-    specs = {f"w{i}": Spec("weights", "float32", shapes[i % 4], True) for i in range(10_000)}
+    specs = {f"w{i}": TensorSpec("weights", "float32", shapes[i % 4], True) for i in range(10_000)}
     form_of = {name: index % 4 for index, name in enumerate(specs)}
-    forms = [[Form("float32", s, (((r, 0), (1, s[1])),)) for s in shapes] for r in range(1024)]
+    forms = [[Sharding("float32", s, (((r, 0), (1, s[1])),)) for s in shapes] for r in range(1024)]
     made = plan.make_plan(700, [specs], [(form_of, list(range(1024)))], forms)
     assert [len(layout.boxes) for layout in made.layouts] == [1024] * 4
-    assert {offset for _, (offset, _) in made.share["weights"]} == {(700, 0)}
-    assert len(made.share["weights"]) == 10_000
+    assert {offset for _, (offset, _) in made.to_write["weights"]} == {(700, 0)}
+    assert len(made.to_write["weights"]) == 10_000
     assert len(json.dumps([made.layouts, made.tensors], default=vars)) < 500_000

@@ -20,7 +20,7 @@ from truestep.checkpoint.export import export_weights
 from truestep.checkpoint.inspection import inspect_run
 from truestep.checkpoint.manager import CheckpointManager
 from truestep.checkpoint.run_dir import RunDirectory
-from truestep.checkpoint.storage import FsspecStorage, open_storage, public
+from truestep.checkpoint.storage import FsspecStorage, open_storage, without_credentials
 from truestep.distributed.group import Group
 
 s3fs = pytest.importorskip("s3fs")
@@ -97,7 +97,7 @@ def test_a_run_saves_retains_resumes_and_exports(url):
     assert not list(Path().iterdir())
 
 
-def test_damage_is_set_aside(url, caplog):
+def test_damage_is_quarantined(url, caplog):
     save_steps([1, 2], url)
     (path,) = files_of_server().glob(f"{url}/checkpoints/step_000002/weights*")
     files_of_server().pipe_file(path, files_of_server().cat_file(path)[:-1] + b"x")
@@ -117,14 +117,14 @@ def test_a_failed_upload_is_an_error_and_commits_nothing(server, url, failing):
 
 
 def test_a_large_upload_is_whole_or_absent(server, url, monkeypatch):
-    monkeypatch.setattr(files_of_server(), "default_block_size", 5 << 20)
+    monkeypatch.setattr(open_storage(url)._fs, "default_block_size", 5 << 20)
     storage, parts = open_storage(url), [bytes([n]) * (5 << 20) for n in range(2)]
     server.intercept = lambda method, path: "partNumber=2" in path and "403 Forbidden"
     with pytest.raises(CheckpointError, match="Cannot write"):
-        storage.write("big", parts)
+        storage.write("big", lambda: parts)
     assert storage.names() == [] and files_of_server().list_multipart_uploads("bucket") == []
     server.intercept = None
-    storage.write("big", parts)
+    storage.write("big", lambda: parts)
     storage.read_into("big", (5 << 20) - 1, memoryview(seam := bytearray(2)))
     assert seam == b"\x00\x01"
 
@@ -195,7 +195,7 @@ def test_the_log_reaches_the_store_before_the_commit(server, url):
 
 @pytest.fixture
 def brisk(monkeypatch):
-    monkeypatch.setattr(lock, "BEAT", 0.05)
+    monkeypatch.setattr(lock, "RENEW_SECONDS", 0.05)
 
 
 def leave_lease(url, **holder):
@@ -210,7 +210,7 @@ def test_a_live_lease_refuses_a_second_job(url, brisk):
 
 
 def test_a_dead_jobs_lease_runs_out(url, brisk, monkeypatch):
-    monkeypatch.setattr(lock, "LEASE", 0.1)
+    monkeypatch.setattr(lock, "LEASE_SECONDS", 0.1)
     leave_lease(url)
     assert resumed_step(url) is None
 
@@ -222,18 +222,18 @@ def test_a_job_that_died_on_this_host_is_not_waited_for(url, caplog):
 
 
 def test_a_job_that_lost_its_lease_changes_nothing(url, monkeypatch):
-    monkeypatch.setattr(lock, "BEAT", 600)
+    monkeypatch.setattr(lock, "RENEW_SECONDS", 600)
     save_steps([1], url)
     with pytest.raises(CheckpointError, match="process 1 on elsewhere"), opened(url) as checkpoints:
         leave_lease(url)
         checkpoints.save(2, state_at(2))
-    assert steps(url) == [1] and lock.read_holder(open_storage(url))["token"] == "theirs"
+    assert steps(url) == [1] and lock.read_json(open_storage(url), lock.HOLDER)["token"] == "theirs"
 
 
 def test_credentials_stay_out_of_messages(monkeypatch):
     url = "memory://user:hun/ter22@host/run?signature=abcdef"
-    assert public(url) == RunDirectory(url, Group()).url == "memory://host/run"
-    assert public("s3://bucket/run@2") == "s3://bucket/run@2"
+    assert without_credentials(url) == RunDirectory(url, Group()).url == "memory://host/run"
+    assert without_credentials("s3://bucket/run@2") == "s3://bucket/run@2"
 
     def echo(self, path, *args, **options):
         raise PermissionError(f"no access to {path}")

@@ -32,7 +32,7 @@ DAMAGE = {
 
 
 @pytest.mark.parametrize("kind", DAMAGE)
-def test_damage_is_named_set_aside_and_fallen_back_from(kind, caplog):
+def test_damage_is_named_quarantined_and_fallen_back_from(kind, caplog):
     save_steps([1, 2])
     start, damage, words = DAMAGE[kind]
     damage(path := file_of(2, start))
@@ -51,7 +51,7 @@ def test_damage_is_named_set_aside_and_fallen_back_from(kind, caplog):
 
 
 @pytest.mark.parametrize("kind", DAMAGE)
-def test_with_none_sound_every_attempt_is_an_error(kind):
+def test_with_none_valid_every_attempt_is_an_error(kind):
     save_steps([1])
     start, damage, words = DAMAGE[kind]
     damage(file_of(1, start))
@@ -69,7 +69,7 @@ def test_a_damaged_frozen_file_is_found():
         resumed_step()
 
 
-def test_the_same_step_can_be_set_aside_twice_and_still_forbids_a_fresh_start():
+def test_the_same_step_can_be_quarantined_twice_and_still_forbids_a_fresh_start():
     save_steps([1])
     for _ in range(2):
         save_steps([2])

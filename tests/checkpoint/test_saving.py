@@ -1,4 +1,5 @@
 import errno
+import mmap
 import os
 import resource
 import signal
@@ -16,11 +17,10 @@ import xxhash
 from tests.checkpoint.support import file_of, listing, opened, resumed_step, save_steps, state_at
 from tests.support import saved_steps
 from truestep import CheckpointConfig, CheckpointError, load_weights
-from truestep.checkpoint.frozen import fold
 from truestep.checkpoint.load import open_checkpoint, read_tensors
 from truestep.checkpoint.manager import CheckpointManager
 from truestep.checkpoint.run_dir import RunDirectory
-from truestep.checkpoint.snapshot import Camera
+from truestep.checkpoint.staging import Stager, device_checksum
 from truestep.checkpoint.storage import LocalStorage
 from truestep.distributed.group import Group
 
@@ -41,17 +41,23 @@ def test_a_save_returns_before_the_write_and_holds_one_steps_values(monkeypatch)
     )
 
 
-def test_one_copy_is_all_that_saves_allocate():
-    size = 8 << 20
+def test_one_copy_is_all_that_saves_allocate(monkeypatch):
+    size, mapped, map_memory = 8 << 20, [], mmap.mmap
+
+    def watched(descriptor, length, **options):
+        mapped.append(length)
+        return map_memory(descriptor, length, **options)
+
+    monkeypatch.setattr(mmap, "mmap", watched)
     tree = {"model": {"w": torch.zeros(size // 4)}}
     with opened() as checkpoints:
-        tracemalloc.start()  # It sees NumPy's buffers, and any bytes made from them.
+        tracemalloc.start()  # It sees any bytes or arrays made from the mapped buffers.
         for step in range(3):
             checkpoints.save(step, tree | {"changing": torch.zeros(step)})
         checkpoints.wait()
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
-    assert size < peak < 1.2 * size
+    assert size < sum(mapped) + peak < 1.2 * size
 
 
 def test_hashing_lets_other_threads_run():
@@ -148,9 +154,9 @@ def test_frozen_tensors_are_written_once_a_run_resumes_included():
 
 
 def test_frozen_tensors_are_copied_once():
-    camera = Camera(Group())
-    taken = [camera.take(state_at(step), {"base"}).images for step in (1, 2)]
-    assert [image.key for image in taken[0]] == ["frozen-00000", "state-00000", "weights-00000"]
+    stager = Stager(Group())
+    taken = [stager.stage(state_at(step), {"base"}).buffers for step in (1, 2)]
+    assert [buffer.key for buffer in taken[0]] == ["frozen-00000", "state-00000", "weights-00000"]
     assert taken[1] == taken[0][1:]
 
 
@@ -191,15 +197,15 @@ def test_a_frozen_file_that_is_lost_during_the_run_is_noticed():
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
-@pytest.mark.parametrize("size", [2, 1000, 4099])
+@pytest.mark.parametrize("size", [2, 1000, 1024, 4099])
 def test_the_checksum_for_devices_sees_changes_signs_and_moves(dtype, size):
     tensor = torch.randn(size + 1, generator=torch.Generator().manual_seed(0)).to(dtype)[1:]
     swapped, last = tensor.clone(), tensor.clone()
     swapped[[0, size // 2]] = tensor[[size // 2, 0]]
     last[-1] += 1
-    assert torch.equal(fold(tensor), fold(tensor.clone()))
+    assert torch.equal(device_checksum(tensor), device_checksum(tensor.clone()))
     for other in (swapped, last, -tensor, tensor.flip(0)):
-        assert not torch.equal(fold(tensor), fold(other))
+        assert not torch.equal(device_checksum(tensor), device_checksum(other))
 
 
 @pytest.mark.gpu

@@ -1,5 +1,6 @@
 """The ways of losing checkpoints, as someone who calls `fit` meets them."""
 
+import errno
 import os
 import shutil
 import threading
@@ -45,7 +46,7 @@ def test_a_run_that_falls_back_past_damage_ends_as_an_unbroken_one(caplog):
     assert read_lines() == read_lines("unbroken")
 
 
-def test_with_no_sound_checkpoint_the_run_and_its_log_stay_as_they_are():
+def test_with_no_valid_checkpoint_the_run_and_its_log_stay_as_they_are():
     fit(stop_at(1))
     file_of(1, "manifest").unlink()
     before = listing("run")
@@ -61,8 +62,7 @@ def test_a_full_disk_in_the_writer_ends_the_run_and_older_checkpoints_stay(monke
 
     def fill(storage, path, *content):
         if f"step_00000{failing}/state" in path:
-            with storage.reporting("write", path):
-                Path("/dev/full").write_bytes(b"x")
+            storage.run("write", path, lambda: Path("/dev/full").write_bytes(b"x"))
         write(storage, path, *content)
 
     with monkeypatch.context() as patch:
@@ -74,10 +74,13 @@ def test_a_full_disk_in_the_writer_ends_the_run_and_older_checkpoints_stay(monke
     assert fit().step == 6
 
 
-@pytest.mark.skipif(os.geteuid() == 0, reason="root may write anywhere")
-def test_no_permission_is_found_before_the_first_step():
-    Path("run").mkdir(0o555)
-    with pytest.raises(ts.CheckpointError, match="Permission denied"):
+def test_no_permission_is_found_before_the_first_step(monkeypatch):
+    def refuse(path, *_):  # Permission bits would not stop root.
+        raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), path)
+
+    Path("run").mkdir()
+    monkeypatch.setattr(os, "mkdir", refuse)
+    with pytest.raises(ts.CheckpointError, match=r"Cannot write run/.*Permission denied"):
         fit(crash_at(1))
 
 

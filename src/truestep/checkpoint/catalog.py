@@ -1,18 +1,16 @@
-"""The `checkpoints` folder: finding and verifying checkpoints, and changing them safely.
+"""The `checkpoints` folder: finding, verifying, committing and deleting checkpoints.
 
-A step's folder is changed only while it holds a marker. The manifest is then the whole truth:
-files that it does not list are leftovers, and with no manifest they all are. So a kill at any
-point is harmless, and tensors with neither manifest nor marker are known to have lost theirs.
+A step's folder is changed only while it holds the marker file. With the marker there, any file
+that the manifest does not list is a leftover and can be deleted, so a kill at any point is
+harmless. Tensor files with neither marker nor manifest are a checkpoint that lost its manifest.
 """
 
-import itertools
 import re
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import xxhash
 
-from truestep.checkpoint import retention
 from truestep.checkpoint.lock import PRIVATE
 from truestep.checkpoint.manifest import (
     MANIFEST,
@@ -20,11 +18,11 @@ from truestep.checkpoint.manifest import (
     TENSOR_FILE,
     File,
     Manifest,
+    Mode,
     dump,
     parse,
 )
-from truestep.checkpoint.retention import Record
-from truestep.checkpoint.storage import CHUNK, PARTIAL, CorruptCheckpointError, Missing, Storage
+from truestep.checkpoint.storage import CHUNK, PARTIAL, CorruptCheckpointError, Storage
 
 if TYPE_CHECKING:
     from truestep.config import CheckpointConfig
@@ -34,9 +32,53 @@ FROZEN = f"{ROOT}/frozen"
 MARKER = ".unfinished"
 
 _STEP = re.compile(r"step_([0-9]{6}|[1-9][0-9]{6,17})")
-_SET_ASIDE = re.compile(r"damaged_step_([0-9]{6,18})(-[0-9]+)?")
+_QUARANTINED = re.compile(r"damaged_step_([0-9]{6,18})(-[0-9]+)?")
 _TENSORS = re.compile(TENSOR_FILE)
-_PARTIALS = re.compile(f"({TENSOR_FILE}|{re.escape(MANIFEST)}){PARTIAL}")
+_DELETABLE = re.compile(f"{TENSOR_FILE}({re.escape(PARTIAL)})?|{re.escape(MANIFEST + PARTIAL)}")
+
+
+class Record(NamedTuple):
+    """What retention needs to know about a checkpoint."""
+
+    step: int
+    score: float | None
+    mode: Mode
+    resumable: bool = True
+
+    @classmethod
+    def of(cls, manifest: Manifest) -> "Record":
+        return cls(manifest.step, manifest.score, manifest.mode, manifest.kind == "full")
+
+
+def rank_by_score(records: Iterable[Record], mode: Mode) -> list[int]:
+    """The steps that have a score, best first. Of two equal scores, the earlier step wins."""
+    sign = 1 if mode == "min" else -1
+    scored = [(sign * r.score, r.step) for r in records if r.score is not None and r.mode == mode]
+    return [step for _, step in sorted(scored)]
+
+
+def best_count(settings: "CheckpointConfig") -> int:
+    return max(settings.keep_best, 1 if settings.only_improved else 0)
+
+
+def steps_to_keep(
+    records: Iterable[Record], settings: "CheckpointConfig"
+) -> tuple[set[int], set[int]]:
+    """The steps to keep in full, and the steps of which only the weights are kept."""
+    history = sorted(records)
+    newest = history[-1]
+    ranking = rank_by_score(history, newest.mode)
+    if settings.only_improved:
+        # A step improved on all before it if every better step came later.
+        improved: list[int] = []
+        for step in ranking:
+            if not improved or step < improved[-1]:
+                improved.append(step)
+        history = [record for record in history if record.step in improved]
+    last = [record.step for record in history if record.resumable][-settings.keep_last :]
+    full = {newest.step, *last, *ranking[: best_count(settings)]}
+    older = [record.step for record in reversed(history) if record.step not in full]
+    return full, set(older[: settings.keep_weights])
 
 
 def folder_of(step: int) -> str:
@@ -44,16 +86,15 @@ def folder_of(step: int) -> str:
 
 
 def committed_steps(storage: Storage) -> list[int]:
-    """The steps whose save was finished, sound or not, newest first."""
+    """The steps whose save finished, newest first. They may have been damaged since."""
     return [step for step in _steps(storage) if was_committed(storage, folder_of(step))]
 
 
 def was_committed(storage: Storage, folder: str) -> bool:
     try:
-        names = storage.names(folder)
-    except CorruptCheckpointError:
+        return is_checkpoint(storage.names(folder))
+    except CorruptCheckpointError:  # A symlink. Loading it will report that as damage.
         return True
-    return is_checkpoint(names)
 
 
 def is_checkpoint(names: list[str]) -> bool:
@@ -65,64 +106,60 @@ def is_run(storage: Storage) -> bool:
     return PRIVATE in storage.names() or bool(_steps(storage))
 
 
-def set_aside_folders(storage: Storage) -> dict[str, int]:
-    """The folders of checkpoints that were found damaged, with their steps."""
-    matches = filter(None, map(_SET_ASIDE.fullmatch, storage.names(ROOT)))
+def quarantined_folders(storage: Storage) -> dict[str, int]:
+    """The folders that damaged checkpoints were moved to, each with its step."""
+    matches = filter(None, map(_QUARANTINED.fullmatch, storage.names(ROOT)))
     return {f"{ROOT}/{match[0]}": int(match[1]) for match in matches}
 
 
 def read_manifest(storage: Storage, folder: str, step: int | None = None) -> Manifest:
     path = f"{folder}/{MANIFEST}"
     if storage.size(path) > MAX_BYTES:
-        raise CorruptCheckpointError(f"{storage.show(path)} is larger than {MAX_BYTES >> 20} MiB")
-    manifest = parse(storage.read(path), storage.show(path))
+        raise CorruptCheckpointError(f"{storage.url_of(path)} is larger than {MAX_BYTES >> 20} MiB")
+    manifest = parse(storage.read(path), storage.url_of(path))
     if step not in (None, manifest.step):
-        raise CorruptCheckpointError(f"{storage.show(path)} is that of step {manifest.step}")
+        raise CorruptCheckpointError(f"{storage.url_of(path)} is that of step {manifest.step}")
     return manifest
 
 
 def verify(storage: Storage, folder: str, files: Iterable[File]) -> None:
+    """Check each file's size and hash."""
     for file in files:
         path = file.path(folder)
         if (size := storage.size(path)) != file.size:
-            raise CorruptCheckpointError(
-                f"{storage.show(path)} has {size:,} bytes, not {file.size:,}"
-            )
+            where = storage.url_of(path)
+            raise CorruptCheckpointError(f"{where} has {size:,} bytes, not {file.size:,}")
         digest, buffer = xxhash.xxh3_64(), memoryview(bytearray(min(size, CHUNK // 4)))
         for start in range(0, size, CHUNK // 4):
             part = buffer[: size - start]
             storage.read_into(path, start, part)
             digest.update(part)
         if digest.hexdigest() != file.xxh3:
-            raise CorruptCheckpointError(f"{storage.show(path)} does not match its hash")
-
-
-def record_of(manifest: Manifest) -> Record:
-    return Record(manifest.step, manifest.score, manifest.mode, manifest.kind == "full")
+            raise CorruptCheckpointError(f"{storage.url_of(path)} does not match its hash")
 
 
 class Catalog:
-    """Makes every change to a run's checkpoints, for the one process that holds its lock."""
+    """Rank 0's view of a run's checkpoints. Every change to them goes through it."""
 
     def __init__(self, storage: Storage) -> None:
         self._storage = storage
         self.records: dict[int, Record] = {}
-        """The checkpoints whose manifest can be read. No other is ever removed."""
-        self._files: dict[str, set[str] | None] = {}
-        """The files that each folder's manifest lists, or None if it cannot be read."""
+        """The checkpoints whose manifest can be read. No other is ever deleted."""
+        self._listed: dict[str, set[str] | None] = {}
+        """The file names that each folder's manifest lists, or None if it cannot be read."""
         self._marked: set[int] = set()
         for step in _steps(storage):
             names = self._names(folder_of(step))
-            # An empty folder is that of a change killed just before or just after its marker.
+            # A kill just before the marker was written, or just after its removal, leaves none.
             if MARKER in names or not names:
                 self._marked.add(step)
-            self._read(folder_of(step), step)
-        for folder in set_aside_folders(storage):
-            self._read(folder, None)
+            self._load(folder_of(step), step)
+        for folder in quarantined_folders(storage):
+            self._load(folder, None)
 
     @property
     def interrupted(self) -> bool:
-        """Whether a change to a committed checkpoint, or the retention after it, is unfinished."""
+        """Whether a job was killed after a commit, before the retention that follows it ended."""
         return not self._marked.isdisjoint(self.records)
 
     def mark(self, step: int) -> None:
@@ -130,78 +167,80 @@ class Catalog:
         self._storage.write(f"{folder_of(step)}/{MARKER}")
 
     def commit(self, manifest: Manifest) -> None:
-        folder = folder_of(manifest.step)
-        data = dump(manifest)
-        # A store may report a failure and yet have taken the file.
-        self._files[folder] = None
+        folder, data = folder_of(manifest.step), dump(manifest)
+        # If the write fails, the store may still have taken it, so the contents are unknown.
+        self._listed[folder] = None
         self._storage.write(f"{folder}/{MANIFEST}", data)
-        self._files[folder] = {file.name for file in manifest.files.values()}
-        self.records[manifest.step] = record_of(manifest)
+        self._listed[folder] = {file.name for file in manifest.files.values()}
+        self.records[manifest.step] = Record.of(manifest)
 
-    def retain(self, newest: int, settings: "CheckpointConfig") -> None:
-        """Uncommit what the settings do not keep. `sweep` then frees the space."""
+    def apply_retention(self, newest: int, settings: "CheckpointConfig") -> None:
+        """Delete or shorten manifests as the settings say. `delete_leftovers` frees the space."""
         records = [record for record in self.records.values() if record.step <= newest]
-        whole, weights = retention.choose(records, settings)
+        full, weights = steps_to_keep(records, settings)
         for step, _, _, resumable in records:
-            if step not in whole and step not in weights:
+            if step not in full and step not in weights:
                 self.mark(step)
                 self._storage.remove(f"{folder_of(step)}/{MANIFEST}")
                 self._forget(step)
-            elif step in weights and resumable and (manifest := self._read(folder_of(step), step)):
+            elif step in weights and resumable and (manifest := self._load(folder_of(step), step)):
                 self.mark(step)
-                self.commit(manifest.weights_alone())
+                self.commit(manifest.weights_only())
 
-    def sweep(self) -> None:
-        """Clear the leftovers of finished, failed and killed changes."""
-        if self._marked and None not in self._files.values():
-            self._clear(FROZEN, {name for names in self._files.values() for name in names or ()})
-            self._storage.prune(FROZEN)
+    def delete_leftovers(self) -> None:
+        """Delete the files that no manifest lists, and then the markers."""
+        # A manifest that cannot be read may list any frozen file, so then they all stay.
+        if self._marked and None not in self._listed.values():
+            self._clear(FROZEN, {name for names in self._listed.values() for name in names or ()})
+            self._storage.remove_if_empty(FROZEN)
         for step in sorted(self._marked):
             folder = folder_of(step)
-            if (listed := self._files.get(folder, set())) is not None:
+            if (listed := self._listed.get(folder, set())) is not None:
                 self._clear(folder, listed)
                 self._storage.remove(f"{folder}/{MARKER}")
-                self._storage.prune(folder)
+                self._storage.remove_if_empty(folder)
             self._marked.remove(step)
 
-    def set_aside(self, step: int) -> str:
-        taken = set_aside_folders(self._storage)
-        base = f"{ROOT}/damaged_step_{step:06d}"
-        choices = itertools.chain([base], (f"{base}-{n}" for n in itertools.count(2)))
-        folder = next(choice for choice in choices if choice not in taken)
+    def quarantine(self, step: int) -> str:
+        """Move a damaged checkpoint out of the way, and return where it now is."""
+        taken = quarantined_folders(self._storage)
+        folder, number = f"{ROOT}/damaged_step_{step:06d}", 1
+        while folder in taken:
+            number += 1
+            folder = f"{ROOT}/damaged_step_{step:06d}-{number}"
         self._storage.move(folder_of(step), folder)
-        self._files[folder] = self._files.get(folder_of(step))
+        self._listed[folder] = self._listed.get(folder_of(step))
         self._forget(step)
         self._marked.discard(step)
-        return self._storage.show(folder)
+        return self._storage.url_of(folder)
 
-    def _read(self, folder: str, step: int | None) -> Manifest | None:
+    def _load(self, folder: str, step: int | None) -> Manifest | None:
         try:
             manifest = read_manifest(self._storage, folder, step)
-        except CorruptCheckpointError as damage:
+        except CorruptCheckpointError:
             if step is not None:
                 self._forget(step)
-            if not isinstance(damage, Missing) or was_committed(self._storage, folder):
-                self._files[folder] = None
+            if was_committed(self._storage, folder):
+                self._listed[folder] = None
             return None
-        self._files[folder] = {file.name for file in manifest.files.values()}
+        self._listed[folder] = {file.name for file in manifest.files.values()}
         if step is not None:
-            self.records[step] = record_of(manifest)
+            self.records[step] = Record.of(manifest)
         return manifest
 
     def _forget(self, step: int) -> None:
         self.records.pop(step, None)
-        self._files.pop(folder_of(step), None)
+        self._listed.pop(folder_of(step), None)
 
     def _names(self, folder: str) -> list[str]:
         try:
             return self._storage.names(folder)
-        except CorruptCheckpointError:
+        except CorruptCheckpointError:  # A symlink, which is never followed.
             return []
 
     def _clear(self, folder: str, keep: set[str]) -> None:
         for name in self._names(folder):
-            if name not in keep and (_TENSORS.fullmatch(name) or _PARTIALS.fullmatch(name)):
+            if name not in keep and _DELETABLE.fullmatch(name):
                 self._storage.remove(f"{folder}/{name}")
 
 

@@ -5,17 +5,17 @@ from collections.abc import Iterator
 
 from torch import Tensor
 
-from truestep.checkpoint.lazy_tensor import Dense, LazyTensor
+from truestep.checkpoint.lazy_tensor import DenseTensor, LazyTensor
 from truestep.checkpoint.load import (
     Checkpoint,
     Which,
-    beside_run,
     exported,
     open_checkpoint,
     read_tensors,
+    retry_if_deleted,
 )
 from truestep.checkpoint.storage import Location, open_parent, open_storage
-from truestep.checkpoint.tensor_file import Slot, bytes_of, lay_out
+from truestep.checkpoint.tensor_file import Entry, bytes_of, make_header
 from truestep.errors import UsageError
 
 
@@ -28,41 +28,43 @@ def load_weights(path: Location, which: Which = "newest") -> dict[str, Tensor]:
 
     def load() -> dict[str, Tensor]:
         weights = exported(open_checkpoint(path, which, weights_only=True))
-        read = functools.cache(read_tensors)
+        read_once = functools.cache(read_tensors)
         return {
-            k: read(v) if isinstance(v, LazyTensor) else read_tensors(v) for k, v in weights.items()
+            name: read_once(value) if isinstance(value, LazyTensor) else read_tensors(value)
+            for name, value in weights.items()
         }
 
-    return beside_run(open_storage(path), load)
+    return retry_if_deleted(open_storage(path), load)
 
 
 def export_weights(path: Location, out: Location, which: Which = "newest") -> Checkpoint:
-    """Write those weights to one safetensors file, and tell which checkpoint they came from.
+    """Write a checkpoint's weights to one safetensors file, and return that checkpoint.
 
     It holds one tensor in memory at a time. Each of two tied names gets a copy, so that the file
     loads into the model as it is.
     """
     storage, name = open_parent(out)
     if storage.names(name):
-        raise UsageError(f"{storage.show(name)} is a folder. Name a file: model.safetensors.")
+        raise UsageError(f"{storage.url_of(name)} is a folder. Name a file: model.safetensors.")
 
     def export() -> Checkpoint:
         checkpoint = open_checkpoint(path, which, weights_only=True)
         weights = exported(checkpoint)
-        if others := [key for key, value in weights.items() if not isinstance(value, Dense)]:
+        others = [key for key, value in weights.items() if not isinstance(value, DenseTensor)]
+        if others:
             raise UsageError(
                 f"safetensors holds only dense tensors, and {others[0]} is not one. "
                 "truestep.load_weights() returns everything."
             )
-        slots = [Slot(key, value.dtype, tuple(value.shape)) for key, value in weights.items()]
-        header, order = lay_out(slots)
+        entries = [Entry(key, value.dtype, tuple(value.shape)) for key, value in weights.items()]
+        header, order = make_header(entries)
 
         def parts() -> Iterator[bytes | memoryview]:
             yield header
             for key in order:
                 yield bytes_of(weights[key].read())
 
-        storage.write(name, parts())
+        storage.write(name, parts)
         return checkpoint
 
-    return beside_run(open_storage(path), export)
+    return retry_if_deleted(open_storage(path), export)

@@ -1,18 +1,20 @@
-"""Tensors in a checkpoint, read when asked for, into whatever layout asks."""
+"""Saved tensors that are read on demand, into a target that may be sharded in any way."""
 
+import functools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from truestep.checkpoint.manifest import Box, Layout
+from truestep.checkpoint.manifest import Layout, SavedShard
 from truestep.checkpoint.storage import CHUNK, CorruptCheckpointError
-from truestep.checkpoint.tensor_file import Slot, TensorFile, box_key
+from truestep.checkpoint.tensor_file import Entry, TensorFile, shard_key
 from truestep.distributed.shards import LocalShards, Offset, TensorOrShards
 from truestep.errors import UsageError
+
+Slices = tuple[slice, ...]
 
 
 class LazyTensor(ABC):
@@ -26,51 +28,55 @@ class LazyTensor(ABC):
         """The whole tensor, in new memory on the CPU."""
 
     def read_into(self, target: TensorOrShards) -> None:
-        """Fill the parts that `target` holds, on its device and in its dtype."""
+        """Fill the shards that `target` holds, keeping their device and dtype."""
         if tuple(target.shape) != self.shape:
             raise UsageError(
                 f"{self.name} has shape {list(self.shape)} in the checkpoint "
                 f"and {list(target.shape)} here."
             )
         with torch.no_grad():
-            for offset, box in LocalShards.of(target).shards:
-                self._fill(offset, box)
+            for offset, shard in LocalShards.of(target).shards:
+                self._fill(offset, shard)
 
     @abstractmethod
     def _fill(self, offset: Offset, target: Tensor) -> None: ...
 
     def __repr__(self) -> str:
-        return f"Stored({self.name!r}, {list(self.shape)}, {self.dtype})"
+        return f"LazyTensor({self.name!r}, {list(self.shape)}, {self.dtype})"
 
 
-class Overlap(NamedTuple):
-    """The elements that a saved box and a wanted one share, as slices of each."""
-
-    box: Box
-    saved: tuple[slice, ...]
-    wanted: tuple[slice, ...]
-
-
-class Tiling:
-    """A layout that remembers its searches, since a model repeats a few shapes many times."""
+class ShardIndex:
+    """Finds the saved shards that overlap a region. Tensors with one layout share its cache."""
 
     def __init__(self, layout: Layout) -> None:
-        self.shape, self._boxes = layout.shape, layout.boxes
-        self._found: dict[tuple[Offset, Offset], list[Overlap]] = {}
+        self.shape, self._shards = layout.shape, layout.boxes
+        self.overlaps = functools.cache(self._find)
 
-    def overlaps(self, offset: Offset, size: Offset) -> list[Overlap]:
-        if (offset, size) not in self._found:
-            found = (_overlap(box, offset, size) for box in self._boxes)
-            self._found[offset, size] = [overlap for overlap in found if overlap]
-        return self._found[offset, size]
+    def _find(self, offset: Offset, size: Offset) -> list[tuple[SavedShard, Slices, Slices]]:
+        """Each such shard, with the common elements as slices of it and of the region."""
+        found = []
+        for shard in self._shards:
+            in_shard, in_region = [], []
+            for dim, (start, shard_start) in enumerate(zip(offset, shard.offset, strict=True)):
+                low = max(start, shard_start)
+                high = min(start + size[dim], shard_start + shard.size[dim])
+                in_shard.append(slice(low - shard_start, high - shard_start))
+                in_region.append(slice(low - start, high - start))
+            if all(part.start < part.stop for part in in_shard):
+                found.append((shard, tuple(in_shard), tuple(in_region)))
+        return found
 
 
-class Dense(LazyTensor):
+class DenseTensor(LazyTensor):
     def __init__(
-        self, name: str, dtype: torch.dtype, tiling: Tiling, open_file: Callable[[str], TensorFile]
+        self,
+        name: str,
+        dtype: torch.dtype,
+        index: ShardIndex,
+        open_file: Callable[[str], TensorFile],
     ) -> None:
-        super().__init__(name, tiling.shape, dtype)
-        self._tiling, self._open_file = tiling, open_file
+        super().__init__(name, index.shape, dtype)
+        self._index, self._open_file = index, open_file
 
     def read(self) -> Tensor:
         whole = torch.empty(self.shape, dtype=self.dtype, device="cpu")
@@ -78,78 +84,65 @@ class Dense(LazyTensor):
         return whole
 
     def _fill(self, offset: Offset, target: Tensor) -> None:
-        for box, saved, wanted in self._tiling.overlaps(offset, tuple(target.shape)):
-            key = box_key(self.name, box.offset, box.size, self.shape)
-            self._read_rows(box, Slot(key, self.dtype, box.size), saved, target[wanted])
-        # Bytes read straight into its memory pass torch by.
+        for shard, in_shard, in_target in self._index.overlaps(offset, tuple(target.shape)):
+            if in_shard:
+                self._read_rows(shard, in_shard, target[in_target])
+            else:  # A scalar is read as one row.
+                self._read_rows(shard, (slice(0, 1),), target.unsqueeze(0))
+        # Autograd does not see bytes that are read straight into the tensor's memory.
         torch.autograd.graph.increment_version(target)
 
-    def _read_rows(self, box: Box, slot: Slot, saved: tuple[slice, ...], part: Tensor) -> None:
-        if not saved:
-            saved, part = (slice(0, 1),), part.unsqueeze(0)
-        file, row = self._open_file(box.file), box.size[1:]
-        first, row_size = saved[0].start, math.prod(row)
-        if part.shape[1:] == row and part.dtype == self.dtype and _is_plain_memory(part):
-            file.read(slot, first * row_size, part)
+    def _read_rows(self, shard: SavedShard, in_shard: Slices, target: Tensor) -> None:
+        key = shard_key(self.name, shard.offset, shard.size, self.shape)
+        file, entry = self._open_file(shard.file), Entry(key, self.dtype, shard.size)
+        first_row, row_shape = in_shard[0].start, shard.size[1:]
+        row_size = math.prod(row_shape)
+        if target.shape[1:] == row_shape and target.dtype == self.dtype and _is_raw_memory(target):
+            file.read(entry, first_row * row_size, target)
             return
-        # A few rows at a time, so that no rank needs room for more than it keeps.
+        # A few rows at a time, so that no rank needs room for much more than it keeps.
         count = max(1, CHUNK // (row_size * self.dtype.itemsize))
-        for start in range(0, len(part), count):
-            target = part[start : start + count]
-            rows = torch.empty((len(target), *row), dtype=self.dtype, device="cpu")
-            file.read(slot, (first + start) * row_size, rows)
-            target.copy_(rows[(slice(None), *saved[1:])])
+        for start in range(0, len(target), count):
+            part = target[start : start + count]
+            rows = torch.empty((len(part), *row_shape), dtype=self.dtype, device="cpu")
+            file.read(entry, (first_row + start) * row_size, rows)
+            part.copy_(rows[(slice(None), *in_shard[1:])])
 
 
-class Sparse(LazyTensor):
+class SparseTensor(LazyTensor):
     def __init__(
         self,
         indices: LazyTensor,
         values: LazyTensor,
-        shape: tuple[int, ...],
-        layout: torch.layout,
+        shape: list[int],
+        layout: str,
         coalesced: bool,
     ) -> None:
-        super().__init__(values.name.removesuffix("/values"), shape, values.dtype)
-        self._indices, self._values = indices, values
-        self._layout, self._coalesced = layout, coalesced
+        if not isinstance(indices, LazyTensor) or layout not in ("coo", "csr", "csc"):
+            raise TypeError("not a sparse tensor")
+        super().__init__(values.name.removesuffix("/values"), tuple(shape), values.dtype)
+        self._indices, self._values, self._coalesced = indices, values, coalesced
+        self._layout: torch.layout = getattr(torch, f"sparse_{layout}")
 
     def read(self) -> Tensor:
-        indices, values = self._indices.read(), self._values.read()
+        parts = self._indices.read(), self._values.read(), self.shape
         try:
             tensor = torch.sparse_coo_tensor(
-                indices,
-                values,
-                self.shape,
-                device="cpu",
-                check_invariants=True,
-                is_coalesced=self._coalesced,
+                *parts, device="cpu", check_invariants=True, is_coalesced=self._coalesced
             )
         except (RuntimeError, TypeError) as error:
-            raise CorruptCheckpointError(
-                f"{self.name} is not a sound sparse tensor: {error}"
-            ) from None
+            raise CorruptCheckpointError(f"{self.name} is not a sparse tensor: {error}") from None
         return tensor if self._layout == tensor.layout else tensor.to_sparse(layout=self._layout)
 
     def _fill(self, offset: Offset, target: Tensor) -> None:
         if target.layout != torch.strided:
             target.copy_(self.read())
         else:
-            spans = zip(offset, target.shape, strict=True)
-            target.copy_(self.read().to_dense()[tuple(slice(at, at + n) for at, n in spans)])
+            shards = LocalShards(self.shape, target.dtype, [(offset, target)])
+            shards.fill_from(self.read().to_dense())
 
 
-def _overlap(box: Box, offset: Offset, size: Offset) -> Overlap | None:
-    saved, wanted = [], []
-    for box_start, box_size, start, length in zip(box.offset, box.size, offset, size, strict=True):
-        low, high = max(box_start, start), min(box_start + box_size, start + length)
-        if low >= high:
-            return None
-        saved.append(slice(low - box_start, high - box_start))
-        wanted.append(slice(low - start, high - start))
-    return Overlap(box, tuple(saved), tuple(wanted))
-
-
-def _is_plain_memory(tensor: Tensor) -> bool:
+def _is_raw_memory(tensor: Tensor) -> bool:
+    """Whether bytes written to the tensor's memory become its values, in order."""
     plain = type(tensor) is Tensor and not tensor.is_conj() and not tensor.is_neg()
     return plain and tensor.is_cpu and tensor.is_contiguous()

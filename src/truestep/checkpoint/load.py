@@ -1,22 +1,21 @@
-"""Opening a checkpoint to read it. Nothing here writes or locks, so it is safe beside a run."""
+"""Opening a checkpoint to read it. Nothing here writes or locks, so it is safe during a run."""
 
 import copy
 import functools
+import json
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar
 
 from truestep.checkpoint import catalog
-from truestep.checkpoint.exchange import together
-from truestep.checkpoint.lazy_tensor import Dense, LazyTensor, Tiling
-from truestep.checkpoint.manifest import MANIFEST, Manifest
-from truestep.checkpoint.plain import open_plain
-from truestep.checkpoint.retention import ranked
+from truestep.checkpoint.lazy_tensor import DenseTensor, LazyTensor, ShardIndex
+from truestep.checkpoint.manifest import MANIFEST, MAX_BYTES, Layout, Manifest, SavedShard
 from truestep.checkpoint.serialization import decode
 from truestep.checkpoint.storage import (
     CorruptCheckpointError,
     Location,
+    MissingFileError,
     Storage,
     open_parent,
     open_storage,
@@ -29,7 +28,8 @@ from truestep.utils.messages import warn
 
 T = TypeVar("T")
 Which = Literal["newest", "best"] | int
-ALONE = Group()
+ONE_PROCESS = Group()
+HF_INDEX = "model.safetensors.index.json"
 
 
 @dataclass(frozen=True)
@@ -40,40 +40,45 @@ class Checkpoint:
     step: int = 0
     score: float | None = None
     resumable: bool = False
-    """Whether it holds more than weights."""
+    """Whether it holds the whole training state, and not only weights."""
     files: frozenset[str] = field(default=frozenset(), repr=False)
-    """The files that were verified."""
+    """The paths of the files that were verified."""
 
 
 def open_checkpoint(
-    path: Location, which: Which = "newest", *, weights_only: bool = False, world: Group = ALONE
+    path: Location,
+    which: Which = "newest",
+    *,
+    weights_only: bool = False,
+    world: Group = ONE_PROCESS,
 ) -> Checkpoint:
-    """Open and verify a run's checkpoint, a checkpoint's own folder, or plain safetensors.
+    """Open and verify a run's checkpoint, one checkpoint's folder, or safetensors weights.
 
-    With `weights_only`, nothing else is verified or shown. With `world`, the call is collective
-    and the ranks share the verifying.
+    With `weights_only`, all other state is skipped. With `world`, all ranks call this together
+    and each verifies some of the files.
     """
     if which not in ("newest", "best") and type(which) is not int:
         raise UsageError(f"which={which!r} names no checkpoint. Use 'newest', 'best' or a step.")
     storage = open_storage(path)
     if world.run_on_rank0(lambda: catalog.is_run(storage)):
-        return _open_in_run(storage, which, weights_only, world)
+        attempt = functools.partial(_open_in_run, storage, which, weights_only, world)
+        return retry_if_deleted(storage, attempt, world)
     names = world.run_on_rank0(storage.names)
     if catalog.is_checkpoint(names):
-        checkpoint = open_verified(*open_parent(path), None, weights_only, world)
+        checkpoint = _open_verified(*open_parent(path), None, weights_only, world)
     else:
-        checkpoint = Checkpoint(storage.url, {"model": open_plain(path, names)})
+        checkpoint = Checkpoint(storage.url, {"model": _open_safetensors(path, names)})
     if which not in ("newest", checkpoint.step):
         raise UsageError(f"{storage.url} is one checkpoint. For {which!r}, name the run's folder.")
     return checkpoint
 
 
 def exported(checkpoint: Checkpoint) -> dict[str, Any]:
-    """The weights to use, not yet read: the model's, with their average laid over them."""
+    """The weights to export, still unread: the model's, replaced by their average if it has one."""
     model, average = (checkpoint.tree.get(section) or {} for section in ("model", "average"))
     if not isinstance(model, dict) or not isinstance(average, dict):
         raise CheckpointError(f"{checkpoint.path} holds no weights by name.")
-    # Tied names share one `LazyTensor`, so the average of one of them is the average of all.
+    # Tied names share one `LazyTensor`, so the average under one name serves them all.
     tied = {id(model[k]): v for k, v in average.items() if isinstance(model.get(k), LazyTensor)}
     return {name: tied.get(id(value), value) for name, value in model.items()} | average
 
@@ -98,49 +103,23 @@ def read_tensors(saved: Any, like: Any = None) -> Any:
     return copy.copy(saved)
 
 
-def open_verified(
-    storage: Storage, folder: str, step: int | None, weights_only: bool, world: Group
-) -> Checkpoint:
-    manifest = world.run_on_rank0(lambda: catalog.read_manifest(storage, folder, step))
-    resumable = manifest.kind == "full"
-    if weights_only:
-        manifest = manifest.weights_alone()
-    files = sorted(manifest.files.values(), key=lambda file: file.size)
-    world.run_on_all(lambda: catalog.verify(storage, folder, files[world.rank :: world.size]))
-    tree = together(world, lambda: _tree(storage, folder, manifest))
-    paths = frozenset(file.path(folder) for file in files)
-    return Checkpoint(storage.show(folder), tree, manifest.step, manifest.score, resumable, paths)
-
-
-def first_sound(
+def first_valid(
     storage: Storage, steps: Iterable[int], weights_only: bool, world: Group
 ) -> tuple[Checkpoint, dict[int, CorruptCheckpointError]]:
-    """The first of these checkpoints that is sound, and what is wrong with those before it."""
+    """The first of these checkpoints that is valid, and what is wrong with those before it."""
     damaged: dict[int, CorruptCheckpointError] = {}
     for step in steps:
         try:
             folder = catalog.folder_of(step)
-            return open_verified(storage, folder, step, weights_only, world), damaged
+            return _open_verified(storage, folder, step, weights_only, world), damaged
         except CorruptCheckpointError as damage:
             damaged[step] = damage
-    found = "".join(f"\n  step {step}: {damage}" for step, damage in damaged.items())
-    raise CorruptCheckpointError(f"{storage.url} has no sound checkpoint to load.{found}")
+    details = "".join(f"\n  step {step}: {damage}" for step, damage in damaged.items())
+    raise CorruptCheckpointError(f"{storage.url} has no valid checkpoint to load.{details}")
 
 
-def _open_in_run(storage: Storage, which: Which, weights_only: bool, world: Group) -> Checkpoint:
-    def attempt() -> Checkpoint:
-        steps = world.run_on_rank0(lambda: _candidates(storage, which))
-        checkpoint, damaged = first_sound(storage, steps, weights_only, world)
-        remaining = world.run_on_rank0(lambda: catalog.committed_steps(storage)) if damaged else []
-        for step in damaged.keys() & remaining:
-            warn(f"Step {step} is damaged: {damaged[step]}. Loading step {checkpoint.step}.")
-        return checkpoint
-
-    return beside_run(storage, attempt, world)
-
-
-def beside_run(storage: Storage, read: Callable[[], T], world: Group = ALONE) -> T:
-    """Read, and do so again if it failed because a live run's retention got there first."""
+def retry_if_deleted(storage: Storage, read: Callable[[], T], world: Group = ONE_PROCESS) -> T:
+    """Call `read`, and call it again if it failed while a live run was deleting a checkpoint."""
     while True:
         before = world.run_on_rank0(lambda: catalog.committed_steps(storage))
         try:
@@ -150,53 +129,79 @@ def beside_run(storage: Storage, read: Callable[[], T], world: Group = ALONE) ->
                 raise
 
 
-def _candidates(storage: Storage, which: Which) -> list[int]:
+def _open_in_run(storage: Storage, which: Which, weights_only: bool, world: Group) -> Checkpoint:
+    steps = world.run_on_rank0(lambda: _steps_to_try(storage, which))
+    checkpoint, damaged = first_valid(storage, steps, weights_only, world)
+    if damaged:  # A checkpoint that a live run has deleted meanwhile needs no warning.
+        for step in damaged.keys() & world.run_on_rank0(lambda: catalog.committed_steps(storage)):
+            warn(f"Step {step} is damaged: {damaged[step]}. Loading step {checkpoint.step}.")
+    return checkpoint
+
+
+def _steps_to_try(storage: Storage, which: Which) -> list[int]:
     steps = catalog.committed_steps(storage)
     if not steps:
         raise CheckpointError(f"{storage.url} has no checkpoint yet.")
     if which == "newest":
         return steps
-    if which != "best":
-        if which not in steps:
-            raise UsageError(f"{storage.url} has no step {which}. It has {sorted(steps)}.")
-        return [which]
-    records, reached = [], None
+    if which == "best":
+        return _best_steps(storage, steps)
+    if which not in steps:
+        raise UsageError(f"{storage.url} has no step {which}. It has {sorted(steps)}.")
+    return [which]
+
+
+def _best_steps(storage: Storage, steps: list[int]) -> list[int]:
+    """The steps by score, best first. It is an error if the run's best weights were not kept."""
+    records, best_reached = {}, None
     for step in steps:
-        folder = catalog.folder_of(step)
         try:
-            manifest = catalog.read_manifest(storage, folder, step)
-            records.append(catalog.record_of(manifest))
-            reached = _best_so_far(manifest) if step == steps[0] else reached
+            manifest = catalog.read_manifest(storage, catalog.folder_of(step), step)
         except CorruptCheckpointError as damage:
-            if catalog.was_committed(storage, folder):
+            if catalog.was_committed(storage, catalog.folder_of(step)):
                 warn(f"Step {step} is damaged, so its score is not known: {damage}.")
+            continue
+        records[step] = catalog.Record.of(manifest)
+        match manifest.state:
+            case {"loop": {"validation": {"scoring": {"best": float(best)}}}} if step == steps[0]:
+                best_reached = best
     if not records:
-        return steps
-    mode = records[0].mode
-    if best := ranked(records, mode):
-        kept = next(record.score for record in records if record.step == best[0]) or 0.0
-        missed = reached is not None and (reached < kept if mode == "min" else reached > kept)
-        if not missed or len(records) < len(steps):
-            return best
+        return steps  # Opening them will report the damage.
+    mode = records[max(records)].mode
+    if not (ranking := catalog.rank_by_score(records.values(), mode)):
         raise UsageError(
-            f"The best weights of {storage.url}, which scored {reached:.6g}, were not kept. Train "
-            f"with checkpoint.keep_best, or ask for step {best[0]}, which scored {kept:.6g}."
+            f"No checkpoint in {storage.url} has a score. Train with validation data and "
+            "checkpoint.keep_best, or load the newest."
         )
-    raise UsageError(
-        f"No checkpoint in {storage.url} has a score. Train with validation data and "
-        "checkpoint.keep_best, or load the newest."
-    )
+    best_kept = records[ranking[0]].score
+    if best_reached is None or best_kept is None or len(records) < len(steps):
+        return ranking
+    if best_reached < best_kept if mode == "min" else best_reached > best_kept:
+        raise UsageError(
+            f"The best weights of {storage.url}, which scored {best_reached:.6g}, were not kept. "
+            f"Train with checkpoint.keep_best, or ask for step {ranking[0]}, which scored "
+            f"{best_kept:.6g}."
+        )
+    return ranking
 
 
-def _best_so_far(manifest: Manifest) -> float | None:
-    match manifest.state:
-        case {"loop": {"validation": {"scoring": {"best": float(score)}}}}:
-            return score
-    return None
+def _open_verified(
+    storage: Storage, folder: str, step: int | None, weights_only: bool, world: Group
+) -> Checkpoint:
+    manifest = world.run_on_rank0(lambda: catalog.read_manifest(storage, folder, step))
+    resumable = manifest.kind == "full"
+    if weights_only:
+        manifest = manifest.weights_only()
+    files = sorted(manifest.files.values(), key=lambda file: file.size)
+    world.run_on_all(lambda: catalog.verify(storage, folder, files[world.rank :: world.size]))
+    tree: dict[str, Any] = {}
+    world.run_on_all(lambda: tree.update(_decode_tree(storage, folder, manifest)))
+    paths = frozenset(file.path(folder) for file in files)
+    return Checkpoint(storage.url_of(folder), tree, manifest.step, manifest.score, resumable, paths)
 
 
-def _tree(storage: Storage, folder: str, manifest: Manifest) -> dict[str, Any]:
-    tilings = [Tiling(layout) for layout in manifest.layouts]
+def _decode_tree(storage: Storage, folder: str, manifest: Manifest) -> dict[str, Any]:
+    indexes = [ShardIndex(layout) for layout in manifest.layouts]
 
     @functools.cache
     def open_file(key: str) -> TensorFile:
@@ -205,14 +210,58 @@ def _tree(storage: Storage, folder: str, manifest: Manifest) -> dict[str, Any]:
     @functools.cache
     def tensor(name: str) -> LazyTensor:
         dtype, layout = manifest.tensors[name]
-        return Dense(name, DTYPES[dtype], tilings[layout], open_file)
+        return DenseTensor(name, DTYPES[dtype], indexes[layout], open_file)
 
     try:
         return dict(decode(manifest.state, tensor))
     except CheckpointError:
         raise
-    except Exception as error:  # Whatever a constructor makes of content that we did not write.
-        where = storage.show(f"{folder}/{MANIFEST}")
-        raise CorruptCheckpointError(
-            f"{where} has state that cannot be read: {error!a:.80}"
-        ) from None
+    except Exception as error:  # A decoder may raise anything for content that we did not write.
+        where = storage.url_of(f"{folder}/{MANIFEST}")
+        raise CorruptCheckpointError(f"{where} has unreadable state: {error!a:.80}") from None
+
+
+def _open_safetensors(location: Location, names: list[str]) -> dict[str, LazyTensor]:
+    """Open one safetensors file, or a Hugging Face folder that holds the files `names`."""
+    # The Hugging Face cache is made of symlinks, so here they are followed.
+    storage = open_storage(location, follow_links=True)
+    paths = _safetensors_files(storage, names)
+    if not names and storage.url.endswith(".safetensors"):
+        storage, name = open_parent(location, follow_links=True)
+        paths = [name]
+    if not paths:
+        raise UsageError(
+            f"There are no weights at {storage.url}. Name a run's folder, one of its "
+            "checkpoints, a .safetensors file, or a Hugging Face folder that has one. "
+            "Pickled files (.pt, .bin, .ckpt) are never read."
+        )
+    try:
+        files = {path: TensorFile(storage, path) for path in paths}
+    except MissingFileError as missing:
+        raise UsageError(f"{missing}.") from None
+    tensors: dict[str, LazyTensor] = {}
+    for path, file in files.items():
+        for name, dtype, shape in file.entries.values():
+            unsharded = ShardIndex(Layout(shape, [SavedShard(path, (0,) * len(shape), shape)]))
+            tensors[name] = DenseTensor(name, dtype, unsharded, files.__getitem__)
+    return tensors
+
+
+def _safetensors_files(storage: Storage, names: list[str]) -> list[str]:
+    if "model.safetensors" in names:
+        return ["model.safetensors"]
+    if HF_INDEX not in names:
+        found = [name for name in names if name.endswith(".safetensors")]
+        if len(found) > 1:
+            raise UsageError(f"{storage.url} holds {', '.join(found)}. Name one of them.")
+        return found
+    where = storage.url_of(HF_INDEX)
+    if storage.size(HF_INDEX) > MAX_BYTES:
+        raise CorruptCheckpointError(f"{where} is larger than {MAX_BYTES >> 20} MiB")
+    try:
+        listed = set(json.loads(storage.read(HF_INDEX))["weight_map"].values())
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
+        raise CorruptCheckpointError(f"{where} has no weight_map") from None
+    if absent := listed - set(names):
+        raise CorruptCheckpointError(f"{storage.url} lacks {absent.pop()!a:.80} of its index")
+    return sorted(listed)

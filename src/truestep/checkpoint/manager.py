@@ -1,42 +1,47 @@
-"""A run's checkpoints, as the training loop uses them."""
+"""Saving and resuming a run. A save copies the state, and a background thread writes the copy."""
 
 import functools
 import math
-import threading
-from collections.abc import Mapping, Set
-from typing import Any
+import secrets
+from collections.abc import Callable, Mapping, Set
+from contextlib import closing, suppress
+from typing import Any, NoReturn, TypeVar
 
-from truestep.checkpoint.catalog import committed_steps, set_aside_folders
-from truestep.checkpoint.load import Checkpoint, first_sound
-from truestep.checkpoint.manifest import Mode
-from truestep.checkpoint.retention import Record, best_count, choose, ranked
+from truestep.checkpoint import catalog
+from truestep.checkpoint.catalog import Catalog, Record
+from truestep.checkpoint.load import Checkpoint, first_valid
+from truestep.checkpoint.lock import LockLostError
+from truestep.checkpoint.manifest import File, Manifest, Mode
+from truestep.checkpoint.plan import file_key, gather_distinct
 from truestep.checkpoint.run_dir import RunDirectory
-from truestep.checkpoint.snapshot import Camera, Snapshot
-from truestep.checkpoint.storage import CorruptCheckpointError
-from truestep.checkpoint.writer import Writer
+from truestep.checkpoint.serialization import merge
+from truestep.checkpoint.staging import StagedState, Stager
+from truestep.checkpoint.storage import BackgroundThread, CorruptCheckpointError, MissingFileError
 from truestep.config import CheckpointConfig
 from truestep.distributed.group import Group
 from truestep.distributed.init import split
-from truestep.errors import CheckpointError
+from truestep.errors import CheckpointError, TruestepError
 from truestep.utils.messages import warn
+
+T = TypeVar("T")
 
 
 class CheckpointManager:
-    """Every rank makes the same calls, while the folder is entered. One save runs at a time."""
+    """All ranks make the same calls, while the folder is entered. One save runs at a time."""
 
     def __init__(self, folder: RunDirectory, settings: CheckpointConfig, world: Group) -> None:
         self._folder, self._settings, self._world = folder, settings, world
-        self._storage = folder.storage
-        self._camera = Camera(world)
-        self._step: int | None = None
-        """The step last saved or resumed."""
-        self._thread: threading.Thread | None = None
+        self._thread: BackgroundThread | None = None
         self._error: BaseException | None = None
+        self._reset()
 
-    @functools.cached_property
-    def _writer(self) -> Writer:
-        channel = split(self._world, [list(range(self._world.size))], name="checkpoint")
-        return Writer(self._folder, self._settings, channel)
+    def _reset(self) -> None:
+        self._stager = Stager(self._world)
+        self._writer: Writer | None = None
+        self._records: dict[int, Record] = {}
+        """The checkpoints that exist once the save in flight is done. All ranks have the same."""
+        self._last_step = math.inf
+        """The step last saved or resumed."""
 
     def save(
         self,
@@ -48,125 +53,254 @@ class CheckpointManager:
         frozen: Set[str] = frozenset(),
     ) -> None:
         """Copy the state and return. Hashing, writing and retention go on in the background."""
-        self.wait()
+        self._join()
+        try:
+            self._world.run_on_rank0(self._folder.confirm)
+        except LockLostError as lost:
+            self._save_elsewhere(step, tree, lost)
+        self.check()
+        writer = self._open()
         if score is None and (earlier := self._records.get(step)) and earlier.mode == mode:
             score = earlier.score
-        record = Record(step, _comparable(score), mode)
-        snapshot = self._camera.take(tree, frozen)
-        self._records[step], self._step = record, step
-        whole, weights = choose(self._history(), self._settings)
-        for gone in {old.step for old in self._history()} - whole - weights:
-            del self._records[gone]
-        # Not a daemon, so that a program's end waits for its last save.
-        self._thread = threading.Thread(
-            target=self._write, args=(record, snapshot), name="truestep-save", daemon=False
+        record = Record(step, _finite_or_none(score), mode)
+        staged = self._stager.stage(tree, frozen)
+        self._records[step], self._last_step = record, step
+        full, weights = catalog.steps_to_keep(self._history(), self._settings)
+        for deleted in {old.step for old in self._history()} - full - weights:
+            del self._records[deleted]
+        # Not a daemon, so that the interpreter waits for the last save before it exits.
+        self._thread = BackgroundThread(
+            target=self._write, args=(writer, record, staged), name="truestep-save", daemon=False
         )
         self._thread.start()
 
+    def ready(self) -> bool:
+        """Wait for the save in flight, but return False as soon as an outage is holding it up.
+
+        The training loop then skips a periodic save, and so trains on through the outage.
+        """
+        while self._thread is not None:
+            self._thread.join(timeout=0.1)
+            flags = [int(self._thread.is_alive()), int(self._folder.is_unreachable())]
+            writing, unreachable = self._world.all_reduce_ints(flags)
+            if not writing:
+                break
+            if unreachable:
+                return False
+        return True
+
     def wait_for_staging(self) -> None:
-        """Call before parameters, averages or optimizer state next change on a GPU."""
-        self._camera.wait_for_staging()
+        """Call this before parameters, their averages or optimizer state next change on a GPU."""
+        self._stager.wait_for_staging()
 
     def check(self) -> None:
-        """Raise the background writer's error, if it has met one."""
+        """Raise the background writer's error, if it has had one."""
         if self._error is not None:
             error, self._error = self._error, None
             raise error
 
     def wait(self) -> None:
         """Return once the last save is committed."""
-        self._writer  # noqa: B018 -- Creating it is collective, so all ranks do so here.
-        if self._thread is not None:
-            self._thread.join()
-            self._thread = None
+        self._join()
         self.check()
 
     def close(self) -> None:
-        """Wait, free the buffers and forget the folder, which the next use reads again."""
+        """Wait, and free the buffers. The next use reads the folder again."""
         try:
-            if self._thread is not None:
-                self.wait()
+            self.wait()
         finally:
-            self._camera, self._step = Camera(self._world), None
-            vars(self).pop("_writer", None)
-            vars(self).pop("_records", None)
+            self._reset()
 
     def would_keep(self, score: float | None, mode: Mode) -> bool:
-        """Whether a checkpoint with this score would be among the best that are kept."""
-        step = max(self._records, default=0) + 1
-        ranking = ranked([*self._history(), Record(step, _comparable(score), mode)], mode)
-        return step in ranking[: best_count(self._settings)]
+        """Whether a checkpoint with this score would be one of the best that retention keeps."""
+        self._open()
+        new = Record(max(self._records, default=0) + 1, _finite_or_none(score), mode)
+        ranking = catalog.rank_by_score([*self._history(), new], mode)
+        return new.step in ranking[: catalog.best_count(self._settings)]
 
     def latest(self) -> Checkpoint | None:
-        """The newest sound checkpoint, or None if the run has never had one."""
+        """The newest valid checkpoint, or None if the run has never had one."""
         self.wait()
-        steps = self._world.run_on_rank0(self._resume_points)
-        if steps is None:
-            self._world.run_on_rank0(lambda: self._recover(None, {}))
-            return None
-        try:
-            checkpoint, damaged = first_sound(self._storage, steps, False, self._world)
-        except CorruptCheckpointError as damage:
-            # Nothing is moved, so the next attempt finds the same and says the same.
-            raise CheckpointError(
-                f"{damage}\nThe run cannot resume, and will not start afresh over its past. "
-                "Put a sound checkpoint back, or choose another run_dir."
-            ) from None
-        self._world.run_on_rank0(lambda: self._recover(checkpoint.step, damaged))
-        self._writer.sound = checkpoint.files
-        self._camera.retake_frozen()
-        self._records, self._step = self._read_records(), checkpoint.step
+        writer, checkpoint, damaged = self._open(), None, {}
+        if (steps := self._world.run_on_rank0(writer.resumable_steps)) is not None:
+            try:
+                checkpoint, damaged = first_valid(self._folder.storage, steps, False, self._world)
+            except CorruptCheckpointError as damage:
+                # Nothing is moved, so the next attempt ends with the same error.
+                raise CheckpointError(
+                    f"{damage}\nThe run cannot resume, and will not start afresh over its past. "
+                    "Put a valid checkpoint back, or choose another run_dir."
+                ) from None
+            writer.verified_files, self._last_step = checkpoint.files, checkpoint.step
+            self._stager.copy_frozen_again()
+        self._records = self._world.run_on_rank0(lambda: writer.recover(checkpoint, damaged))
         return checkpoint
 
     def best(self) -> Checkpoint | None:
         """The weights with the best score, or None if no checkpoint has a score."""
         self.wait()
+        self._open()
         records = sorted(self._history())
-        if not records or not (steps := ranked(records, records[-1].mode)):
+        if not records or not (steps := catalog.rank_by_score(records, records[-1].mode)):
             return None
-        checkpoint, damaged = first_sound(self._storage, steps, True, self._world)
+        checkpoint, damaged = first_valid(self._folder.storage, steps, True, self._world)
         for step, damage in damaged.items():
             warn(f"Step {step} is damaged: {damage}. Step {checkpoint.step} is the next best.")
         return checkpoint
 
-    @functools.cached_property
-    def _records(self) -> dict[int, Record]:
-        """What the run keeps once the save in flight is done. It is the same on every rank."""
-        return self._read_records()
+    def _open(self) -> "Writer":
+        """Read the folder, if this is the first use."""
+        if self._writer is None:
+            writer = Writer(self._folder, self._settings, self._world)
+            self._records = self._world.run_on_rank0(writer.scan)
+            self._writer = writer
+        return self._writer
 
     def _history(self) -> list[Record]:
-        """After falling back past damage, later steps count only once the run reaches them."""
-        return [r for r in self._records.values() if self._step is None or r.step <= self._step]
+        """If the run fell back to an older checkpoint, later ones count once it reaches them."""
+        return [record for record in self._records.values() if record.step <= self._last_step]
 
-    def _read_records(self) -> dict[int, Record]:
-        writer = self._writer
-        return dict(self._world.run_on_rank0(lambda: writer.catalog.records))
+    def _join(self) -> None:
+        if self._thread is not None:
+            self._thread.join()
+            self._thread = None
 
-    def _resume_points(self) -> list[int] | None:
-        steps, records = committed_steps(self._storage), self._writer.catalog.records
-        if not steps and not set_aside_folders(self._storage):
+    def _write(self, writer: "Writer", record: Record, staged: StagedState) -> None:
+        try:
+            writer.write(record, staged)
+        except BaseException as error:
+            self._stager.copy_frozen_again()
+            self._error = error
+
+    def _save_elsewhere(self, step: int, tree: Mapping[str, Any], lost: Exception) -> NoReturn:
+        """The folder is no longer this job's, so save to a new one beside it, and end the run."""
+        self._error = None
+        self._reset()  # Frees the buffers, since the new manager allocates its own.
+        folder = self._folder.sibling(f"-rescued-{self._world.broadcast(secrets.token_hex(4))}")
+        try:
+            with folder, closing(CheckpointManager(folder, self._settings, self._world)) as rescue:
+                rescue.save(step, tree)
+        except CheckpointError as error:
+            raise LockLostError(f"{lost} Saving elsewhere failed too. {error}") from None
+        raise LockLostError(
+            f"{lost} Step {step} was saved to {folder.url}. To go on, make that the run_dir."
+        )
+
+
+class Writer:
+    """Makes the changes to the run's folder. `write` runs on the background thread."""
+
+    _catalog: Catalog
+    """Only rank 0 has it, once `scan` has run."""
+
+    def __init__(self, folder: RunDirectory, settings: CheckpointConfig, world: Group) -> None:
+        self._folder, self._storage, self._settings = folder, folder.storage, settings
+        # A process group of its own, since the training thread is using the others.
+        self._ranks = split(world, [list(range(world.size))], name="checkpoint")
+        self._frozen_file: File | None = None
+        self.verified_files: frozenset[str] = frozenset()
+        """Paths just written or verified. Their names hold their hash, so they need no rewrite."""
+
+    def scan(self) -> dict[int, Record]:
+        self._catalog = Catalog(self._storage)
+        return dict(self._catalog.records)
+
+    def resumable_steps(self) -> list[int] | None:
+        """The steps to try resuming from, newest first, or None if this is a new run."""
+        steps, records = catalog.committed_steps(self._storage), self._catalog.records
+        if not steps and not catalog.quarantined_folders(self._storage):
             return None
         return [step for step in steps if step not in records or records[step].resumable]
 
-    def _recover(self, newest: int | None, damaged: dict[int, CorruptCheckpointError]) -> None:
-        """Set damage aside, and finish what a killed job left undone."""
-        catalog = self._writer.catalog
-        for step, damage in damaged.items():
-            warn(
-                f"The checkpoint of step {step} is damaged: {damage}. It is now in "
-                f"{catalog.set_aside(step)}, and the run goes on from step {newest}."
-            )
-        if newest is not None and catalog.interrupted:
-            catalog.retain(newest, self._settings)
-        catalog.sweep()
+    def recover(
+        self, resumed: Checkpoint | None, damaged: Mapping[int, Exception]
+    ) -> dict[int, Record]:
+        """Quarantine damaged checkpoints, finish a killed job's clean-up, and list what is left."""
+        if resumed is not None:
+            for step, damage in damaged.items():
+                warn(
+                    f"The checkpoint of step {step} is damaged: {damage}. It is now in "
+                    f"{self._catalog.quarantine(step)}, and the run goes on from step "
+                    f"{resumed.step}."
+                )
+            if self._catalog.interrupted:
+                self._catalog.apply_retention(resumed.step, self._settings)
+        self._catalog.delete_leftovers()
+        return dict(self._catalog.records)
 
-    def _write(self, record: Record, snapshot: Snapshot) -> None:
+    def write(self, record: Record, staged: StagedState) -> None:
+        """Write and commit a checkpoint on all ranks together. An error is raised on all."""
+        step, ranks = record.step, self._ranks
         try:
-            self._writer.write(record, snapshot)
-        except BaseException as error:
-            self._camera.retake_frozen()
-            self._error = error
+            ranks.run_on_rank0(lambda: _with_our_errors(self._catalog.mark, step))
+            written = ranks.run_on_all(lambda: _with_our_errors(self._write_files, step, staged))
+            states = [state for state, _ in gather_distinct(ranks, staged.state)]
+            manifest = Manifest(
+                step=step,
+                kind="full",
+                score=record.score,
+                mode=record.mode,
+                files={key: file for files in written for key, file in files.items()},
+                layouts=staged.plan.layouts,
+                tensors=staged.plan.tensors,
+                state=functools.reduce(merge, states),
+            )
+            ranks.run_on_rank0(lambda: _with_our_errors(self._commit, manifest))
+        except TruestepError as error:
+            if ranks.rank == 0:
+                with suppress(CheckpointError):  # Free the space that the failed save took.
+                    self.scan()
+                    self._catalog.delete_leftovers()
+            kind = LockLostError if isinstance(error, LockLostError) else CheckpointError
+            raise kind(
+                f"Step {step} was not saved. {error} Older checkpoints are untouched."
+            ) from error
+        folder = catalog.folder_of(step)
+        self.verified_files = frozenset(file.path(folder) for file in manifest.files.values())
+        ranks.run_on_rank0(lambda: _with_our_errors(self._delete_old, step))
+
+    def _write_files(self, step: int, staged: StagedState) -> dict[str, File]:
+        staged.wait()
+        folder, files = catalog.folder_of(step), {}
+        while staged.buffers:  # Popping frees the copy of the frozen weights once it is written.
+            buffer = staged.buffers.pop()
+            files[buffer.key] = file = buffer.describe()
+            if not self._is_written(file, folder):
+                self._storage.write(file.path(folder), buffer.parts)
+        if "frozen" in staged.plan.to_write:
+            key = file_key("frozen", self._ranks.rank)
+            if key not in files and self._frozen_file:  # Unchanged, so not copied this time.
+                if not self._is_written(self._frozen_file, folder):
+                    name = self._frozen_file.name
+                    raise CheckpointError(f"The run's file {name} is gone or cut short.")
+                files[key] = self._frozen_file
+            self._frozen_file = files[key]
+        return files
+
+    def _is_written(self, file: File, folder: str) -> bool:
+        path = file.path(folder)
+        with suppress(MissingFileError):
+            return path in self.verified_files and self._storage.size(path) == file.size
+        return False
+
+    def _commit(self, manifest: Manifest) -> None:
+        self._folder.push()  # The manifest records the log's length, so the log must arrive first.
+        self._catalog.commit(manifest)
+
+    def _delete_old(self, newest: int) -> None:
+        self._catalog.apply_retention(newest, self._settings)
+        self._catalog.delete_leftovers()
 
 
-def _comparable(score: float | None) -> float | None:
+def _with_our_errors(work: Callable[..., T], *arguments: Any) -> T:
+    """Ranks pass only a `TruestepError` on to each other. Any other would leave them waiting."""
+    try:
+        return work(*arguments)
+    except TruestepError:
+        raise
+    except Exception as error:
+        raise CheckpointError(f"The writer failed with {error!r}.") from error
+
+
+def _finite_or_none(score: float | None) -> float | None:
     return float(score) if score is not None and math.isfinite(score) else None

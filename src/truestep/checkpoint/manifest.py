@@ -1,10 +1,9 @@
-"""`manifest.json`: what a checkpoint holds and where, sealed with a hash of its own bytes."""
+"""`manifest.json`: what a checkpoint holds and in which files. It starts with its own hash."""
 
 import functools
 import json
 import math
 import re
-from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal, NamedTuple
 
@@ -25,50 +24,50 @@ Mode = Literal["min", "max"]
 Count = Annotated[int, Field(strict=True, ge=0, lt=2**62)]
 Extent = Annotated[tuple[Count, ...], Field(max_length=64)]
 
-_SEAL = re.compile(rb'\{"xxh3": "([0-9a-f]{16})",\n')
+_HASH_LINE = re.compile(rb'\{"xxh3": "([0-9a-f]{16})",\n')
 
 
+# The field names of these dataclasses are the manifest's JSON keys, so they must not change.
 @dataclass(frozen=True)
 class File:
     name: Annotated[str, Field(pattern=f"^{TENSOR_FILE}$")]
     size: Count
     xxh3: Annotated[str, Field(pattern="^[0-9a-f]{16}$")]
 
-    @property
-    def shared(self) -> bool:
-        """Whether it lies in the run's `frozen` folder, and not in the checkpoint's own."""
-        return self.name.startswith("frozen-")
-
     def path(self, folder: str) -> str:
-        """Where it is, given its checkpoint's folder."""
-        if self.shared:
-            folder = "".join(folder.rpartition("/")[:2]) + "frozen"
+        """The file's path, given its checkpoint's folder. Frozen weights lie in a sibling of it."""
+        if self.name.startswith("frozen-"):
+            parent, slash, _ = folder.rpartition("/")
+            return f"{parent}{slash}frozen/{self.name}"
         return f"{folder}/{self.name}"
 
 
-class Box(NamedTuple):
+class SavedShard(NamedTuple):
     file: str
+    """A key of `Manifest.files`."""
     offset: Extent
     size: Extent
 
 
 @dataclass(frozen=True)
 class Layout:
-    """How tensors of one shape are cut up. Sharing these keeps a manifest small on many ranks."""
+    """How a tensor is split into shards. Tensors that are split alike share one layout."""
 
     shape: Extent
-    boxes: list[Box]
+    boxes: list[SavedShard]
 
     def is_complete(self) -> bool:
-        """Whether the boxes hold each element exactly once.
+        """Whether the shards hold each element exactly once.
 
-        Give each slice of each dimension a random width. The boxes' volumes then add up to the
-        tensor's only if they tile it, which takes one pass where comparing pairs takes n * n.
+        Each index of each dimension is given a pseudo-random width. The shards' volumes then add
+        up to the tensor's only if there is no gap or overlap. That takes one pass over the
+        shards, where comparing them in pairs would be quadratic.
         """
         origin = (0,) * len(self.shape)
-        if any(not len(box.offset) == len(box.size) == len(origin) for box in self.boxes):
+        if any(not len(shard.offset) == len(shard.size) == len(origin) for shard in self.boxes):
             return False
-        return sum(_volume(b.offset, b.size) for b in self.boxes) == _volume(origin, self.shape)
+        total = sum(_random_volume(shard.offset, shard.size) for shard in self.boxes)
+        return total == _random_volume(origin, self.shape)
 
 
 @dataclass(frozen=True)
@@ -82,23 +81,27 @@ class Manifest:
     tensors: dict[str, tuple[str, Count]]
     """Each tensor's dtype, and the index of its layout."""
     state: dict[str, Any]
-    """The saved tree, as `tree.py` encodes it."""
+    """The saved tree, as `serialization.py` encodes it."""
 
-    def weights_alone(self) -> "Manifest":
-        """The same checkpoint without what only resuming needs."""
+    def weights_only(self) -> "Manifest":
+        """The same checkpoint without the state that only resuming needs."""
         files = {key: f for key, f in self.files.items() if not f.name.startswith("state-")}
-        kept = [i for i, at in enumerate(self.layouts) if all(b.file in files for b in at.boxes)]
-        moved = {old: new for new, old in enumerate(kept)}
+        new_index: dict[int, int] = {}
+        for index, layout in enumerate(self.layouts):
+            if all(shard.file in files for shard in layout.boxes):
+                new_index[index] = len(new_index)
+        layouts = [self.layouts[index] for index in new_index]
+        tensors = {
+            name: (dtype, new_index[index])
+            for name, (dtype, index) in self.tensors.items()
+            if index in new_index
+        }
         state = {key: self.state[key] for key in WEIGHT_SECTIONS if key in self.state}
+        # "loop" holds the weights' metrics. It can stay unless it refers to the dropped files.
         if "loop" in self.state and '"$tensor"' not in json.dumps(self.state["loop"]):
             state["loop"] = self.state["loop"]
         return replace(
-            self,
-            kind="weights",
-            files=files,
-            layouts=[self.layouts[index] for index in kept],
-            tensors={n: (d, moved[i]) for n, (d, i) in self.tensors.items() if i in moved},
-            state=state,
+            self, kind="weights", files=files, layouts=layouts, tensors=tensors, state=state
         )
 
 
@@ -106,7 +109,7 @@ def dump(manifest: Manifest) -> bytes:
     encode = json.JSONEncoder(allow_nan=False, separators=(",", ":"), default=vars).encode
     fields = {"format": FORMAT, **vars(manifest)}
     body = ",\n".join(f'"{key}": {encode(value)}' for key, value in fields.items()) + "}\n"
-    data = seal(body.encode())
+    data = prepend_hash(body.encode())
     if len(data) > MAX_BYTES:
         raise CheckpointError(
             f"The run's plain state needs a manifest of over {MAX_BYTES >> 20} MiB. "
@@ -115,14 +118,14 @@ def dump(manifest: Manifest) -> bytes:
     return data
 
 
-def seal(body: bytes) -> bytes:
+def prepend_hash(body: bytes) -> bytes:
     return b'{"xxh3": "%s",\n%s' % (xxhash.xxh3_64_hexdigest(body).encode(), body)
 
 
 def parse(data: bytes, where: str) -> Manifest:
-    """Check everything that can be checked without opening the tensors' files."""
-    sealed = _SEAL.match(data)
-    if sealed and sealed[1].decode() != xxhash.xxh3_64_hexdigest(data[sealed.end() :]):
+    """Parse a manifest, and check all that can be checked without opening the tensors' files."""
+    hash_line = _HASH_LINE.match(data)
+    if hash_line and hash_line[1].decode() != xxhash.xxh3_64_hexdigest(data[hash_line.end() :]):
         raise CorruptCheckpointError(f"{where} does not match its hash")
     try:
         fields = json.loads(data, parse_constant=int)  # int() refuses NaN and Infinity.
@@ -136,52 +139,49 @@ def parse(data: bytes, where: str) -> Manifest:
             f"{where} has format version {version}, and this release reads up to {FORMAT}. "
             "Upgrade truestep."
         )
-    if not sealed or version != FORMAT:
+    if not hash_line or version != FORMAT:
         raise CorruptCheckpointError(f"{where} does not start with its hash and format version")
     try:
         manifest = _schema().validate_python(fields)
     except ValidationError as error:
-        fault = error.errors()[0]
-        place = ".".join(map(str, fault["loc"]))
-        raise CorruptCheckpointError(f"{where} has a bad {place!a:.80}: {fault['msg']}") from None
-    for problem in _problems(manifest):
+        first = error.errors()[0]
+        key = ".".join(map(str, first["loc"]))
+        raise CorruptCheckpointError(f"{where} has a bad {key!a:.80}: {first['msg']}") from None
+    if problem := _find_inconsistency(manifest):
         raise CorruptCheckpointError(f"{where} {problem}")
     return manifest
 
 
-def _problems(manifest: Manifest) -> Iterator[str]:
-    if _is_too_deep(manifest.state):
-        yield f"is nested more than {MAX_DEPTH} deep"
+def _find_inconsistency(manifest: Manifest) -> str | None:
+    if _is_deeper_than(manifest.state, MAX_DEPTH):
+        return f"is nested more than {MAX_DEPTH} deep"
     for layout in manifest.layouts:
-        for box in layout.boxes:
-            if box.file not in manifest.files:
-                yield f"does not list the file {box.file!a:.80}"
-            elif math.prod(box.size) > manifest.files[box.file].size:
-                yield "has a tensor that is larger than its file"
+        for shard in layout.boxes:
+            if shard.file not in manifest.files:
+                return f"does not list the file {shard.file!a:.80}"
+            if math.prod(shard.size) > manifest.files[shard.file].size:
+                return "has a tensor that is larger than its file"
     complete = [layout.is_complete() for layout in manifest.layouts]
     for name, (_, index) in manifest.tensors.items():
         if index >= len(complete) or not complete[index]:
-            yield f"does not hold each element of {name!a:.80} once"
+            return f"does not hold each element of {name!a:.80} once"
+    return None
 
 
-def _is_too_deep(state: object) -> bool:
-    level = [state]
-    for _ in range(MAX_DEPTH):
-        level = [child for node in level for child in _children(node)]
-    return bool(level)
+def _is_deeper_than(node: object, levels: int) -> bool:
+    if levels == 0 or not isinstance(node, dict | list):
+        return levels == 0
+    children = node.values() if isinstance(node, dict) else node
+    return any(_is_deeper_than(child, levels - 1) for child in children)
 
 
-def _children(node: object) -> Iterable[object]:
-    return node.values() if isinstance(node, dict) else node if isinstance(node, list) else ()
-
-
-def _volume(offset: tuple[int, ...], size: tuple[int, ...]) -> int:
-    spans = enumerate(zip(offset, size, strict=True))
-    return math.prod(_mark(dim, start + n) - _mark(dim, start) for dim, (start, n) in spans)
-
-
-def _mark(dim: int, index: int) -> int:
-    return xxhash.xxh3_64_intdigest(index.to_bytes(8), seed=dim)
+def _random_volume(offset: tuple[int, ...], size: tuple[int, ...]) -> int:
+    volume = 1
+    for dim, (start, length) in enumerate(zip(offset, size, strict=True)):
+        low = xxhash.xxh3_64_intdigest(start.to_bytes(8), seed=dim)
+        high = xxhash.xxh3_64_intdigest((start + length).to_bytes(8), seed=dim)
+        volume *= high - low
+    return volume
 
 
 @functools.cache

@@ -1,133 +1,151 @@
-"""Which rank writes which box. Every rank works out the same plan from what all of them hold.
+"""Decides which rank writes which shard. Every rank computes the same plan.
 
-Ranks mostly hold the same names, and a model repeats a few shapes. Each is sent and handled once,
-so the work grows with tensors plus ranks, and not with their product.
+Ranks mostly hold the same tensor names, and a model repeats a few shapes. Each distinct name list
+and shape is sent and handled once, so the work grows with tensors plus ranks, not their product.
 """
 
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, TypeVar
 
-from truestep.checkpoint.exchange import gather_distinct
-from truestep.checkpoint.manifest import Box, Layout
+import xxhash
+
+from truestep.checkpoint.manifest import Layout, SavedShard
 from truestep.checkpoint.tensor_file import DTYPES
 from truestep.distributed.group import Group
 from truestep.distributed.shards import Offset
 from truestep.errors import CheckpointError
 
+T = TypeVar("T")
 FileKind = Literal["frozen", "weights", "state"]
-Span = tuple[Offset, Offset]
-"""A box's offset and size."""
+Region = tuple[Offset, Offset]
+"""A shard's offset and size."""
 
-TURN = 32 << 20
-"""Replicas take turns of this many bytes, so that a small model stays in one file."""
+BYTES_PER_TURN = 32 << 20
+"""Ranks that hold the same tensors take turns to write this much. A small model is one file."""
 
 
-class Spec(NamedTuple):
-    group: FileKind
+class TensorSpec(NamedTuple):
+    kind: FileKind
     dtype: str
     shape: tuple[int, ...]
-    spread: bool
-    """Whether any holder's copy will do. If not, the lowest holder's is written."""
+    replicated: bool
+    """Whether ranks that hold the same shard have equal values. If not, the lowest rank writes."""
 
 
-class Form(NamedTuple):
-    """The boxes that one rank holds, of any tensor of this type and shape."""
+class Sharding(NamedTuple):
+    """The regions that one rank holds of a tensor with this dtype and shape."""
 
     dtype: str
     shape: tuple[int, ...]
-    spans: tuple[Span, ...]
+    regions: tuple[Region, ...]
 
 
-class Holdings(NamedTuple):
+class LocalTensors(NamedTuple):
     """What one rank holds."""
 
-    specs: dict[str, Spec]
-    form_of: dict[str, int]
-    """An index into `forms`, for each tensor of which the rank has any element."""
-    forms: list[Form]
+    specs: dict[str, TensorSpec]
+    sharding_of: dict[str, int]
+    """An index into `shardings`, for each tensor of which the rank has any element."""
+    shardings: list[Sharding]
 
 
 @dataclass
 class Plan:
     layouts: list[Layout] = field(default_factory=list)
     tensors: dict[str, tuple[str, int]] = field(default_factory=dict)
-    share: dict[FileKind, list[tuple[str, Span]]] = field(default_factory=dict)
-    """The boxes that this rank writes, for each of its files."""
+    """As in the manifest: each tensor's dtype, and the index of its layout."""
+    to_write: dict[FileKind, list[tuple[str, Region]]] = field(default_factory=dict)
+    """The shards that this rank writes into each of its files."""
 
 
-def file_key(group: FileKind, rank: int) -> str:
-    return f"{group}-{rank:05d}"
+def file_key(kind: FileKind, rank: int) -> str:
+    return f"{kind}-{rank:05d}"
 
 
-def agree(ranks: Group, mine: Holdings) -> Plan:
-    specs = [specs for specs, _ in gather_distinct(ranks, mine.specs)]
-    return make_plan(
-        ranks.rank, specs, gather_distinct(ranks, mine.form_of), ranks.all_gather_object(mine.forms)
-    )
+def gather_distinct(ranks: Group, value: T) -> list[tuple[T, list[int]]]:
+    """Each distinct value with the ranks that have it. Only the lowest of those ranks sends it."""
+    if ranks.size == 1:
+        return [(value, [0])]
+    digest = xxhash.xxh3_128_digest(ascii(value).encode())
+    holders = defaultdict(list)
+    for rank, their_digest in enumerate(ranks.all_gather_object(digest)):
+        holders[their_digest].append(rank)
+    sent = ranks.all_gather_object([value] if holders[digest][0] == ranks.rank else [])
+    return [(sent[group[0]][0], group) for group in holders.values()]
+
+
+def agree_on_plan(ranks: Group, local: LocalTensors) -> Plan:
+    specs = [specs for specs, _ in gather_distinct(ranks, local.specs)]
+    groups = gather_distinct(ranks, local.sharding_of)
+    return make_plan(ranks.rank, specs, groups, ranks.all_gather_object(local.shardings))
 
 
 def make_plan(
     rank: int,
-    specs: Iterable[dict[str, Spec]],
-    kinds: list[tuple[dict[str, int], list[int]]],
-    forms: list[list[Form]],
+    specs: Iterable[dict[str, TensorSpec]],
+    groups: list[tuple[dict[str, int], list[int]]],
+    shardings: list[list[Sharding]],
 ) -> Plan:
-    """`kinds` pairs each distinct `form_of` with its ranks, and `forms` has an item a rank."""
+    """`groups` pairs each distinct `sharding_of` with its ranks. `shardings` is indexed by rank."""
     sources = defaultdict(list)
-    for kind, (form_of, _) in enumerate(kinds):
-        for name, form in form_of.items():
-            sources[name].append((kind, form))
+    for group, (sharding_of, _) in enumerate(groups):
+        for name, index in sharding_of.items():
+            sources[name].append((group, index))
 
     plan = Plan()
-    written: Counter[FileKind] = Counter()
-    holders_of: dict[object, tuple[dict[Span, list[int]], int]] = {}
-    layout_of: dict[object, tuple[int, list[Span]]] = {}
+    planned_bytes: Counter[FileKind] = Counter()
+    # Tensors with the same spec and sources are split alike, so they share these two results.
+    holders_cache: dict[object, tuple[dict[Region, list[int]], int]] = {}
+    layout_cache: dict[object, tuple[int, list[Region]]] = {}
     for name, spec in _merge_specs(specs).items():
-        held = (spec, *sources[name])
-        if held not in holders_of:
-            found = ((r, forms[r][form]) for kind, form in sources[name] for r in kinds[kind][1])
-            holders = _find_holders(name, spec, found)
-            holders_of[held] = holders, max(map(len, holders.values()), default=1)
-        holders, replicas = holders_of[held]
-        turn = written[spec.group] // TURN % replicas if spec.spread else 0
-        written[spec.group] += math.prod(spec.shape) * DTYPES[spec.dtype].itemsize
-        if (held, turn) not in layout_of:
-            writers = {span: ranks[turn % len(ranks)] for span, ranks in holders.items()}
-            layout_of[held, turn] = len(plan.layouts), [s for s in writers if writers[s] == rank]
-            boxes = [Box(file_key(spec.group, writer), *span) for span, writer in writers.items()]
-            plan.layouts.append(Layout(spec.shape, boxes))
-        index, spans = layout_of[held, turn]
-        plan.tensors[name] = spec.dtype, index
-        for span in spans:
-            plan.share.setdefault(spec.group, []).append((name, span))
+        key = (spec, *sources[name])
+        if key not in holders_cache:
+            by_rank = {r: shardings[r][i] for group, i in sources[name] for r in groups[group][1]}
+            holders = _find_holders(name, spec, by_rank)
+            holders_cache[key] = holders, max(map(len, holders.values()), default=1)
+        holders, replicas = holders_cache[key]
+        turn = planned_bytes[spec.kind] // BYTES_PER_TURN % replicas if spec.replicated else 0
+        planned_bytes[spec.kind] += math.prod(spec.shape) * DTYPES[spec.dtype].itemsize
+        if (key, turn) not in layout_cache:
+            writers = {region: ranks[turn % len(ranks)] for region, ranks in holders.items()}
+            own = [region for region, writer in writers.items() if writer == rank]
+            layout_cache[key, turn] = len(plan.layouts), own
+            shards = [SavedShard(file_key(spec.kind, r), *region) for region, r in writers.items()]
+            plan.layouts.append(Layout(spec.shape, shards))
+        layout, own = layout_cache[key, turn]
+        plan.tensors[name] = spec.dtype, layout
+        for region in own:
+            plan.to_write.setdefault(spec.kind, []).append((name, region))
     return plan
 
 
-def _merge_specs(every_ranks: Iterable[dict[str, Spec]]) -> dict[str, Spec]:
-    merged: dict[str, Spec] = {}
-    for specs in every_ranks:
+def _merge_specs(specs_of_ranks: Iterable[dict[str, TensorSpec]]) -> dict[str, TensorSpec]:
+    """The lowest rank's spec counts, but a tensor is frozen only if it is so on every rank."""
+    merged: dict[str, TensorSpec] = {}
+    for specs in specs_of_ranks:
         for name, spec in specs.items():
             first = merged.setdefault(name, spec)
-            if first.group == "frozen" and spec.group != "frozen":
-                merged[name] = first._replace(group=spec.group)
+            if first.kind == "frozen" and spec.kind != "frozen":
+                merged[name] = first._replace(kind=spec.kind)
     return merged
 
 
 def _find_holders(
-    name: str, spec: Spec, forms: Iterable[tuple[int, Form]]
-) -> dict[Span, list[int]]:
-    holders: dict[Span, list[int]] = {}
-    for rank, form in sorted(forms):
-        if (form.dtype, form.shape) == (spec.dtype, spec.shape):
-            for span in form.spans:
-                holders.setdefault(span, []).append(rank)
+    name: str, spec: TensorSpec, by_rank: dict[int, Sharding]
+) -> dict[Region, list[int]]:
+    """The regions that make up a tensor, each with the ranks that hold it."""
+    holders: dict[Region, list[int]] = {}
+    for rank, sharding in sorted(by_rank.items()):
+        if (sharding.dtype, sharding.shape) == (spec.dtype, spec.shape):
+            for region in sharding.regions:
+                holders.setdefault(region, []).append(rank)
     whole = (0,) * len(spec.shape), spec.shape
     if whole in holders:
         return {whole: holders[whole]}
-    if not Layout(spec.shape, [Box("", *span) for span in holders]).is_complete():
+    if not Layout(spec.shape, [SavedShard("", *region) for region in holders]).is_complete():
         raise CheckpointError(
             f"Cannot save {name}: the ranks' parts do not hold each of its elements once."
         )

@@ -1,4 +1,4 @@
-"""A run's folder: found fit, locked, and for an object store mirrored on the local disk."""
+"""A run's folder: checked, locked, and for an object store mirrored on the local disk."""
 
 import re
 import secrets
@@ -8,20 +8,19 @@ import time
 from collections import Counter
 from contextlib import ExitStack
 from pathlib import Path
-from types import TracebackType
 from typing import Self
 
 from truestep.checkpoint.catalog import ROOT, committed_steps
-from truestep.checkpoint.lock import PRIVATE, Lock, lock_for, read_holder
+from truestep.checkpoint.lock import HOLDER, PRIVATE, Lock, read_json
 from truestep.checkpoint.storage import LocalStorage, Location, open_storage
 from truestep.distributed.group import Group
 from truestep.distributed.init import job_id
 from truestep.errors import CheckpointError, UsageError
 from truestep.utils.messages import warn
 
-RUN_FILES = ("config.yaml", "metrics.jsonl", "events.jsonl", "summary.json")
+LOG_FILES = ("config.yaml", "metrics.jsonl", "events.jsonl", "summary.json")
 TRACKERS = "trackers"
-CLAIM = f"{PRIVATE}/run"
+LOG_FOLDERS = (TRACKERS, "media", "tensorboard")
 SHARING_DELAY = 10.0
 """Seconds that a network file system may take to show one host's file to another."""
 
@@ -29,116 +28,138 @@ _runs_of_job: Counter[str] = Counter()
 
 
 class RunDirectory:
-    """Entering is collective, and nothing is written before it."""
+    """A context manager that all ranks enter together. Nothing is written before that."""
 
     def __init__(self, url: Location | None, world: Group) -> None:
         self._world = world
-        self.storage = open_storage(url if url is not None else world.run_on_rank0(_new_folder))
+        self._location = url if url is not None else world.run_on_rank0(_new_folder_name)
+        self.storage = open_storage(self._location)
         self.url = self.storage.url
         """Where the run is, without credentials."""
         self._lock: Lock | None = None
         self._mirror: tempfile.TemporaryDirectory[str] | None = None
-        self._pushed: dict[Path, tuple[int, int]] = {}
+        self._uploaded: dict[Path, tuple[int, int]] = {}
+        """The size and modification time that each file of the mirror had when last uploaded."""
 
     @property
     def local(self) -> Path:
         """Where rank 0 writes the run's logs: the folder itself, or the mirror of a URL."""
         if isinstance(self.storage, LocalStorage):
             return self.storage.root
-        self._mirror = self._mirror or tempfile.TemporaryDirectory(prefix="truestep-")
+        if self._mirror is None:
+            self._mirror = tempfile.TemporaryDirectory(prefix="truestep-")
         return Path(self._mirror.name)
 
     def __enter__(self) -> Self:
         with ExitStack() as on_failure:
             on_failure.callback(self._release)
-            token = self._world.run_on_rank0(self._claim)
+            token = self._world.run_on_rank0(self._acquire)
             self._world.run_on_all(lambda: self._check_shared(token))
             on_failure.pop_all()
         return self
 
-    def __exit__(
-        self, kind: type[BaseException] | None, _: object, __: TracebackType | None
-    ) -> None:
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
         try:
             if self._lock:
+                self._lock.verify()
                 self.push()
         except CheckpointError as error:
-            if kind is None:
+            if error_type is None:
                 raise
             warn(str(error))
         finally:
             self._release()
 
     def confirm(self) -> None:
-        """On rank 0, raise if another job has taken the folder over."""
+        """On rank 0, raise `LockLostError` if the folder is no longer this job's. It is cheap."""
         if self._lock:
-            self._lock.confirm()
+            self._lock.verify_cheaply()
+
+    def is_unreachable(self) -> bool:
+        """Whether this rank's requests to the store are failing or getting no answer."""
+        overdue = self._lock is not None and self._lock.renewal_is_overdue()
+        return overdue or self.storage.failing_since is not None
+
+    def sibling(self, suffix: str) -> "RunDirectory":
+        """A folder beside this one, whose name is this one's with a suffix."""
+        if isinstance(self.storage, LocalStorage):
+            return RunDirectory(f"{self.storage.root}{suffix}", self._world)
+        address, mark, query = str(self._location).partition("?")
+        return RunDirectory(address.rstrip("/") + suffix + mark + query, self._world)
 
     def push(self) -> None:
-        """On rank 0, upload what has changed in the mirror."""
+        """On rank 0, upload the files of the mirror that have changed."""
         if self._mirror is None:
             return
-        self.confirm()
-        # In reverse, so that the record of what TensorBoard was sent is no newer than its files.
+        # Reverse order sends `trackers/`, which records what TensorBoard has been given, before
+        # `tensorboard/`. So after a kill the record never claims more than the files hold.
         for path in sorted(self.local.rglob("*"), reverse=True):
             try:
-                if path.is_file() and self._pushed.get(path) != (stamp := _stamp(path)):
+                if path.is_file() and self._uploaded.get(path) != (version := _version(path)):
                     self.storage.write(path.relative_to(self.local).as_posix(), path.read_bytes())
-                    self._pushed[path] = stamp
-            except FileNotFoundError:  # A tracker's temporary file.
+                    self._uploaded[path] = version
+            except FileNotFoundError:  # A tracker has just removed a temporary file.
                 continue
 
-    def _claim(self) -> str:
-        claimed = self._check_fit()
-        if not claimed:
-            self.storage.write(CLAIM, b"This folder holds a truestep run.\n")
-        lock = lock_for(self.storage)
+    def _acquire(self) -> str:
+        if isinstance(self.storage, LocalStorage):
+            self.storage.run("read", "", self._check_file_types)
+        if "run" not in self.storage.names(PRIVATE):
+            self._check_nothing_is_overwritten()
+            self.storage.write(f"{PRIVATE}/run", b"This folder holds a truestep run.\n")
+        lock = Lock(self.storage)
         lock.acquire()
-        self._lock = lock
+        self._lock, self.storage.before_write = lock, lock.verify
         if not isinstance(self.storage, LocalStorage):
-            self._pull()
+            self._download_logs()
         return lock.token
 
-    def _check_fit(self) -> bool:
-        """Refuse a folder in which a run would overwrite something. Tell if a run was here."""
-        if isinstance(self.storage, LocalStorage):
-            root = self.storage.root
-            with self.storage.reporting("read", ""):
-                for place in (root, root / ROOT):
-                    if place.exists() and not place.is_dir():
-                        raise UsageError(f"{place} is a file. Choose another run_dir.")
-                if (root / ROOT).is_symlink():
-                    raise UsageError(
-                        f"{root / ROOT} is a link, and no link inside a run's folder is followed. "
-                        "Put the whole run_dir where the checkpoints should go, or link to it."
-                    )
-        if "run" in self.storage.names(PRIVATE):
-            return True
-        taken = [name for name in self.storage.names() if name in RUN_FILES]
+    def _check_file_types(self) -> None:
+        """The run may come from someone else, so a link in it must not redirect our writes."""
+        folders = [self.local / name for name in (ROOT, *LOG_FOLDERS)]
+        files = [self.local / name for name in LOG_FILES]
+        for path in [*folders, *files, *self.local.glob(f"{TRACKERS}/*")]:
+            if path.is_symlink():
+                raise UsageError(
+                    f"{path} is a link, and no link inside a run's folder is followed. "
+                    "Remove it, or make the whole run_dir a link."
+                )
+        for path in (self.local, self.local / ROOT):
+            if path.exists() and not path.is_dir():
+                raise UsageError(f"{path} is a file. Choose another run_dir.")
+        for path in files:
+            if path.exists() and not path.is_file():
+                raise UsageError(f"{path} is not a regular file. Choose another run_dir.")
+
+    def _check_nothing_is_overwritten(self) -> None:
+        taken = [name for name in self.storage.names() if name in LOG_FILES]
         if taken and not committed_steps(self.storage):
             raise UsageError(
                 f"{self.url} is not a run's folder, and a run there would overwrite its "
                 f"{' and '.join(taken)}. Choose another run_dir, such as {self.url}/run."
             )
-        return False
 
-    def _pull(self) -> None:
-        present = self.storage.names()
-        ledgers = [f"{TRACKERS}/{name}" for name in self.storage.names(TRACKERS)]
-        for name in (*RUN_FILES, *ledgers):
+    def _download_logs(self) -> None:
+        for name in LOG_FILES:
+            (self.local / name).unlink(missing_ok=True)
+        names = [name for name in self.storage.names() if name in LOG_FILES]
+        for name in self.storage.names(TRACKERS):
+            # A key in a store may be any text, such as "..", so only plain names become paths.
+            if re.fullmatch(r"\w[\w.-]*", name):
+                names.append(f"{TRACKERS}/{name}")
+        for name in names:
             path = self.local / name
-            path.unlink(missing_ok=True)
-            if name in present or name in ledgers:
-                path.parent.mkdir(exist_ok=True)
-                path.write_bytes(self.storage.read(name))
-                self._pushed[path] = _stamp(path)
+            path.parent.mkdir(exist_ok=True)
+            path.write_bytes(self.storage.read(name))
+            self._uploaded[path] = _version(path)
 
     def _check_shared(self, token: str) -> None:
+        """Check that this rank sees rank 0's folder, and can write to it."""
         if self._world.rank == 0:
             return
-        deadline = time.monotonic() + SHARING_DELAY
-        # Listing the folder makes NFS drop what it remembers of it.
-        while not self.storage.names(PRIVATE) or read_holder(self.storage).get("token") != token:
+        storage, deadline = self.storage, time.monotonic() + SHARING_DELAY
+        # Listing the folder makes NFS drop its cached view of it.
+        while not storage.names(PRIVATE) or read_json(storage, HOLDER).get("token") != token:
             if time.monotonic() > deadline:
                 raise CheckpointError(
                     f"Rank {self._world.rank} on {socket.gethostname()} does not see the "
@@ -146,18 +167,19 @@ class RunDirectory:
                     "hosts share, or in an object store."
                 )
             time.sleep(0.1)
-        probe = f"{PRIVATE}/probe-{self._world.rank}"
-        self.storage.write(probe)
-        self.storage.remove(probe)
+        storage.before_write = Lock(storage, token).verify
+        storage.write(f"{PRIVATE}/probe-{self._world.rank}")
+        storage.remove(f"{PRIVATE}/probe-{self._world.rank}")
 
     def _release(self) -> None:
         lock, self._lock = self._lock, None
         if lock:
             lock.release()
+        self.storage.before_write, self.storage.failing_since = lambda: None, None
 
 
-def _new_folder() -> str:
-    """Under a scheduler, the name is the job's, so that a restart finds its run again."""
+def _new_folder_name() -> str:
+    """Under a scheduler the name comes from the job's id, so that a restart finds its run."""
     if (job := job_id()) is None:
         return f"runs/{time.strftime('%Y-%m-%d_%H-%M-%S')}_{secrets.token_hex(2)}"
     # One job may make several runs, and makes them in the same order each time.
@@ -166,6 +188,6 @@ def _new_folder() -> str:
     return f"runs/{re.sub(r'[^A-Za-z0-9_.-]', '-', job)}{suffix}"
 
 
-def _stamp(path: Path) -> tuple[int, int]:
+def _version(path: Path) -> tuple[int, int]:
     status = path.stat()
     return status.st_size, status.st_mtime_ns

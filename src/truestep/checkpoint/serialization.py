@@ -1,6 +1,6 @@
-"""A tree of state as strict JSON and a flat set of named tensors, and back.
+"""Converts a tree of state to strict JSON plus a flat dict of tensors, and back.
 
-What JSON has stays as it is. Anything else is an object with one key, such as `{"$tuple": [1]}`.
+A value that JSON lacks becomes an object with one tag as its key, such as `{"$tuple": [1]}`.
 """
 
 import base64
@@ -15,46 +15,46 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from truestep.checkpoint.lazy_tensor import LazyTensor, Sparse
+from truestep.checkpoint.lazy_tensor import LazyTensor, SparseTensor
 from truestep.checkpoint.manifest import MAX_DEPTH, WEIGHT_SECTIONS
 from truestep.checkpoint.tensor_file import DTYPE_NAMES
-from truestep.distributed.shards import LocalShards, TensorOrShards
+from truestep.distributed.shards import LocalShards, TensorOrShards, local
 from truestep.errors import UsageError
 
 Path = tuple[str, ...]
 
-_SPARSE = {"coo": torch.sparse_coo, "csr": torch.sparse_csr, "csc": torch.sparse_csc}
-_SPARSE_NAMES = {layout: name for name, layout in _SPARSE.items()}
+_SPARSE_LAYOUTS = {torch.sparse_coo: "coo", torch.sparse_csr: "csr", torch.sparse_csc: "csc"}
+_ALL_DTYPES = {str(d): d for d in vars(torch).values() if type(d) is torch.dtype}
 _RESERVED = re.compile("[%/:@]")
-# A level of the tree takes up to three levels of JSON.
-_MAX_LEVELS = MAX_DEPTH // 3 - 1
+_MAX_LEVELS = MAX_DEPTH // 3 - 1  # One level of the tree takes up to three levels of JSON.
 
 
 class Leaf(NamedTuple):
     value: TensorOrShards
     path: Path
-    steady: bool
-    """Only the update changes it, and it is equal on all ranks that hold it."""
+    stable: bool
+    """Whether only the optimizer step changes it, so that it is equal on all ranks that hold it."""
 
 
 class Flattened:
-    """The JSON of a tree, which shares nothing with it, and the tensors that the JSON names."""
+    """A tree as JSON (`state`), and the tensors that the JSON refers to by name (`leaves`)."""
 
     def __init__(self, tree: Mapping[str, Any]) -> None:
         self.leaves: dict[str, Leaf] = {}
         self._names: dict[int, str] = {}
-        model = tree.get("model", {})
-        # Not frozen parameters: a forward pass may move those, as it does a momentum teacher.
+        # A frozen parameter is not stable: a forward pass may update it, as for a momentum teacher.
         self._trained = {
-            k for k, v in model.items() if isinstance(v, torch.nn.Parameter) and v.requires_grad
+            name
+            for name, value in tree.get("model", {}).items()
+            if isinstance(value, torch.nn.Parameter) and value.requires_grad
         }
-        # A tensor is named by its first path, which must be a weight's if it has one.
+        # A tensor that occurs twice is named by its first path, so the weights go first.
         weights = {key: tree[key] for key in WEIGHT_SECTIONS if key in tree}
         self.state = self._encode_dict({**weights, **tree}, ())
 
     def _encode(self, value: Any, path: Path) -> Any:
         if len(path) > _MAX_LEVELS:
-            raise _refusal(path[:6], f"it is nested over {_MAX_LEVELS} deep, or holds itself")
+            raise _unstorable(path[:6], f"it is nested over {_MAX_LEVELS} deep, or holds itself")
         if isinstance(value, TensorOrShards):
             return self._encode_tensor(value, path)
         if isinstance(value, np.ndarray | np.generic):
@@ -72,14 +72,16 @@ class Flattened:
             return {"$bytes": base64.b64encode(value).decode()}
         if isinstance(value, complex):
             return {"$complex": str(value)}
-        raise _refusal(path, f"it is a {type(value).__qualname__}")
+        if isinstance(value, torch.dtype | torch.device):
+            return {"$dtype" if isinstance(value, torch.dtype) else "$device": str(value)}
+        raise _unstorable(path, f"it is a {type(value).__qualname__}")
 
     def _encode_dict(self, mapping: Mapping[Any, Any], path: Path) -> dict[str, Any]:
         items = {}
         for key, value in mapping.items():
             if type(key) is not str or key.startswith(("$", "#")):
                 if isinstance(key, Tensor):
-                    raise _refusal(path, "one of its keys is a tensor")
+                    raise _unstorable(path, "one of its keys is a tensor")
                 key = "#" + json.dumps(self._encode(key, path))
             items[key] = self._encode(value, (*path, key))
         return items
@@ -89,95 +91,96 @@ class Flattened:
         if isinstance(values, list):
             return items
         if isinstance(values, tuple):
-            return {"$tuple": items}
+            return {"$size" if isinstance(values, torch.Size) else "$tuple": items}
         if isinstance(values, deque):
             return {"$deque": [items, values.maxlen]}
-        # A set's order differs from one process to the next.
+        # Sorted, because a set's order differs from one process to the next.
         return {"$set" if isinstance(values, set) else "$frozenset": sorted(items, key=repr)}
 
     def _encode_numpy(self, value: Any, path: Path) -> Any:
         if value.dtype.kind not in "biufcmMSU":
-            raise _refusal(path, f"it is a NumPy value of type {value.dtype}")
+            raise _unstorable(path, f"it is a NumPy value of type {value.dtype}")
         if isinstance(value, np.generic):
             data = np.asarray(value)
             return {"$scalar": [data.dtype.str, data.tobytes().hex()]}
         memory = torch.from_numpy(value.flatten().view(np.uint8))
-        return {"$array": [value.dtype.str, value.shape, self._add(memory, path, steady=False)]}
+        return {"$array": [value.dtype.str, value.shape, self._add(memory, path, stable=False)]}
 
     def _encode_tensor(self, value: TensorOrShards, path: Path) -> Any:
+        for tensor in value.tensors if isinstance(value, LocalShards) else [local(value)]:
+            # A subclass with its own dispatch, such as a quantized weight, has no plain memory.
+            own_dispatch = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+            if own_dispatch or torch.nn.parameter.is_lazy(tensor):
+                raise _unstorable(path, f"it is the tensor subclass {type(tensor).__qualname__}")
+            if tensor.is_meta or tensor.is_nested:
+                raise _unstorable(path, f"it is a {'meta' if tensor.is_meta else 'nested'} tensor")
         if value.dtype not in DTYPE_NAMES:
-            raise _refusal(path, f"it is a tensor of type {value.dtype}")
-        if isinstance(value, Tensor) and (value.is_meta or value.is_nested):
-            raise _refusal(path, f"it is a {'meta' if value.is_meta else 'nested'} tensor")
+            raise _unstorable(path, f"it is a tensor of type {value.dtype}")
         if isinstance(value, LocalShards) or value.layout == torch.strided:
-            weight = path[0] in WEIGHT_SECTIONS and path[-1] in self._trained
-            return self._add(value, path, steady=weight or path[0] == "optimizer")
-        if value.layout not in _SPARSE_NAMES:
-            raise _refusal(path, f"it is a tensor with layout {value.layout}")
-        # Coalescing would change the order of later sums, and with it their rounding.
+            trained = path[0] in WEIGHT_SECTIONS and path[-1] in self._trained
+            return self._add(value, path, stable=trained or path[0] == "optimizer")
+        if value.layout not in _SPARSE_LAYOUTS:
+            raise _unstorable(path, f"it is a tensor with layout {value.layout}")
+        # `indices()` needs coalescing, which would change the order and rounding of later sums.
         sparse = value.detach().to_sparse_coo()
-        indices = self._add(sparse._indices(), (*path, "indices"), steady=False)
-        values = self._add(sparse._values(), (*path, "values"), steady=False)
-        layout = _SPARSE_NAMES[value.layout]
+        indices = self._add(sparse._indices(), (*path, "indices"), stable=False)
+        values = self._add(sparse._values(), (*path, "values"), stable=False)
+        layout = _SPARSE_LAYOUTS[value.layout]
         return {"$sparse": [indices, values, list(value.shape), layout, sparse.is_coalesced()]}
 
-    def _add(self, value: TensorOrShards, path: Path, *, steady: bool) -> dict[str, str]:
+    def _add(self, value: TensorOrShards, path: Path, *, stable: bool) -> dict[str, str]:
         if id(value) not in self._names:
-            self._names[id(value)] = name = _name(path)
-            self.leaves[name] = Leaf(value, path, steady)
+            self._names[id(value)] = name = _tensor_name(path)
+            self.leaves[name] = Leaf(value, path, stable)
         return {"$tensor": self._names[id(value)]}
 
 
 def check_storable(tree: Mapping[str, Any]) -> None:
-    """Refuse, by its path, anything that a checkpoint cannot hold."""
+    """Raise a `UsageError` with the path of any value that a checkpoint cannot hold."""
     Flattened(tree)
 
 
-def merge(first: Any, second: Any) -> Any:
-    """Join two ranks' JSON by key. Where both have a value, the first's counts."""
-    if not _is_dict(first) or not _is_dict(second):
+def merge(first: Any, second: Any, path: Path = ()) -> Any:
+    """Merge two ranks' JSON by key. Where both have a value, the first one's is kept."""
+    if path == ("modules",) and isinstance(first, list) and isinstance(second, list):
+        # This list has an item for each data-parallel rank. A rank gives None for those it lacks.
+        pairs = zip(first, second, strict=True)
+        return [theirs if ours is None else merge(ours, theirs, ("",)) for ours, theirs in pairs]
+    if not _is_untagged_dict(first) or not _is_untagged_dict(second):
         return first
-    return first | {k: merge(first[k], v) if k in first else v for k, v in second.items()}
+    merged = dict(first)
+    for key, value in second.items():
+        merged[key] = merge(first[key], value, (*path, key)) if key in first else value
+    return merged
 
 
 def decode(node: Any, tensor: Callable[[str], LazyTensor]) -> Any:
-    """The tree that was flattened, with a `LazyTensor` for each tensor."""
+    """Rebuild the tree from its JSON, with `tensor(name)` in place of each tensor."""
     if isinstance(node, list):
         return [decode(item, tensor) for item in node]
     if not isinstance(node, dict):
         return node
-    if _is_dict(node):
+    if _is_untagged_dict(node):
         keys = (decode(json.loads(k[1:]), tensor) if k.startswith("#") else k for k in node)
         return {key: decode(item, tensor) for key, item in zip(keys, node.values(), strict=True)}
     ((tag, content),) = node.items()
     return tensor(content) if tag == "$tensor" else _DECODERS[tag](decode(content, tensor))
 
 
-def _name(path: Path) -> str:
+def _tensor_name(path: Path) -> str:
+    """A model's tensor keeps its own name. Any other is named `section:key/key`."""
     if _RESERVED.search("".join(path)):
-        path = tuple(_RESERVED.sub(lambda mark: f"%{ord(mark[0]):X}", part) for part in path)
+        path = tuple(_RESERVED.sub(lambda match: f"%{ord(match[0]):X}", part) for part in path)
     name = "/".join(path[1:])
     return name if path[0] == "model" and name != "__metadata__" else f"{path[0]}:{name}"
 
 
-def _is_dict(node: Any) -> bool:
+def _is_untagged_dict(node: Any) -> bool:
     return isinstance(node, dict) and not next(iter(node), "").startswith("$")
-
-
-def _decode_scalar(dtype: str, data: str) -> Any:
-    return np.frombuffer(bytes.fromhex(data), np.dtype(dtype))[0]
 
 
 def _decode_array(dtype: str, shape: list[int], memory: LazyTensor) -> Any:
     return np.frombuffer(memory.read().numpy().data, np.dtype(dtype)).reshape(shape)
-
-
-def _decode_sparse(
-    indices: LazyTensor, values: LazyTensor, shape: list[int], layout: str, coalesced: bool
-) -> LazyTensor:
-    if not isinstance(indices, LazyTensor) or not isinstance(values, LazyTensor):
-        raise TypeError("a sparse tensor's parts must be tensors")
-    return Sparse(indices, values, tuple(shape), _SPARSE[layout], coalesced)
 
 
 _DECODERS: dict[str, Callable[[Any], Any]] = {
@@ -188,17 +191,20 @@ _DECODERS: dict[str, Callable[[Any], Any]] = {
     "$set": set,
     "$frozenset": frozenset,
     "$counter": Counter,
+    "$size": torch.Size,
+    "$device": lambda name: torch.device(str(name)),
+    "$dtype": lambda name: _ALL_DTYPES[name],
     "$deque": lambda content: deque(*content),
-    "$scalar": lambda content: _decode_scalar(*content),
+    "$scalar": lambda content: np.frombuffer(bytes.fromhex(content[1]), np.dtype(content[0]))[0],
     "$array": lambda content: _decode_array(*content),
-    "$sparse": lambda content: _decode_sparse(*content),
+    "$sparse": lambda content: SparseTensor(*content),
 }
 
 
-def _refusal(path: Path, reason: str) -> UsageError:
-    place = "/".join(part.removeprefix("#") for part in path)
+def _unstorable(path: Path, reason: str) -> UsageError:
+    where = "/".join(part.removeprefix("#") for part in path)
     return UsageError(
-        f"{place} cannot be saved: {reason}. A checkpoint holds no pickle, only tensors, NumPy "
-        "arrays, numbers, text and bytes, in dicts, lists, tuples and sets. Convert it in "
+        f"{where} cannot be saved: {reason}. A checkpoint holds no pickle, only plain tensors, "
+        "NumPy arrays, numbers, text and bytes, in dicts, lists, tuples and sets. Convert it in "
         "state_dict() and back in load_state_dict()."
     )

@@ -1,44 +1,118 @@
-"""Files under one root, on a disk or in an object store, with the few operations that both have."""
+"""Reading and writing files under one root, on a disk or in an object store."""
 
 import errno
 import functools
 import os
 import re
 import stat
+import threading
+import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar, cast
 
+from truestep.distributed.heartbeat import heartbeat
 from truestep.errors import CheckpointError, TruestepError, UsageError
-from truestep.utils.filesystems import require_client
+from truestep.utils.filesystems import open_filesystem
+from truestep.utils.messages import warn
+
+T = TypeVar("T")
+Method = TypeVar("Method", bound=Callable[..., Any])
+Location = str | os.PathLike[str]
+Content = bytes | Callable[[], Iterable[bytes | memoryview]]
+"""A file's bytes, or a function that gives them in parts and is called again on a retry."""
 
 CHUNK = 16 << 20
 PARTIAL = ".partial"
-Location = str | os.PathLike[str]
-Content = bytes | Iterable[bytes | memoryview]
+RETRY_DELAY = 2.0
 
 _CREDENTIALS = re.compile(r"(?<=://)[^/:]*(?::.*)?@|\?.*")
+_may_retry = ContextVar("may_retry", default=True)
 
 
 class CorruptCheckpointError(CheckpointError):
-    """Content that is wrong, as opposed to content that cannot be reached just now."""
+    """A file's content is wrong. A file that merely cannot be read is a `CheckpointError`."""
 
 
-class Missing(CorruptCheckpointError):
-    """A file that is not there."""
+class MissingFileError(CorruptCheckpointError):
+    """A file does not exist."""
+
+
+class BackgroundThread(threading.Thread):
+    """A thread whose progress reaches the watchdog only while the training thread joins it.
+
+    Otherwise a checkpoint that is being written would hide a training step that hangs.
+    """
+
+    awaited = False
+
+    def join(self, timeout: float | None = None) -> None:
+        self.awaited = True
+        try:
+            super().join(timeout)
+        finally:
+            self.awaited = False
+
+
+def report_progress() -> None:
+    thread = threading.current_thread()
+    if not isinstance(thread, BackgroundThread) or thread.awaited:
+        heartbeat()
+
+
+def chunks(data: bytes | memoryview) -> Iterator[memoryview]:
+    """Split a buffer, and report progress each time the caller has finished with a chunk."""
+    for start in range(0, len(data), CHUNK):
+        yield memoryview(data)[start : start + CHUNK]
+        report_progress()
+
+
+@contextmanager
+def no_retries() -> Iterator[None]:
+    """Make this thread's storage operations raise their first error."""
+    token = _may_retry.set(False)
+    try:
+        yield
+    finally:
+        _may_retry.reset(token)
+
+
+def _operation(verb: str) -> Callable[[Method], Method]:
+    """Give a method of `Storage` its retries, its `before_write` check and its error message."""
+
+    def decorate(method: Method) -> Method:
+        def run(storage: "Storage", path: str, *arguments: Any) -> Any:
+            return storage.run(verb, path, lambda: method(storage, path, *arguments))
+
+        return cast(Method, run)
+
+    return decorate
 
 
 class Storage(ABC):
     """Paths are relative to the root. Every failure is a `CheckpointError` that names the file."""
 
-    url: str
-    """The root, without credentials."""
+    retry_seconds: float
+    """How long an operation is retried while its errors look temporary."""
 
-    @abstractmethod
+    def __init__(self, url: str) -> None:
+        self.url = url
+        self.before_write: Callable[[], None] = lambda: None
+        """Called before each attempt to change a file. It raises to forbid the change."""
+        self.failing_since: float | None = None
+        """When the present outage began, or None if the last operation succeeded."""
+
+    def url_of(self, path: str) -> str:
+        return f"{self.url}/{path}".rstrip("/")
+
     def names(self, folder: str = "") -> list[str]:
-        """What a folder holds. Nothing, if there is no such folder."""
+        """The sorted names in a folder. A missing folder has none."""
+        with suppress(MissingFileError):
+            return sorted(self.run("read", folder, lambda: self._list(folder)))
+        return []
 
     @abstractmethod
     def size(self, path: str) -> int: ...
@@ -48,195 +122,248 @@ class Storage(ABC):
 
     @abstractmethod
     def read_into(self, path: str, start: int, buffer: memoryview) -> None:
-        """Fill `buffer` from a file that never changes."""
+        """Fill `buffer` from offset `start` of a file that never changes."""
 
     @abstractmethod
     def write(self, path: str, content: Content = b"") -> None:
-        """Create or replace a file, durably and all at once."""
+        """Create or replace a file, atomically and durably. With no content, make a marker."""
 
     @abstractmethod
     def remove(self, path: str) -> None:
-        """Remove a file durably, if it is there."""
-
-    @abstractmethod
-    def prune(self, folder: str) -> None:
-        """Remove a folder if it is empty."""
+        """Remove a file if it exists."""
 
     @abstractmethod
     def move(self, folder: str, to: str) -> None: ...
 
-    def show(self, path: str) -> str:
-        return f"{self.url}/{path}".rstrip("/")
+    def remove_if_empty(self, folder: str) -> None:  # noqa: B027
+        """Object stores have no empty folders, so by default there is nothing to do."""
 
-    @contextmanager
-    def reporting(self, verb: str, path: str) -> Iterator[None]:
-        try:
-            yield
-        except TruestepError:
-            raise
-        except Exception as error:  # Each store's client has exceptions of its own.
-            if verb == "read" and isinstance(error, FileNotFoundError | NotADirectoryError):
-                raise Missing(f"{self.show(path)} is missing") from None
-            raise CheckpointError(
-                f"Cannot {verb} {self.show(path)}: {self._explain(error)}."
-            ) from None
+    def run(self, verb: str, path: str, operation: Callable[[], T]) -> T:
+        """Run an operation, retry it after temporary errors, and translate any other error."""
+        first_failure = None
+        while True:
+            try:
+                if verb != "read":
+                    self.before_write()
+                result = operation()
+                break
+            except TruestepError:
+                raise
+            except Exception as error:  # Each store's client has exception types of its own.
+                if verb == "read" and isinstance(error, FileNotFoundError | NotADirectoryError):
+                    self.failing_since = None
+                    raise MissingFileError(f"{self.url_of(path)} is missing") from None
+                message = f"Cannot {verb} {self.url_of(path)}: {self._explain(error)}."
+                if not _may_retry.get() or not self._is_temporary(error):
+                    raise CheckpointError(message) from None
+            if first_failure is None and self.failing_since is None:
+                warn(f"{message} Retrying for up to {self.retry_seconds:g} s.", any_rank=True)
+            # Operations share the clock, so once one has given up, the next ones fail at once.
+            first_failure = first_failure or self.failing_since or time.monotonic()
+            self.failing_since = first_failure
+            if time.monotonic() - first_failure > self.retry_seconds:
+                raise CheckpointError(message)
+            report_progress()
+            time.sleep(RETRY_DELAY)
+        self.failing_since = None
+        report_progress()
+        return result
 
     def _explain(self, error: Exception) -> str:
         return getattr(error, "strerror", None) or f"{type(error).__name__}: {error}"
 
+    @abstractmethod
+    def _is_temporary(self, error: Exception) -> bool: ...
+
+    @abstractmethod
+    def _list(self, folder: str) -> list[str]: ...
+
 
 class LocalStorage(Storage):
-    """A folder. Unless told to, it follows no link, so nothing outside it is touched."""
+    """A folder on a disk. Symlinks in it are refused, so that nothing outside it is touched."""
+
+    retry_seconds = 60
 
     def __init__(self, root: Location, *, follow_links: bool = False) -> None:
-        self.url = str(root)
+        super().__init__(str(root))
         self.root = Path(os.path.realpath(Path(root).expanduser()))
         self._follow_links = follow_links
-        # A file is read a tensor at a time, and checking its path costs more than a small read.
-        self._located = functools.lru_cache(1024)(self._locate_file)
+        # A file is read one tensor at a time, and checking its path costs more than a small read.
+        self._cached_file = functools.lru_cache(1024)(self._regular_file)
 
-    def names(self, folder: str = "") -> list[str]:
-        with suppress(Missing), self.reporting("read", folder):
-            return sorted(entry.name for entry in self._locate(folder).iterdir())
-        return []
-
-    def size(self, path: str) -> int:
-        with self.reporting("read", path):
-            return self._locate_file(path).stat().st_size
-
-    def read(self, path: str) -> bytes:
-        with self.reporting("read", path):
-            return self._locate_file(path).read_bytes()
-
-    def read_into(self, path: str, start: int, buffer: memoryview) -> None:
-        with self.reporting("read", path), self._located(path).open("rb") as file:
-            file.seek(start)
-            if file.readinto(buffer) != len(buffer):
-                raise CorruptCheckpointError(f"{self.show(path)} is cut short")
-
-    def write(self, path: str, content: Content = b"") -> None:
-        with self.reporting("write", path):
-            target = self._locate(path)
-            _make_folder(target.parent)
-            if content:
-                _replace(target, [content] if isinstance(content, bytes) else content)
-            else:
-                target.write_bytes(b"")
-            _sync_folder(target.parent)
-
-    def remove(self, path: str) -> None:
-        with self.reporting("remove", path), suppress(FileNotFoundError, NotADirectoryError):
-            folder, _, name = path.rpartition("/")
-            parent = self._locate(folder)
-            (parent / name).unlink()
-            _sync_folder(parent)
-
-    def prune(self, folder: str) -> None:
+    def remove_if_empty(self, folder: str) -> None:
+        self.before_write()
         with suppress(OSError):
             (self.root / folder).rmdir()
 
+    def _is_temporary(self, error: Exception) -> bool:
+        # Windows refuses to replace or remove a file that another program has open, with
+        # ERROR_ACCESS_DENIED or ERROR_SHARING_VIOLATION.
+        return getattr(error, "winerror", None) in (5, 32)
+
+    def _list(self, folder: str) -> list[str]:
+        return [entry.name for entry in self._resolve(folder).iterdir()]
+
+    @_operation("read")
+    def size(self, path: str) -> int:
+        return self._regular_file(path).stat().st_size
+
+    @_operation("read")
+    def read(self, path: str) -> bytes:
+        return self._regular_file(path).read_bytes()
+
+    @_operation("read")
+    def read_into(self, path: str, start: int, buffer: memoryview) -> None:
+        with self._cached_file(path).open("rb") as file:
+            file.seek(start)
+            for chunk in chunks(buffer):
+                if file.readinto(chunk) != len(chunk):
+                    raise CorruptCheckpointError(f"{self.url_of(path)} is cut short")
+
+    @_operation("write")
+    def write(self, path: str, content: Content = b"") -> None:
+        target = self._resolve(path)
+        _make_folder(target.parent)
+        if content:
+            self._replace(target, content)
+        else:
+            target.touch()
+        _sync_folder(target.parent)
+
+    @_operation("remove")
+    def remove(self, path: str) -> None:
+        folder, _, name = path.rpartition("/")
+        with suppress(FileNotFoundError, NotADirectoryError):
+            (self._resolve(folder) / name).unlink()
+            _sync_folder(self.root / folder)
+
+    @_operation("move")
     def move(self, folder: str, to: str) -> None:
-        with self.reporting("move", folder):
-            (self.root / folder).rename(self._locate(to))
+        (self.root / folder).rename(self._resolve(to))
 
-    def _locate(self, path: str) -> Path:
-        place = self.root
+    def _replace(self, target: Path, content: Content) -> None:
+        partial = target.with_name(target.name + PARTIAL)
+        partial.unlink(missing_ok=True)
+        try:
+            with partial.open("xb") as file:
+                for count, chunk in enumerate(_chunks_of(content), start=1):
+                    file.write(chunk)
+                    if count % 256 == 0:  # One sync of a huge file could outlast the watchdog.
+                        os.fsync(file.fileno())
+                file.flush()
+                os.fsync(file.fileno())
+            self.before_write()  # The folder may have changed hands during a long write.
+            partial.replace(target)
+        except BaseException:
+            self.before_write()
+            partial.unlink(missing_ok=True)
+            raise
+
+    def _resolve(self, path: str) -> Path:
+        resolved = self.root
         for part in filter(None, path.split("/")):
-            place = place / part
-            if not self._follow_links and (part == ".." or place.is_symlink()):
+            resolved = resolved / part
+            if not self._follow_links and (part == ".." or resolved.is_symlink()):
                 raise CorruptCheckpointError(
-                    f"{place} is a link, and no link inside a run's folder is followed"
+                    f"{resolved} is a link, and no link inside a run's folder is followed"
                 )
-        return place
+        return resolved
 
-    def _locate_file(self, path: str) -> Path:
-        place = self._locate(path)
-        if not stat.S_ISREG(place.stat().st_mode):
-            raise CorruptCheckpointError(f"{self.show(path)} is not a file")
-        return place
+    def _regular_file(self, path: str) -> Path:
+        resolved = self._resolve(path)
+        if not stat.S_ISREG(resolved.stat().st_mode):
+            raise CorruptCheckpointError(f"{self.url_of(path)} is not a file")
+        return resolved
 
 
 class FsspecStorage(Storage):
-    """A prefix in an object store, where a file appears whole or not at all."""
+    """A prefix in an object store, where an upload appears whole or not at all."""
+
+    retry_seconds = 900
 
     def __init__(self, url: str) -> None:
-        from fsspec.core import url_to_fs
-
-        require_client(url)
-        self.url = public(url).rstrip("/")
+        super().__init__(without_credentials(url).rstrip("/"))
         self._secrets = re.findall(r"[^:@?&=]{4,}", ":".join(_CREDENTIALS.findall(url)))
         try:
-            # Other processes write here, so no listing is remembered.
-            self._files, root = url_to_fs(url, use_listings_cache=False)
+            # Other processes write here too, so listings must not be cached.
+            self._fs, root = open_filesystem(url, use_listings_cache=False)
         except Exception as error:
             raise UsageError(f"Cannot open {self.url}: {self._explain(error)}") from None
         self._root = root.rstrip("/")
         # Open files read ahead, so that many small tensors cost one request.
-        self._open = functools.lru_cache(8)(self._open_file)
+        self._cached_file = functools.lru_cache(8)(self._open)
 
-    def names(self, folder: str = "") -> list[str]:
-        with suppress(Missing), self.reporting("read", folder):
-            place = self._locate(folder)
-            found = {path.rstrip("/") for path in self._files.ls(place, detail=False)}
-            return sorted(path.rpartition("/")[2] for path in found - {place})
-        return []
+    def _is_temporary(self, error: Exception) -> bool:
+        """Clients have too many network errors to list, so the permanent ones are listed."""
+        if isinstance(error, OSError):
+            refused = isinstance(error, FileNotFoundError | FileExistsError | PermissionError)
+            return not refused and error.errno not in (errno.EINVAL, errno.ENOSYS, errno.ENOSPC)
+        if type(error).__name__ in ("NoCredentialsError", "ParamValidationError"):  # botocore's
+            return False
+        return not isinstance(error, ValueError | TypeError | NotImplementedError)
 
+    def _list(self, folder: str) -> list[str]:
+        prefix = self._resolve(folder)
+        paths = {path.rstrip("/") for path in self._fs.ls(prefix, detail=False)}
+        return [path.rpartition("/")[2] for path in paths - {prefix}]
+
+    @_operation("read")
     def size(self, path: str) -> int:
-        self._open.cache_clear()  # Every reader starts here, and must see the file as it is now.
-        with self.reporting("read", path):
-            return int(self._files.size(self._locate(path)))
+        # Every reader asks for the size first, and must then see the file as it is now.
+        self._cached_file.cache_clear()
+        return int(self._fs.size(self._resolve(path)))
 
+    @_operation("read")
     def read(self, path: str) -> bytes:
-        with self.reporting("read", path):
-            return bytes(self._files.cat_file(self._locate(path)))
+        return bytes(self._fs.cat_file(self._resolve(path)))
 
+    @_operation("read")
     def read_into(self, path: str, start: int, buffer: memoryview) -> None:
-        with self.reporting("read", path):
-            file = self._open(path)
-            file.seek(start)
-            for part in _chunks(buffer):
-                if file.readinto(part) != len(part):
-                    raise OSError("the store sent less than was asked for")
+        file = self._cached_file(path)
+        file.seek(start)
+        for chunk in chunks(buffer):
+            if file.readinto(chunk) != len(chunk):
+                self._cached_file.cache_clear()
+                raise OSError("the store sent less than was asked for")
 
+    @_operation("write")
     def write(self, path: str, content: Content = b"") -> None:
-        with self.reporting("write", path):
-            if isinstance(content, bytes):
-                self._files.pipe_file(self._locate(path), content)
-                return
-            file = self._files.open(self._locate(path), "wb")
-            try:
-                for part in content:
-                    for chunk in _chunks(memoryview(part)):
-                        file.write(chunk)
-                file.close()
-            except BaseException:
-                # Closing it would publish the part that was sent.
-                with suppress(Exception):
-                    file.closed = True
-                    file.discard()
-                raise
+        if isinstance(content, bytes):
+            self._fs.pipe_file(self._resolve(path), content)
+            return
+        file = self._fs.open(self._resolve(path), "wb")
+        try:
+            for chunk in _chunks_of(content):
+                file.write(chunk)
+            self.before_write()  # The folder may have changed hands during a long upload.
+            file.close()
+        except BaseException:
+            # Closing the file would publish the part that was sent.
+            with suppress(Exception):
+                file.closed = True
+                file.discard()
+            raise
 
+    @_operation("remove")
     def remove(self, path: str) -> None:
-        with self.reporting("remove", path), suppress(FileNotFoundError):
-            self._files.rm_file(self._locate(path))
+        with suppress(FileNotFoundError):
+            self._fs.rm_file(self._resolve(path))
 
-    def prune(self, folder: str) -> None:
-        """A folder here is only the common start of its files' names."""
-
+    @_operation("move")
     def move(self, folder: str, to: str) -> None:
-        with self.reporting("move", folder):
-            source, target = self._locate(folder), self._locate(to)
-            paths = self._files.find(source)
-            for path in paths:
-                self._files.cp_file(path, target + path.removeprefix(source))
-            for path in paths:
-                self._files.rm_file(path)
+        source, target = self._resolve(folder), self._resolve(to)
+        paths = self._fs.find(source)
+        for path in paths:
+            self._fs.cp_file(path, target + path.removeprefix(source))
+            report_progress()
+        for path in paths:
+            self._fs.rm_file(path)
 
-    def _locate(self, path: str) -> str:
+    def _resolve(self, path: str) -> str:
         return f"{self._root}/{path}".rstrip("/")
 
-    def _open_file(self, path: str) -> Any:
-        return self._files.open(self._locate(path), "rb", block_size=CHUNK // 4)
+    def _open(self, path: str) -> Any:
+        return self._fs.open(self._resolve(path), "rb", block_size=CHUNK // 4)
 
     def _explain(self, error: Exception) -> str:
         text = super()._explain(error)
@@ -245,24 +372,25 @@ class FsspecStorage(Storage):
         return text
 
 
-def public(url: str) -> str:
+def without_credentials(url: str) -> str:
     """A URL without its user, password and query."""
     return _CREDENTIALS.sub("", url) if "://" in url else url
 
 
 def local_path(location: Location) -> Path | None:
-    """The path that a location names, or None for a URL in some other store."""
+    """The path that a location names, or None for a URL in an object store."""
     protocol, _, path = os.fspath(location).rpartition("://")
     return Path(path).expanduser() if protocol in ("", "file", "local") else None
 
 
-def open_storage(location: Location) -> Storage:
-    path = local_path(location)
-    return FsspecStorage(str(location)) if path is None else LocalStorage(path)
+def open_storage(location: Location, *, follow_links: bool = False) -> Storage:
+    if (path := local_path(location)) is None:
+        return FsspecStorage(str(location))
+    return LocalStorage(path, follow_links=follow_links)
 
 
 def open_parent(location: Location, *, follow_links: bool = False) -> tuple[Storage, str]:
-    """The folder that holds a location, and the location's name in it."""
+    """The folder that contains a location, and the location's name in it."""
     if (path := local_path(location)) is not None:
         path = path if follow_links else path.resolve()
         return LocalStorage(path.parent, follow_links=follow_links), path.name
@@ -271,22 +399,9 @@ def open_parent(location: Location, *, follow_links: bool = False) -> tuple[Stor
     return FsspecStorage(parent + mark + query), name
 
 
-def _chunks(buffer: memoryview) -> Iterator[memoryview]:
-    return (buffer[start : start + CHUNK] for start in range(0, len(buffer), CHUNK))
-
-
-def _replace(target: Path, parts: Iterable[bytes | memoryview]) -> None:
-    partial = target.with_name(target.name + PARTIAL)
-    partial.unlink(missing_ok=True)
-    try:
-        with partial.open("xb") as file:
-            file.writelines(parts)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(target)
-    except BaseException:
-        partial.unlink(missing_ok=True)
-        raise
+def _chunks_of(content: Content) -> Iterator[memoryview]:
+    for part in [content] if isinstance(content, bytes) else content():
+        yield from chunks(part)
 
 
 def _make_folder(folder: Path) -> None:
@@ -304,6 +419,6 @@ def _sync_folder(folder: Path) -> None:
         finally:
             os.close(descriptor)
     except OSError as error:
-        # Some file systems cannot sync a folder, and some folders cannot be read.
+        # Windows cannot open a folder, and some file systems cannot sync one.
         if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.EACCES):
             raise

@@ -1,7 +1,7 @@
-"""safetensors files, written straight from one buffer and read by byte range.
+"""The safetensors format: the header's length, a JSON header, and then the tensors' bytes.
 
-The library's writer wants a local path and gives no hash, and its reader wants a local file.
-The format is a length, a JSON header and the tensors' bytes, so both ends are short.
+The library's own reader and writer need a local file, and the writer gives no hash. This module
+writes from one buffer and reads by byte range, which also works in an object store.
 """
 
 import json
@@ -25,18 +25,19 @@ _CODES = {
     "float8_e5m2": "F8_E5M2",
     "float8_e5m2fnuz": "F8_E5M2FNUZ",
     "float8_e8m0fnu": "F8_E8M0",
+    "float4_e2m1fn_x2": "F4",
     "complex64": "C64",
 }
-_DTYPE_OF_CODE = {code: getattr(torch, name) for name, code in _CODES.items()}
 DTYPES: dict[str, torch.dtype] = {
     name: getattr(torch, name) for name in [*_CODES, "complex32", "complex128"]
 }
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+_DTYPE_OF_CODE = {code: DTYPES[name] for name, code in _CODES.items()}
 MAX_HEADER = 100_000_000  # The library's own limit.
 
 
-class Slot(NamedTuple):
-    """A tensor's place in a file."""
+class Entry(NamedTuple):
+    """A tensor as a file's header describes it."""
 
     key: str
     dtype: torch.dtype
@@ -46,75 +47,84 @@ class Slot(NamedTuple):
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
-    def as_stored(self) -> "Slot":
-        """A complex type that safetensors lacks is stored as pairs of reals."""
-        if DTYPE_NAMES[self.dtype] in _CODES:
-            return self
-        return Slot(self.key, self.dtype.to_real(), (*self.shape, 2))
+    def as_stored(self) -> "Entry":
+        if self.dtype in (torch.complex32, torch.complex128):  # safetensors lacks these two.
+            return Entry(self.key, self.dtype.to_real(), (*self.shape, 2))
+        if self.dtype == torch.float4_e2m1fn_x2 and not self.shape:
+            return Entry(self.key, self.dtype, (1,))
+        return self
 
 
-def box_key(name: str, offset: tuple[int, ...], size: tuple[int, ...], shape: Sequence[int]) -> str:
+def shard_key(name: str, offset: Sequence[int], size: Sequence[int], shape: Sequence[int]) -> str:
     return name if size == shape else f"{name}@{','.join(map(str, offset))}"
 
 
-def lay_out(slots: Sequence[Slot]) -> tuple[bytes, dict[str, int]]:
-    """A file's header, and where each tensor starts after it, in the file's order."""
-    entries: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+def make_header(entries: Sequence[Entry]) -> tuple[bytes, dict[str, int]]:
+    """A file's header, and the offset of each tensor after it, in the file's order."""
+    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     starts, end = {}, 0
-    # No gaps are allowed, so wide types go first to keep every tensor aligned.
-    for slot in sorted(slots, key=lambda slot: -slot.dtype.itemsize):
-        key, dtype, shape = slot.as_stored()
-        starts[key], end = end, end + slot.nbytes
+    # The format allows no padding, so wide dtypes go first to keep every tensor aligned.
+    for entry in sorted(entries, key=lambda entry: -entry.dtype.itemsize):
+        key, dtype, shape = entry.as_stored()
+        starts[key], end = end, end + entry.nbytes
         code = _CODES[DTYPE_NAMES[dtype]]
-        entries[key] = {"dtype": code, "shape": shape, "data_offsets": (starts[key], end)}
-    header = json.dumps(entries, separators=(",", ":")).encode()
-    header += b" " * (-len(header) % 8)
-    return len(header).to_bytes(8, "little") + header, starts
+        if code == "F4":  # safetensors counts 4-bit values, and torch counts pairs of them.
+            shape = (*shape[:-1], shape[-1] * 2)
+        header[key] = {"dtype": code, "shape": shape, "data_offsets": (starts[key], end)}
+    data = json.dumps(header, separators=(",", ":")).encode()
+    data += b" " * (-len(data) % 8)
+    return len(data).to_bytes(8, "little") + data, starts
+
+
+def as_bytes(tensor: Tensor) -> Tensor:
+    """A tensor's elements as flat `uint8`. It is a view if the tensor is contiguous."""
+    packed = tensor.resolve_conj().resolve_neg().contiguous()
+    # `view` needs a last stride of 1, which a contiguous tensor of one element may lack.
+    return packed.as_strided((packed.numel(),), (1,)).view(torch.uint8)
 
 
 def bytes_of(tensor: Tensor) -> memoryview:
-    """The memory of a contiguous tensor on the CPU."""
-    flat = tensor.as_strided((tensor.numel(),), (1,))
-    return flat.view(torch.uint8).numpy().data
+    return as_bytes(tensor).numpy().data
 
 
 class TensorFile:
-    """A file's header, read once."""
+    """A file to read tensors from. Its header is read and checked once."""
 
     def __init__(self, storage: Storage, path: str) -> None:
         self._storage, self._path = storage, path
-        self.slots: dict[str, Slot] = {}
+        self.entries: dict[str, Entry] = {}
         self._starts: dict[str, int] = {}
         try:
             self._read_header(storage.size(path))
-        except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+        except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
             raise CorruptCheckpointError(
-                f"{storage.show(path)} is not sound safetensors: {error!a:.80}"
+                f"{storage.url_of(path)} is not valid safetensors: {error!a:.80}"
             ) from None
 
-    def read(self, slot: Slot, skip: int, target: Tensor) -> None:
-        """Fill a contiguous tensor on the CPU with a slot's elements, after the first `skip`."""
-        if self.slots.get(slot.key) != slot.as_stored():
-            raise CorruptCheckpointError(
-                f"{self._storage.show(self._path)} does not hold {slot.key!a:.80}"
-            )
-        start = self._starts[slot.key] + skip * slot.dtype.itemsize
+    def read(self, entry: Entry, skip: int, target: Tensor) -> None:
+        """Fill a contiguous CPU tensor with an entry's elements, leaving out the first `skip`."""
+        if self.entries.get(entry.key) != entry.as_stored():
+            where = self._storage.url_of(self._path)
+            raise CorruptCheckpointError(f"{where} does not hold {entry.key!a:.80}")
+        start = self._starts[entry.key] + skip * entry.dtype.itemsize
         self._storage.read_into(self._path, start, bytes_of(target))
 
     def _read_header(self, size: int) -> None:
         length = int.from_bytes(self._read_bytes(0, min(size, 8)), "little")
         if length > min(size - 8, MAX_HEADER):
             raise ValueError("its header is too long")
-        entries = json.loads(self._read_bytes(8, length))
-        entries.pop("__metadata__", None)
-        for key, entry in entries.items():
-            slot = Slot(key, _DTYPE_OF_CODE[entry["dtype"]], tuple(entry["shape"]))
-            start, end = entry["data_offsets"]
-            if any(type(n) is not int or not 0 <= n < 2**62 for n in (start, end, *slot.shape)):
-                raise ValueError(f"{key} has a bad shape or place")
-            if end - start != slot.nbytes or 8 + length + end > size:
+        header = json.loads(self._read_bytes(8, length))
+        header.pop("__metadata__", None)
+        for key, fields in header.items():
+            shape, (start, end) = fields["shape"], fields["data_offsets"]
+            if any(type(n) is not int or not 0 <= n < 2**62 for n in (start, end, *shape)):
+                raise ValueError(f"{key} has a bad shape or offset")
+            if fields["dtype"] == "F4":
+                shape[-1] //= 2
+            entry = Entry(key, _DTYPE_OF_CODE[fields["dtype"]], tuple(shape))
+            if end - start != entry.nbytes or 8 + length + end > size:
                 raise ValueError(f"{key} is cut short")
-            self.slots[key], self._starts[key] = slot, 8 + length + start
+            self.entries[key], self._starts[key] = entry, 8 + length + start
 
     def _read_bytes(self, start: int, count: int) -> bytearray:
         data = bytearray(count)

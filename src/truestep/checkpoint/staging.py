@@ -1,0 +1,263 @@
+"""Copying the state into host buffers, which is the only part of a save that training waits for."""
+
+import mmap
+import os
+import weakref
+from collections.abc import Mapping, Set
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+from torch import Tensor
+
+from truestep.checkpoint.manifest import WEIGHT_SECTIONS, File
+from truestep.checkpoint.plan import (
+    FileKind,
+    LocalTensors,
+    Plan,
+    Region,
+    Sharding,
+    TensorSpec,
+    agree_on_plan,
+    file_key,
+)
+from truestep.checkpoint.serialization import Flattened, Leaf
+from truestep.checkpoint.storage import CHUNK, chunks, report_progress
+from truestep.checkpoint.tensor_file import (
+    DTYPE_NAMES,
+    DTYPES,
+    Entry,
+    as_bytes,
+    bytes_of,
+    make_header,
+    shard_key,
+)
+from truestep.distributed.group import Group
+from truestep.distributed.shards import LocalShards
+
+Shards = dict[Region, Tensor]
+
+_buffers: "weakref.WeakSet[StagingBuffer]" = weakref.WeakSet()
+_inherited_buffers: list["StagingBuffer"] = []
+if hasattr(os, "register_at_fork"):
+    # A forked child has the buffers' objects but not their memory. Freeing one there would unmap
+    # whatever the child has put at that address since, so the child keeps them alive.
+    os.register_at_fork(after_in_child=lambda: _inherited_buffers.extend(_buffers))
+
+
+class StagingBuffer:
+    """A safetensors file in host memory, with a view for each of its tensors."""
+
+    def __init__(self, key: str, entries: list[Entry], pinned: bool) -> None:
+        self.key, self.entries = key, entries
+        self._header, starts = make_header(entries)
+        self._memory = _allocate(sum(entry.nbytes for entry in entries), pinned)
+        _buffers.add(self)
+        flat = torch.from_numpy(self._memory)
+        self.views = [
+            flat.narrow(0, starts[entry.key], entry.nbytes).view(entry.dtype).view(entry.shape)
+            for entry in entries
+        ]
+
+    def parts(self) -> list[bytes | memoryview]:
+        return [self._header, self._memory.data]
+
+    def describe(self) -> File:
+        """Hash the content, which also gives the file its name."""
+        digest = xxhash.xxh3_64(self._header)
+        for chunk in chunks(self._memory.data):
+            digest.update(chunk)
+        name = f"{self.key}-{digest.hexdigest()}.safetensors"
+        return File(name, len(self._header) + len(self._memory), digest.hexdigest())
+
+
+@dataclass
+class StagedState:
+    """Everything that the writer needs. Further training changes none of it."""
+
+    state: dict[str, Any]
+    plan: Plan
+    buffers: list[StagingBuffer]
+    copies_done: list["torch.cuda.Event"]
+    sources: list[Tensor]
+    """Kept alive until the GPU has finished copying from them."""
+
+    def wait(self) -> None:
+        for event in self.copies_done:
+            event.synchronize()
+        self.sources = []
+
+
+class Stager:
+    """Reuses its plan and buffers for as long as the tensors keep their names and shapes."""
+
+    def __init__(self, world: Group) -> None:
+        self._world = world
+        self._local: LocalTensors | None = None
+        self._plan = Plan()
+        self._entries: dict[FileKind, list[Entry]] = {}
+        self._buffers: dict[FileKind, StagingBuffer] = {}
+        self._frozen_copied: list[Entry] | None = None
+        self._frozen_hashes: dict[str, int] = {}
+        self._changed_frozen: set[str] = set()
+        self._streams: dict[torch.device, torch.cuda.Stream] = {}
+        self._pending: dict[torch.device, torch.cuda.Event] = {}
+
+    def stage(self, tree: Mapping[str, Any], frozen: Set[str]) -> StagedState:
+        """Copy this rank's part of `tree`. All ranks call it, once the last copy is written."""
+        results: list[Flattened] = []
+        # Run on all ranks together, so that a value which one cannot store is an error on all.
+        self._world.run_on_all(lambda: results.append(Flattened(tree)))
+        leaves = results[0].leaves
+        shards = {name: _shards_of(leaf) for name, leaf in leaves.items()}
+        frozen_shards = {
+            name: shards[name]
+            for name, leaf in leaves.items()
+            if leaf.path[0] == "model" and leaf.path[-1] in frozen
+        }
+        self._update_plan(_describe(leaves, shards, self._unchanged(frozen_shards)))
+
+        buffers, copies = [], []
+        for kind, to_write in sorted(self._plan.to_write.items()):
+            if kind == "frozen" and self._entries[kind] == self._frozen_copied:
+                continue
+            sources = [shards[name][region] for name, region in to_write]
+            buffers.append(self._buffer(kind, pinned=any(map(on_gpu, sources))))
+            stable = [leaves[name].stable for name, _ in to_write]
+            copies += zip(buffers[-1].views, sources, stable, strict=True)
+        self._frozen_copied = self._entries.get("frozen")
+        events = self._copy(copies)
+        sources = [source for _, source, _ in copies]
+        return StagedState(results[0].state, self._plan, buffers, events, sources)
+
+    def wait_for_staging(self) -> None:
+        """Make the GPU finish copying before it runs anything more. The host does not wait."""
+        while self._pending:
+            device, event = self._pending.popitem()
+            torch.cuda.current_stream(device).wait_event(event)
+
+    def copy_frozen_again(self) -> None:
+        self._frozen_copied = None
+
+    def _unchanged(self, frozen: dict[str, Shards]) -> set[str]:
+        """The frozen tensors that have had the same content at every save so far.
+
+        A momentum teacher is frozen, yet updated through `.data`, which the version counter
+        misses. So the content is hashed.
+        """
+        # Queue every GPU checksum before waiting for the first, so that there is only one wait.
+        to_hash = {
+            name: [device_checksum(shard) if on_gpu(shard) else shard for shard in shards.values()]
+            for name, shards in frozen.items()
+            if name not in self._changed_frozen
+        }
+        for name, tensors in to_hash.items():
+            digest = xxhash.xxh3_64()
+            for tensor in tensors:
+                digest.update(bytes_of(tensor.cpu()))
+                report_progress()
+            if self._frozen_hashes.setdefault(name, digest.intdigest()) != digest.intdigest():
+                self._changed_frozen.add(name)
+        return to_hash.keys() - self._changed_frozen
+
+    def _update_plan(self, local: LocalTensors) -> None:
+        (ranks_changed,) = self._world.all_reduce_ints([int(local != self._local)])
+        if not ranks_changed:
+            return
+        self._plan = agree_on_plan(self._world, local)
+        self._local, self._entries = local, {}
+        for kind, to_write in self._plan.to_write.items():
+            self._entries[kind] = []
+            for name, (offset, size) in to_write:
+                spec = local.specs[name]
+                key = shard_key(name, offset, size, spec.shape)
+                self._entries[kind].append(Entry(key, DTYPES[spec.dtype], size))
+        for kind in list(self._buffers):
+            if self._buffers[kind].entries != self._entries.get(kind):
+                del self._buffers[kind]
+
+    def _buffer(self, kind: FileKind, pinned: bool) -> StagingBuffer:
+        key = file_key(kind, self._world.rank)
+        if kind == "frozen":  # Used once, so it is neither pinned nor kept.
+            return StagingBuffer(key, self._entries[kind], pinned=False)
+        if kind not in self._buffers:
+            self._buffers[kind] = StagingBuffer(key, self._entries[kind], pinned)
+        return self._buffers[kind]
+
+    @torch.no_grad()
+    def _copy(self, copies: list[tuple[Tensor, Tensor, bool]]) -> list["torch.cuda.Event"]:
+        """Copy each source into its view. Returns an event for each GPU that is still copying."""
+        deferred: dict[torch.device, list[tuple[Tensor, Tensor]]] = {}
+        for view, source, stable in copies:
+            if on_gpu(source):
+                deferred.setdefault(source.device, [])
+            if on_gpu(source) and stable:
+                deferred[source.device].append((view, source))
+            else:  # The next forward pass may change it, so it is copied on the current stream.
+                view.copy_(source, non_blocking=on_gpu(source))
+                report_progress()
+        # Stable tensors are copied on a side stream, while the next forward and backward run.
+        for device, pairs in deferred.items():
+            if device not in self._streams:
+                self._streams[device] = torch.cuda.Stream(device)
+            stream = self._streams[device]
+            stream.wait_stream(torch.cuda.current_stream(device))
+            with torch.cuda.stream(stream):
+                for view, source in pairs:
+                    view.copy_(source, non_blocking=True)
+            self._pending[device] = stream.record_event(torch.cuda.Event(blocking=True))
+        return [self._pending[device] for device in deferred]
+
+
+def on_gpu(tensor: Tensor) -> bool:
+    """The one test for CUDA in saving. Tests replace it to run those branches on a CPU."""
+    return tensor.is_cuda
+
+
+def device_checksum(tensor: Tensor) -> Tensor:
+    """A hash made of tensor operations, so that a GPU need not send the tensor to the host."""
+    sums = []
+    for chunk in as_bytes(tensor).split(4 * CHUNK):
+        words = torch.nn.functional.pad(chunk, (0, -len(chunk) % 8)).view(torch.int64)
+        # Mix each word with its position, so that swapped or negated values do not cancel out.
+        words = words + torch.arange(len(words), device=words.device) * 0x2545F4914F6CDD1D
+        words = (words ^ (words >> 32)) * 0x5851F42D4C957F2D
+        sums.append((words ^ (words >> 29)).sum())
+    return torch.stack(sums)
+
+
+def _shards_of(leaf: Leaf) -> Shards:
+    shards = LocalShards.of(leaf.value).shards
+    return {(offset, tuple(shard.shape)): shard for offset, shard in shards if shard.numel()}
+
+
+def _describe(leaves: dict[str, Leaf], shards: dict[str, Shards], frozen: Set[str]) -> LocalTensors:
+    specs, sharding_of = {}, {}
+    shardings: dict[Sharding, int] = {}
+    for name, (value, path, stable) in leaves.items():
+        kind: FileKind = "weights" if path[0] in WEIGHT_SECTIONS else "state"
+        dtype, shape = DTYPE_NAMES[value.dtype], tuple(value.shape)
+        specs[name] = TensorSpec("frozen" if name in frozen else kind, dtype, shape, stable)
+        if shards[name]:
+            sharding = Sharding(dtype, shape, tuple(shards[name]))
+            sharding_of[name] = shardings.setdefault(sharding, len(shardings))
+    return LocalTensors(specs, sharding_of, list(shardings))
+
+
+def _allocate(size: int, pinned: bool) -> "np.ndarray[Any, Any]":
+    """Map memory and pin it in place. torch's pinned allocator rounds up to a power of two."""
+    pages = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+    if hasattr(mmap, "MADV_DONTFORK"):
+        # Without this, each data loader worker that is forked later gets a copy of the buffer.
+        pages.madvise(mmap.MADV_DONTFORK)
+        with suppress(OSError):  # Huge pages make the first copy faster, if the kernel has them.
+            pages.madvise(mmap.MADV_HUGEPAGE)
+    memory = np.frombuffer(pages, np.uint8)
+    if pinned:
+        runtime, address = torch.cuda.cudart(), memory.ctypes.data
+        torch.cuda.check_error(runtime.cudaHostRegister(address, size, 0))
+        weakref.finalize(memory, runtime.cudaHostUnregister, address).atexit = False
+    return memory

@@ -141,3 +141,10 @@ def test_inspection_does_not_import_torch():
         "assert inspect_run('run')[0].sound and 'torch' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_the_parts_of_a_tensor_subclass_come_with_a_warning(caplog):
+    with opened() as checkpoints:
+        checkpoints.save(1, {"model": {"fc.weight.flattened.qdata": torch.ones(2)}})
+    assert list(load_weights("run")) == ["fc.weight.flattened.qdata"]
+    assert "fc.weight is a tensor subclass" in caplog.text

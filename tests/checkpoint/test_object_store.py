@@ -20,8 +20,9 @@ from truestep.checkpoint.export import export_weights
 from truestep.checkpoint.inspection import inspect_run
 from truestep.checkpoint.manager import CheckpointManager
 from truestep.checkpoint.run_dir import RunDirectory
-from truestep.checkpoint.storage import FsspecStorage, open_storage, without_credentials
+from truestep.checkpoint.storage import FsspecStorage, open_storage
 from truestep.distributed.group import Group
+from truestep.utils.credentials import public_url
 
 s3fs = pytest.importorskip("s3fs")
 pytest.importorskip("moto")
@@ -232,8 +233,8 @@ def test_a_job_that_lost_its_lease_changes_nothing(url, monkeypatch):
 
 def test_credentials_stay_out_of_messages(monkeypatch):
     url = "memory://user:hun/ter22@host/run?signature=abcdef"
-    assert without_credentials(url) == RunDirectory(url, Group()).url == "memory://host/run"
-    assert without_credentials("s3://bucket/run@2") == "s3://bucket/run@2"
+    assert public_url(url) == RunDirectory(url, Group()).url == "memory://host/run"
+    assert public_url("s3://bucket/run@2") == "s3://bucket/run@2"
 
     def echo(self, path, *args, **options):
         raise PermissionError(f"no access to {path}")

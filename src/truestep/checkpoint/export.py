@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Iterator
+from typing import Any
 
 from torch import Tensor
 
@@ -17,6 +18,7 @@ from truestep.checkpoint.load import (
 from truestep.checkpoint.storage import Location, open_parent, open_storage
 from truestep.checkpoint.tensor_file import Entry, bytes_of, make_header
 from truestep.errors import UsageError
+from truestep.utils.messages import warn
 
 
 def load_weights(path: Location, which: Which = "newest") -> dict[str, Tensor]:
@@ -27,7 +29,7 @@ def load_weights(path: Location, which: Which = "newest") -> dict[str, Tensor]:
     """
 
     def load() -> dict[str, Tensor]:
-        weights = exported(open_checkpoint(path, which, weights_only=True))
+        weights = _weights_of(open_checkpoint(path, which, weights_only=True))
         read_once = functools.cache(read_tensors)
         return {
             name: read_once(value) if isinstance(value, LazyTensor) else read_tensors(value)
@@ -49,7 +51,7 @@ def export_weights(path: Location, out: Location, which: Which = "newest") -> Ch
 
     def export() -> Checkpoint:
         checkpoint = open_checkpoint(path, which, weights_only=True)
-        weights = exported(checkpoint)
+        weights = _weights_of(checkpoint)
         others = [key for key, value in weights.items() if not isinstance(value, DenseTensor)]
         if others:
             raise UsageError(
@@ -68,3 +70,16 @@ def export_weights(path: Location, out: Location, which: Which = "newest") -> Ch
         return checkpoint
 
     return retry_if_deleted(open_storage(path), export)
+
+
+def _weights_of(checkpoint: Checkpoint) -> dict[str, Any]:
+    weights = exported(checkpoint)
+    subclasses = [name.partition(".flattened.")[0] for name in weights if ".flattened." in name]
+    if subclasses:
+        warn(
+            f"{subclasses[0]} is a tensor subclass, such as a quantized weight. It is given as its "
+            f"plain parts ({subclasses[0]}.flattened.*), which load_state_dict does not take. To "
+            "load it, quantize the model in the same way and use a Trainer with init_from. The "
+            "other weights load with strict=False."
+        )
+    return weights

@@ -121,7 +121,8 @@ class CheckpointManager:
     def latest(self) -> Checkpoint | None:
         """The newest valid checkpoint, or None if the run has never had one."""
         self.wait()
-        writer, checkpoint, damaged = self._open(), None, {}
+        writer, checkpoint = self._open(), None
+        damaged: Mapping[int, Exception] = {}
         if (steps := self._world.run_on_rank0(writer.resumable_steps)) is not None:
             try:
                 checkpoint, damaged = first_valid(self._folder.storage, steps, False, self._world)

@@ -20,7 +20,7 @@ from truestep.utils.messages import warn
 
 LOG_FILES = ("config.yaml", "metrics.jsonl", "events.jsonl", "summary.json")
 TRACKERS = "trackers"
-LOG_FOLDERS = (TRACKERS, "media", "tensorboard")
+LOG_FOLDERS = (TRACKERS, "media", "tensorboard", "wandb", "profile")
 SHARING_DELAY = 10.0
 """Seconds that a network file system may take to show one host's file to another."""
 

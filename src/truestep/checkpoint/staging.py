@@ -120,7 +120,8 @@ class Stager:
         }
         self._update_plan(_describe(leaves, shards, self._unchanged(frozen_shards)))
 
-        buffers, copies = [], []
+        buffers = []
+        copies: list[tuple[Tensor, Tensor, bool]] = []
         for kind, to_write in sorted(self._plan.to_write.items()):
             if kind == "frozen" and self._entries[kind] == self._frozen_copied:
                 continue

@@ -3,7 +3,6 @@
 import errno
 import functools
 import os
-import re
 import stat
 import threading
 import time
@@ -16,6 +15,7 @@ from typing import Any, TypeVar, cast
 
 from truestep.distributed.heartbeat import heartbeat
 from truestep.errors import CheckpointError, TruestepError, UsageError
+from truestep.utils.credentials import public_url, scrub
 from truestep.utils.filesystems import open_filesystem
 from truestep.utils.messages import warn
 
@@ -29,7 +29,6 @@ CHUNK = 16 << 20
 PARTIAL = ".partial"
 RETRY_DELAY = 2.0
 
-_CREDENTIALS = re.compile(r"(?<=://)[^/:]*(?::.*)?@|\?.*")
 _may_retry = ContextVar("may_retry", default=True)
 
 
@@ -282,8 +281,8 @@ class FsspecStorage(Storage):
     retry_seconds = 900
 
     def __init__(self, url: str) -> None:
-        super().__init__(without_credentials(url).rstrip("/"))
-        self._secrets = re.findall(r"[^:@?&=]{4,}", ":".join(_CREDENTIALS.findall(url)))
+        super().__init__(public_url(url).rstrip("/"))
+        self._full_url = url
         try:
             # Other processes write here too, so listings must not be cached.
             self._fs, root = open_filesystem(url, use_listings_cache=False)
@@ -366,15 +365,7 @@ class FsspecStorage(Storage):
         return self._fs.open(self._resolve(path), "rb", block_size=CHUNK // 4)
 
     def _explain(self, error: Exception) -> str:
-        text = super()._explain(error)
-        for secret in self._secrets:
-            text = text.replace(secret, "***")
-        return text
-
-
-def without_credentials(url: str) -> str:
-    """A URL without its user, password and query."""
-    return _CREDENTIALS.sub("", url) if "://" in url else url
+        return scrub(super()._explain(error), url=self._full_url)
 
 
 def local_path(location: Location) -> Path | None:

@@ -1,4 +1,4 @@
-"""From the trainer's `loss` argument to a loss function."""
+"""Checks the trainer's `loss` argument, and finds the modules that it holds."""
 
 import functools
 import inspect
@@ -9,8 +9,9 @@ from torch import nn
 
 from truestep.errors import UsageError, check_signature
 from truestep.losses.contract import LossFunction
-from truestep.losses.hugging_face import ModelLoss, is_hugging_face
+from truestep.losses.hugging_face import ModelLoss
 from truestep.losses.supervised import Supervised, is_criterion
+from truestep.losses.trials import is_hugging_face
 
 
 def choose_loss(loss: Any, model: nn.Module, device: torch.device) -> LossFunction:

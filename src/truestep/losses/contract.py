@@ -19,7 +19,9 @@ class Loss:
     """A micro-batch's loss, summed over its targets.
 
     The step's gradient is the summed `total` over the summed `count`, across micro-batches and
-    ranks. A metric is a sum over the same targets, or a `(sum, count)` pair. During evaluation,
+    ranks. Where every count is 0, the total is not divided: that is how a sum is expressed.
+
+    A metric is a sum over the same targets, or a `(sum, count)` pair. During evaluation,
     `outputs` are passed to the `update` of each metric of the `Validation`.
     """
 
@@ -29,7 +31,7 @@ class Loss:
     outputs: tuple[Any, ...] | None = None
 
     def detached(self) -> "Loss":
-        """The numbers alone, holding on to no graph and no outputs."""
+        """A copy without the autograd graph and the outputs, so that their memory is freed."""
         metrics = self.metrics and {name: _metric(name, m) for name, m in self.metrics.items()}
         return Loss(self.total.detach(), self.count, metrics)
 

@@ -7,10 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-# Logits in one chunk: enough rows to keep the matrix products efficient.
+# The number of logits in a chunk. It is large enough to keep the matrix products efficient.
 _CHUNK_ON_CPU = 2**25
 _CHUNK_ON_ACCELERATOR = 2**28
-# The fast 16-bit matrix kernels need such sizes, which a vocabulary of 50,257 is not.
+# The fast 16-bit matrix kernels need the vocabulary to be padded to a multiple of this.
 _ALIGNMENT = 64
 
 
@@ -30,8 +30,17 @@ def linear_cross_entropy(
     return total
 
 
+def _overflow_scale(inputs: Tensor) -> Tensor:
+    """A power of two for each column that keeps any sum over its rows within fp16's range.
+
+    The weight's gradient is such a sum, and it is computed before any loss scale is applied.
+    """
+    largest_sum = inputs.abs().sum(0, dtype=torch.float32)
+    return torch.exp2(torch.log2(2**15 / largest_sum).floor().clamp(max=0))
+
+
 class _LinearCrossEntropy(torch.autograd.Function):
-    """Takes each chunk's gradients while its logits exist, so that none is computed twice."""
+    """Computes the gradients during the forward pass, so that no logits are kept or recomputed."""
 
     @staticmethod
     def forward(
@@ -41,42 +50,53 @@ class _LinearCrossEntropy(torch.autograd.Function):
         bias: Tensor | None,
         targets: Tensor,
         dtype: torch.dtype,
-        learning: bool,
+        needs_grad: bool,
     ) -> Tensor:
-        wide = torch.promote_types(weight.dtype, torch.float32)
-        of_hidden, of_weight, of_bias = (
-            torch.zeros_like(tensor, dtype=wide) if learning and needed and tensor is not None
-            else None
-            for tensor, needed in zip((hidden, weight, bias), ctx.needs_input_grad, strict=False)
-        )  # fmt: skip
+        sum_dtype = torch.promote_types(weight.dtype, torch.float32)
+        grad_hidden = grad_weight = grad_bias = None
+        if needs_grad and ctx.needs_input_grad[0]:
+            grad_hidden = torch.zeros_like(hidden, dtype=sum_dtype)
+        if needs_grad and ctx.needs_input_grad[1]:
+            grad_weight = torch.zeros_like(weight, dtype=sum_dtype)
+        if needs_grad and bias is not None and ctx.needs_input_grad[2]:
+            grad_bias = torch.zeros_like(bias, dtype=sum_dtype)
         hidden, weight = hidden.to(dtype), weight.to(dtype)
         bias, classes = None if bias is None else bias.to(dtype), len(weight)
-        if dtype != wide and (extra := -classes % _ALIGNMENT):
+        if dtype != sum_dtype and (extra := -classes % _ALIGNMENT):
             bias = F.pad(
                 weight.new_zeros(classes) if bias is None else bias, (0, extra), value=-math.inf
             )
             weight = F.pad(weight, (0, 0, 0, extra))
-        total = hidden.new_zeros((), dtype=wide)
+        total = hidden.new_zeros((), dtype=sum_dtype)
         rows = max(1, (_CHUNK_ON_CPU if hidden.is_cpu else _CHUNK_ON_ACCELERATOR) // len(weight))
         for start in range(0, len(hidden), rows):
-            inputs, wanted = hidden[start : start + rows], targets[start : start + rows, None]
+            inputs, chunk_targets = (
+                hidden[start : start + rows],
+                targets[start : start + rows, None],
+            )
             logits = F.linear(inputs, weight, bias)
-            reused = logits if dtype == wide else None
-            scores = torch.log_softmax(logits, 1, wide, out=reused)
-            picked = scores.gather(1, wanted)
-            total -= picked.sum()
-            if not learning:
+            reused = logits if dtype == sum_dtype else None
+            log_probs = torch.log_softmax(logits, 1, sum_dtype, out=reused)
+            target_log_probs = log_probs.gather(1, chunk_targets)
+            total -= target_log_probs.sum()
+            if not needs_grad:
                 continue
-            slope = torch.exp(scores, out=logits).scatter_(1, wanted, picked.expm1().to(dtype))
-            if of_hidden is not None:
-                of_hidden[start : start + rows] = slope @ weight
-            if of_weight is not None and dtype == wide:
-                of_weight.addmm_(slope.T, inputs)
-            elif of_weight is not None:
-                of_weight += (slope.T @ inputs)[:classes]
-            if of_bias is not None:
-                of_bias += slope.sum(0, dtype=wide)[:classes]
-        ctx.gradients = (of_hidden, of_weight, of_bias)
+            # softmax - one_hot, written over the logits to save memory
+            grad_logits = torch.exp(log_probs, out=logits).scatter_(
+                1, chunk_targets, target_log_probs.expm1().to(dtype)
+            )
+            if grad_hidden is not None:
+                grad_hidden[start : start + rows] = grad_logits @ weight
+            if grad_weight is not None and dtype == sum_dtype:
+                grad_weight.addmm_(grad_logits.T, inputs)
+            elif grad_weight is not None and dtype == torch.float16:
+                scale = _overflow_scale(inputs)
+                grad_weight.addcdiv_((grad_logits.T @ (inputs * scale).half())[:classes], scale)
+            elif grad_weight is not None:
+                grad_weight += (grad_logits.T @ inputs)[:classes]
+            if grad_bias is not None:
+                grad_bias += grad_logits.sum(0, dtype=sum_dtype)[:classes]
+        ctx.gradients = (grad_hidden, grad_weight, grad_bias)
         return total
 
     @staticmethod

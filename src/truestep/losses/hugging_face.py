@@ -1,75 +1,71 @@
-"""A Hugging Face model's own loss, with its targets counted."""
+"""A Hugging Face model's own loss, as a total and a count."""
 
+import functools
 import inspect
-import math
 from collections.abc import Mapping
+from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._compile import _disable_dynamo
 
-from truestep.distributed.shards import is_dtensor
 from truestep.errors import UsageError
-from truestep.losses.contract import Loss
-from truestep.losses.cross_entropy import linear_cross_entropy
-from truestep.utils.modules import eval_mode, unwrap
+from truestep.losses.contract import Loss, Number
+from truestep.losses.deferred_logits import DeferredLogits
+from truestep.losses.packing import mixes_packed_samples as mixes_packed_samples
+from truestep.losses.reductions import ReductionTracker, Term, first_count, is_sum, mean_to_total
+from truestep.losses.trials import transformers_model, trial_copy
 
 IGNORED = -100
-_NEEDS_MORE = (AttributeError, IndexError, RuntimeError, TypeError, ValueError)
-"""How a trial fails on a model that needs more than tokens."""
-
-
-def is_hugging_face(model: nn.Module) -> bool:
-    base = _base(model)
-    return hasattr(base, "config") and hasattr(base, "can_generate")
-
-
-def mixes_packed_samples(model: nn.Module) -> bool:
-    """Whether this is a Hugging Face model that is not shown to keep a row's samples apart.
-
-    Recurrent models and encoders do not, and neither do those that build their own masks.
-    """
-    if not is_hugging_face(model):
-        return False
-    weight = next(model.parameters())
-    if weight.is_meta or is_dtensor(weight) or not _base(model).can_generate():
-        return True
-    tokens = torch.tensor([[1, 2, 3, 4], [2, 1, 3, 4]] * 2, device=weight.device)
-    places = torch.tensor([[0, 1, 0, 1]] * 2 + [[0, 1, 2, 3]] * 2, device=weight.device)
-    with eval_mode(model):
-        try:
-            output = unwrap(model)(input_ids=tokens, position_ids=places, use_cache=False)
-        except _NEEDS_MORE:
-            return True
-    packed, joined = output.logits[:, -1].float().unflatten(0, (2, 2)).diff(dim=1)
-    return not packed.norm() < 0.01 * joined.norm()
-
-
-def _base(model: nn.Module) -> Any:
-    """The transformers model itself, from under torch's and peft's wrappers."""
-    inner: Any = unwrap(model)
-    return inner.get_base_model() if hasattr(inner, "get_base_model") else inner
+_CURE = (
+    "Turn that term off in the model's config, or train on one rank without micro_batch_size, or "
+    "set guard.verify=false to accept a separate loss for each micro-batch."
+)
 
 
 class ModelLoss:
-    """The model returns a mean, so that mean times the right count is the sum that a step needs.
+    """Calls the model with its labels, and watches what its loss is divided by.
 
-    A causal language model's head runs only where there is a target, and in chunks, provided
-    that a trial shows the model's loss to be plain cross-entropy of that head's output.
+    Attributes:
+        split_error: Once a call has shown that the losses of micro-batches do not add up to the
+            whole batch's, the cause and the cure.
     """
 
     def __init__(self, model: nn.Module) -> None:
-        base = _base(model)
+        self._model = model
+        self._base = base = transformers_model(model)
         generates = base.can_generate()
         self.perplexity = generates or type(base).__name__.endswith("ForMaskedLM")
-        self._shifts = generates and not base.config.is_encoder_decoder
+        self._is_causal = generates and not base.config.is_encoder_decoder
         takes_cache = generates and "use_cache" in inspect.signature(base.forward).parameters
         # A cache wastes memory, and with one transformers lets packed samples see each other.
         self._options = {"use_cache": False} if takes_cache else {}
-        self._head: nn.Linear | None = None
-        if self._shifts and not any(parameter.is_meta for parameter in model.parameters()):
-            self._try_out(unwrap(model), base.get_output_embeddings())
+        self.split_error: str | None = None
+        self._first_shares: dict[int, list[float]] = {}
 
+    @functools.cached_property
+    def keeps_whole(self) -> bool:
+        """Whether the loss has several terms, so that a batch should not be split unasked."""
+        from transformers.utils import find_labels
+
+        if len(find_labels(type(self._base))) > 1:  # such as an answer's start and its end
+            return True
+        weight = next(self._model.parameters())
+        if not self.perplexity or weight.is_meta:
+            return False
+        tokens = torch.tensor([[1, 2, 3, 4]], device=weight.device)
+        inputs = {**self._options, "input_ids": tokens, "labels": tokens.clone()}
+        try:
+            with trial_copy(self._model) as clone, torch.enable_grad():
+                tracker = ReductionTracker()
+                with tracker:
+                    loss = clone.train()(**inputs).loss
+        except Exception:  # It needs more than tokens. `split_error` still guards a real batch.
+            return False
+        return len(tracker.terms(loss)) > 1
+
+    @_disable_dynamo(recursive=False)
     def __call__(self, model: nn.Module, batch: Any) -> Loss | Tensor:
         if not isinstance(batch, Mapping):
             raise UsageError(
@@ -79,68 +75,88 @@ class ModelLoss:
         inputs = {**self._options, **batch}
         if "label" in inputs and "labels" not in inputs:
             inputs["labels"] = inputs.pop("label")
-        labels = inputs.get("labels")
-        if labels is not None and "shift_labels" not in inputs and self._head_is_whole():
-            return self._head_on_targets(model, inputs)[0]
-        output = model(**inputs)
-        mean: Tensor | None = output.get("loss") if isinstance(output, Mapping) else None
-        if mean is None:
+        output, tracker = self._tracked_forward(model, inputs)
+        loss: Tensor | None = output.get("loss") if isinstance(output, Mapping) else None
+        if loss is None:
             raise UsageError(
                 f"The model returned no loss for a batch of {', '.join(batch)}. "
                 "Add 'labels' to the samples, or give the trainer a loss function."
             )
+        terms = tracker.terms(loss)
+        self._check_terms_add_up(terms)
+        logits, labels = output.get("logits"), inputs.get("labels")
+        is_deferred = isinstance(tracker, DeferredLogits) and tracker.is_placeholder(logits)
+        outputs = None if is_deferred or labels is None else (logits, labels)
+        if is_sum(terms):
+            return Loss(loss, 0, outputs=outputs)
+        count = first_count(terms)
+        if count is None:
+            count = self._guess_count(inputs)
+        if count is None:
+            return loss
+        return Loss(mean_to_total(loss, count), count, outputs=outputs)
+
+    @_disable_dynamo(recursive=False)
+    def _tracked_forward(self, model: nn.Module, inputs: Any) -> tuple[Any, ReductionTracker]:
+        head, backbone = self._base.get_output_embeddings(), self._base.base_model
+        with ExitStack() as stack:
+            tracker = ReductionTracker()
+            if self._is_causal and _is_plain_linear(head):
+                tracker = DeferredLogits(head)
+                head.forward = tracker.head_forward
+                stack.callback(delattr, head, "forward")
+
+            # Tracking slows every torch call and cannot be compiled, so it starts only once the
+            # backbone or the head has run.
+            stack.callback(tracker.stop)
+            triggers = [module for module in (head, backbone) if module not in (None, self._base)]
+            for module in triggers:
+                stack.enter_context(module.register_forward_hook(tracker.start))
+            if not triggers:
+                tracker.start()
+            return model(**inputs), tracker
+
+    def _guess_count(self, inputs: dict[str, Any]) -> Number | None:
+        """For a loss from a fused kernel or the like: its labels that are not ignored."""
+        labels = inputs.get("shift_labels", inputs.get("labels"))
         if not isinstance(labels, Tensor):
-            return mean
-        if "shift_labels" in inputs:
-            labels = inputs["shift_labels"]
-        elif self._shifts:
+            return None
+        if not self.perplexity:
+            return len(labels)
+        if self._is_causal and "shift_labels" not in inputs:
             labels = labels[..., 1:]
-        count = (labels != IGNORED).count_nonzero()
-        total = torch.where(count > 0, mean * count, 0.0)  # the mean of no targets is NaN
-        return Loss(total, count, outputs=(output.get("logits"), inputs["labels"]))
+        return (labels != IGNORED).count_nonzero()
 
-    def _head_is_whole(self) -> bool:
-        """Tensor parallelism and ZeRO-3 work through hooks that expect the head's real output."""
-        head = self._head
-        return head is not None and not head._forward_hooks and not head._forward_pre_hooks
-
-    def _head_on_targets(self, model: nn.Module, inputs: dict[str, Any]) -> tuple[Loss, bool]:
-        """The loss, and whether the model passed the head's output on untouched."""
-        head: Any = self._head
-        labels = nn.functional.pad(inputs.pop("labels")[..., 1:], (0, 1), value=IGNORED).flatten()
-        positions = (labels != IGNORED).nonzero().squeeze(1)
-        made = []
-
-        # The loss is taken inside the model's forward pass, while FSDP has the weight whole.
-        def total_in_place_of_logits(hidden: Tensor) -> Tensor:
-            rows = hidden.flatten(0, -2).index_select(0, positions)
-            total = linear_cross_entropy(rows, head.weight, labels[positions], head.bias)
-            made.append(total.view(1, 1, 1))
-            return made[0]
-
-        head.forward = total_in_place_of_logits
-        try:
-            total = model(**inputs).logits
-        finally:
-            del head.forward
-        return Loss(total.view(()), len(positions)), total is made[0]
-
-    def _try_out(self, model: nn.Module, head: nn.Module | None) -> None:
-        """Learn from a few tokens whether the model shifts its labels, and how it uses its head."""
-        weight = next(model.parameters())
-        if is_dtensor(weight):
+    def _check_terms_add_up(self, terms: tuple[Term, ...]) -> None:
+        """Several means add up over micro-batches only if their counts keep the same ratio."""
+        counts = [term.count for term in terms if term.kind == "mean"]
+        if len(terms) == 1 or not counts:
             return
-        tokens = torch.tensor([[1, 2, 3]], device=weight.device)
-        inputs = {**self._options, "input_ids": tokens}
-        with eval_mode(model):
-            try:
-                only_first = torch.where(tokens == 1, tokens, IGNORED)
-                self._shifts = not model(**inputs, labels=only_first).loss > 0
-                own = model(**inputs, labels=tokens).loss
-                if self._shifts and type(head) is nn.Linear and "forward" not in vars(head):
-                    self._head = head
-                    ours, untouched = self._head_on_targets(model, {**inputs, "labels": tokens})
-                    if not (untouched and math.isclose(ours.total / ours.count, own, rel_tol=1e-3)):
-                        self._head = None
-            except _NEEDS_MORE:
-                self._head = None
+        if len(counts) < len(terms):
+            cause = "a term that is not a mean over its targets, such as a router's balancing loss"
+        elif self._ratio_changed([float(count) for count in counts]):
+            cause = "means over different numbers of targets"
+        else:
+            return
+        self.split_error = (
+            f"The loss of {type(self._base).__name__} includes {cause}. Its gradient would "
+            f"depend on how the batch is split over ranks and micro-batches. {_CURE}"
+        )
+
+    def _ratio_changed(self, counts: list[float]) -> bool:
+        if not torch.is_grad_enabled() or not any(counts):
+            return False
+        shares = [count / sum(counts) for count in counts]
+        first = self._first_shares.setdefault(len(counts), shares)
+        return shares != first
+
+
+def _is_plain_linear(head: Any) -> bool:
+    """Tensor parallelism, FSDP and ZeRO-3 work through hooks that need the head's real output."""
+    return (
+        type(head) is nn.Linear
+        and type(head.weight) is nn.Parameter
+        and "forward" not in vars(head)
+        and not head._forward_hooks
+        and not head._forward_pre_hooks
+    )

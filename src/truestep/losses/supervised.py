@@ -1,23 +1,36 @@
-"""The loss of `(inputs, targets)` batches, counted as torch's own criteria count."""
+"""The loss of `(inputs, targets)` batches."""
 
 import functools
+import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
+from torch._compile import _disable_dynamo
 
 from truestep.errors import UsageError
-from truestep.losses.contract import Loss, Metric, Number, as_loss
+from truestep.losses.contract import Loss, Metric, as_loss
+from truestep.losses.reductions import (
+    CRITERIA,
+    ReductionTracker,
+    count_class_targets,
+    first_count,
+    is_sum,
+    mean_to_total,
+)
+
+_TORCH_FORWARDS = {module.forward for module in CRITERIA.values()}
 
 
 class Supervised:
     """The loss of `(inputs, targets)` batches: `criterion(model(inputs), targets)`.
 
-    torch's own criteria are counted as they count, `ignore_index` and class weights included.
-    Any other may return a `Loss`, or a mean over the samples. Each of `metrics` is a function of
-    outputs and targets that returns a sum or a `(sum, count)` pair.
+    For torch's own criteria, the count is the number that `reduction="mean"` would divide by,
+    given `ignore_index` and class weights. Any other criterion may return a `Loss` or a scalar.
+    A scalar gets the count of the mean that produced it, or else the number of samples.
+
+    Each of `metrics` is a function of outputs and targets that returns a sum or a `(sum, count)`.
     """
 
     def __init__(
@@ -29,8 +42,10 @@ class Supervised:
             raise UsageError(f"Supervised needs a criterion, not a class: {criterion.__name__}().")
         self._metrics = dict(metrics or {})
         self.criterion: Any = _as_module(criterion)
-        self._is_torchs = getattr(type(self.criterion), "forward", None) in _TORCH_FORWARDS
-        if self._is_torchs and self.criterion.reduction == "none":
+        forward = getattr(type(self.criterion), "forward", None)
+        self._torch_forward: Any = forward if forward in _TORCH_FORWARDS else None
+        self._declares_loss = _is_annotated_to_return_loss(criterion)
+        if self._torch_forward and self.criterion.reduction == "none":
             raise UsageError("The loss must be a scalar, but its reduction is 'none'.")
 
     def __call__(self, model: nn.Module, batch: Any) -> Loss:
@@ -48,17 +63,20 @@ class Supervised:
         return batch[0], batch[1]
 
     def compare(self, outputs: Any, targets: Any) -> Loss:
-        criterion = self.criterion
-        if not self._is_torchs:
-            result = criterion(outputs, targets)
-            loss = as_loss(result, 0 if isinstance(result, Loss) else _rows(targets))
+        criterion, forward = self.criterion, self._torch_forward
+        loss: Loss
+        if self._declares_loss:
+            loss = criterion(outputs, targets)
+        elif forward is None:
+            loss = self._tracked(outputs, targets)
         elif isinstance(criterion, nn.CrossEntropyLoss | nn.NLLLoss):
-            total = type(criterion).forward(_WithReduction(criterion, "sum"), outputs, targets)
-            loss = Loss(total, self._class_count(targets))
+            total = forward(_WithReduction(criterion, "sum"), outputs, targets)
+            count = count_class_targets(targets, criterion.ignore_index, criterion.weight)
+            loss = Loss(total, count)
         else:
-            each = type(criterion).forward(_WithReduction(criterion, "none"), outputs, targets)
+            each = forward(_WithReduction(criterion, "none"), outputs, targets)
             count = len(each) if criterion.reduction == "batchmean" else each.numel()
-            loss = Loss(each.sum(dtype=_wide(each)), count)
+            loss = Loss(each.sum(dtype=torch.promote_types(each.dtype, torch.float32)), count)
         if self._metrics:
             measured = {name: metric(outputs, targets) for name, metric in self._metrics.items()}
             loss.metrics = {**(loss.metrics or {}), **measured}
@@ -66,14 +84,22 @@ class Supervised:
             loss.outputs = (outputs, targets)
         return loss
 
-    def _class_count(self, targets: Tensor) -> Number:
-        if targets.is_floating_point():  # probabilities, which the mean does not weight
-            return targets.numel() // targets.shape[min(1, targets.ndim - 1)]
-        counted: Tensor = targets != self.criterion.ignore_index
-        if self.criterion.weight is None:
-            return counted.count_nonzero()
-        weights: Tensor = self.criterion.weight[targets * counted] * counted
-        return weights.sum()
+    @_disable_dynamo
+    def _tracked(self, outputs: Any, targets: Any) -> Loss:
+        """Call a criterion that is not torch's, and watch what it divides by."""
+        tracker = ReductionTracker()
+        with tracker:
+            result = self.criterion(outputs, targets)
+        loss = as_loss(result, 1)
+        if isinstance(result, Loss):
+            return loss
+        terms = tracker.terms(result)
+        if is_sum(terms) or getattr(self.criterion, "reduction", None) == "sum":
+            return Loss(loss.total, 0)
+        count = first_count(terms)
+        if count is None:
+            count = _num_samples(targets)
+        return Loss(mean_to_total(loss.total, count), count)
 
 
 class _WithReduction:
@@ -86,45 +112,30 @@ class _WithReduction:
         return getattr(self._criterion, name)
 
 
-_MODULES: dict[Any, type[nn.Module]] = {
-    F.cross_entropy: nn.CrossEntropyLoss,
-    F.nll_loss: nn.NLLLoss,
-    F.mse_loss: nn.MSELoss,
-    F.l1_loss: nn.L1Loss,
-    F.smooth_l1_loss: nn.SmoothL1Loss,
-    F.huber_loss: nn.HuberLoss,
-    F.binary_cross_entropy: nn.BCELoss,
-    F.binary_cross_entropy_with_logits: nn.BCEWithLogitsLoss,
-    F.kl_div: nn.KLDivLoss,
-    F.poisson_nll_loss: nn.PoissonNLLLoss,
-    F.soft_margin_loss: nn.SoftMarginLoss,
-    F.multilabel_soft_margin_loss: nn.MultiLabelSoftMarginLoss,
-    F.multi_margin_loss: nn.MultiMarginLoss,
-}
-_TORCH_FORWARDS = {module.forward for module in _MODULES.values()}
-
-
 def is_criterion(loss: object) -> bool:
-    """Whether this takes outputs and targets, where a model and a batch are needed."""
+    """Whether this is one of torch's criteria, which take outputs and targets."""
     return isinstance(_as_module(loss), nn.modules.loss._Loss)
 
 
 def _as_module(criterion: Any) -> Any:
-    """The module of one of torch's loss functions, whose settings can be read."""
+    """Turn one of torch's loss functions, or a partial of one, into the equivalent module."""
     function, options = criterion, {}
     if isinstance(criterion, functools.partial) and not criterion.args:
         function, options = criterion.func, criterion.keywords
-    for known, module in _MODULES.items():
-        if function is known:
+    for known, module in CRITERIA.items():
+        if function is known and options.keys() <= inspect.signature(module).parameters.keys():
             return module(**options)
     return criterion
 
 
-def _wide(values: Tensor) -> torch.dtype:
-    return torch.promote_types(values.dtype, torch.float32)
+def _is_annotated_to_return_loss(criterion: Any) -> bool:
+    """Such a criterion counts for itself. It needs no tracking, so it can be compiled."""
+    function = getattr(criterion, "forward", criterion)
+    return getattr(function, "__annotations__", {}).get("return") in (Loss, "Loss", "ts.Loss")
 
 
-def _rows(targets: Any) -> int:
+def _num_samples(targets: Any) -> int:
+    """The length of the first tensor in nested targets, or of a plain list of them."""
     while isinstance(targets, Mapping | tuple | list) and targets:
         first = next(iter(targets.values() if isinstance(targets, Mapping) else targets))
         if not isinstance(first, Tensor | Mapping):

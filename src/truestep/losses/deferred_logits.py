@@ -1,0 +1,98 @@
+"""Lets a language model's own `forward` use the chunked cross-entropy, wherever that is exact."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch._compile import _disable_dynamo
+
+from truestep.losses.cross_entropy import linear_cross_entropy
+from truestep.losses.reductions import ReductionTracker, Term, bind_arguments, tensors_in
+
+_RESHAPES = (Tensor.float, Tensor.view)
+_READS_NO_VALUES = (
+    Tensor.size,
+    Tensor.device.__get__,
+    Tensor.shape.__get__,  # type: ignore[attr-defined]
+    Tensor.requires_grad.__get__,  # type: ignore[attr-defined]
+)
+
+
+class DeferredLogits(ReductionTracker):
+    """Replaces the head's output with a placeholder that takes no memory, until it is used.
+
+    If the model passes the placeholder to a plain `cross_entropy`, the head runs in chunks, and
+    only at the positions that have a target. Any other use, such as soft-capping or a z-loss,
+    computes the real logits first. So the result is always the model's own.
+    """
+
+    def __init__(self, head: nn.Linear) -> None:
+        super().__init__()
+        self._head = head
+        # For each placeholder: the head's input, and a function that computes the real tensor.
+        self._deferred: dict[Tensor, tuple[Tensor, Callable[[], Tensor]]] = {}
+        self._has_computed_logits = False
+
+    @_disable_dynamo
+    def head_forward(self, hidden: Tensor) -> Tensor:
+        head = self._head
+        nan = hidden.new_full((), torch.nan, dtype=torch.float32)
+        placeholder = nan.expand(*hidden.shape[:-1], head.out_features)
+        compute = functools.cache(lambda: F.linear(hidden, head.weight, head.bias))
+        self._deferred[placeholder] = hidden, compute
+        return placeholder
+
+    def is_placeholder(self, value: Any) -> bool:
+        return isinstance(value, Tensor) and value in self._deferred
+
+    def _call(self, func: Any, args: Any, kwargs: Any) -> Any:
+        if not any(map(self.is_placeholder, tensors_in(args, kwargs))):
+            return super()._call(func, args, kwargs)
+        if not self._has_computed_logits and args and self.is_placeholder(args[0]):
+            result = self._without_logits(func, args, kwargs)
+            if result is not None:
+                return result
+        self._has_computed_logits = True
+        kwargs = {name: self._computed(value) for name, value in kwargs.items()}
+        return super()._call(func, self._computed(tuple(args)), kwargs)
+
+    def _computed(self, value: Any) -> Any:
+        """`value`, with the real logits in place of each placeholder."""
+        if type(value) in (list, tuple):
+            return type(value)(map(self._computed, value))
+        if self.is_placeholder(value):
+            return self._deferred[value][1]()
+        return value
+
+    def _without_logits(self, func: Any, args: Any, kwargs: Any) -> Any:
+        """The call's result if it can be had without computing the logits, or else None."""
+        logits = args[0]
+        hidden, compute = self._deferred[logits]
+        if func in _READS_NO_VALUES:
+            return func(*args, **kwargs)
+        if func in _RESHAPES:
+            placeholder = func(logits.detach(), *args[1:], **kwargs)
+            reshape = functools.cache(lambda: func(compute(), *args[1:], **kwargs))
+            self._deferred[placeholder] = hidden, reshape
+            return placeholder
+        if func is F.cross_entropy and logits.shape[1:] == (self._head.out_features,):
+            return self._cross_entropy(hidden, bind_arguments(func, args, kwargs))
+        return None
+
+    def _cross_entropy(self, hidden: Tensor, arguments: dict[str, Any]) -> Tensor | None:
+        targets, head = arguments["target"], self._head
+        is_weighted = arguments["weight"] is not None or arguments["label_smoothing"] != 0
+        if is_weighted or arguments["reduction"] != "mean" or targets.is_floating_point():
+            return None
+        hidden = hidden.flatten(0, -2)
+        if targets.shape != (len(hidden),):
+            return None
+        positions = (targets != arguments["ignore_index"]).nonzero().squeeze(1)
+        rows = hidden.index_select(0, positions)
+        total = linear_cross_entropy(rows, head.weight, targets[positions], head.bias)
+        mean = total / max(len(positions), 1)
+        self._terms[mean] = (Term("mean", len(positions)),)
+        return mean

@@ -1,0 +1,74 @@
+"""Whether samples that are packed into one row get the results that they have alone."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from truestep.losses.trials import is_hugging_face, transformers_model, trial_copy
+from truestep.losses.trials import uses_flash_attention as uses_flash_attention
+from truestep.utils.messages import say
+
+_SAMPLE = [1, 2, 3]
+_OTHER_SAMPLE = [5, 4, 6]
+_MIDDLE = slice(3, 6)
+
+
+def mixes_packed_samples(model: nn.Module) -> bool:
+    """True for a Hugging Face model, unless a trial proves that it keeps packed samples apart."""
+    if not is_hugging_face(model):
+        return False
+    base = transformers_model(model)
+    if not base.can_generate() or base.config.is_encoder_decoder or _has_other_mixers(base):
+        return True
+    if any(weight.is_meta for weight in model.parameters()):
+        return True
+    if uses_flash_attention(model):
+        return True
+    try:
+        with trial_copy(model) as clone, torch.enable_grad():
+            return not _keeps_samples_apart(clone.eval())
+    except Exception as error:
+        say(f"The trial of packing failed on this model, with {error!r:.300}.")
+        return True
+
+
+def _has_other_mixers(base: Any) -> bool:
+    """Whether a layer other than plain attention mixes tokens, perhaps beyond a trial's length."""
+    layer_types = getattr(base.config.get_text_config(), "layer_types", None) or ()
+    if not set(layer_types) <= {"full_attention", "sliding_attention"}:
+        return True
+    return any(isinstance(module, nn.Conv1d) for module in base.get_decoder().modules())
+
+
+def _keeps_samples_apart(model: Any) -> bool:
+    """Pack three samples into a row, and test by exact comparisons that the middle one is alone."""
+    embedding = transformers_model(model).get_input_embeddings()
+    device = next(embedding.parameters()).device
+    options = {"use_cache": False, "output_hidden_states": True, "return_dict": True}
+
+    def run(tokens: list[int], **more: Any) -> Any:
+        return model(input_ids=torch.tensor([tokens], device=device), **options, **more)
+
+    alone = run(_SAMPLE)
+    with torch.no_grad():
+        embedded: Tensor = embedding(torch.tensor([_SAMPLE * 3], device=device))
+    embedded.requires_grad_()
+    embedding.register_forward_hook(lambda *_: embedded.clone())
+    positions = torch.arange(len(_SAMPLE), device=device).repeat(1, 3)
+    packed = run(_SAMPLE * 3, position_ids=positions)
+
+    # Absolute position embeddings must restart with each sample.
+    if not torch.equal(packed.hidden_states[0][:, _MIDDLE], alone.hidden_states[0]):
+        return False
+
+    # The middle sample's logits must have a gradient of exactly zero for its neighbors.
+    logits = packed.logits[:, _MIDDLE]
+    (gradient,) = torch.autograd.grad(logits, embedded, torch.randn_like(logits))
+    if gradient[:, : _MIDDLE.start].any() or gradient[:, _MIDDLE.stop :].any():
+        return False
+
+    # Some layers look up token ids directly, which leaves no gradient. So change the neighbors'
+    # ids, while the hook above holds their embeddings fixed.
+    changed = run(_OTHER_SAMPLE + _SAMPLE + _OTHER_SAMPLE, position_ids=positions)
+    return torch.equal(changed.logits[:, _MIDDLE], logits)

@@ -1,0 +1,87 @@
+"""Recognizing a Hugging Face model, and trying it out without changing it."""
+
+import copy
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from truestep.utils.modules import unwrap
+
+_FLASH_STAND_IN = "truestep_trial"
+
+
+def is_hugging_face(model: nn.Module) -> bool:
+    base = transformers_model(model)
+    return hasattr(base, "config") and hasattr(base, "can_generate")
+
+
+def transformers_model(model: nn.Module) -> Any:
+    """The transformers model itself, from under the wrappers of torch.compile and peft."""
+    inner: Any = unwrap(model)
+    return inner.get_base_model() if hasattr(inner, "get_base_model") else inner
+
+
+def uses_flash_attention(model: nn.Module) -> bool:
+    """FlashAttention keeps packed samples apart only if the batch has a single row."""
+    return is_hugging_face(model) and "flash" in _attention(transformers_model(model))
+
+
+@contextmanager
+def trial_copy(model: nn.Module) -> Iterator[Any]:
+    """A copy of the model that shares its large weights and whose attention runs on any device.
+
+    Weights that start at zero, such as gates and LoRA's B, get random values, because a zero
+    would hide a path that training opens later. The random generators are restored afterwards.
+    """
+    devices = {p.device for p in model.parameters() if not p.is_cpu}
+    device_type = next((device.type for device in devices), "cpu")
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng([device.index for device in devices], device_type=device_type):
+            weights = {id(weight): _without_zeros(weight) for weight in model.parameters()}
+            clone = copy.deepcopy(unwrap(model), memo=weights)
+            _use_portable_attention(transformers_model(clone))
+            yield clone
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+
+
+def _without_zeros(weight: nn.Parameter) -> nn.Parameter:
+    is_plain = type(weight) is nn.Parameter and weight.is_floating_point() and weight.itemsize > 1
+    if not is_plain or weight.count_nonzero() > weight.numel() // 2:
+        return weight
+    filled = torch.where(weight == 0, 0.02 * torch.randn_like(weight), weight.detach())
+    return nn.Parameter(filled, requires_grad=False)
+
+
+def _attention(base: Any) -> str:
+    return base.config.get_text_config()._attn_implementation or "eager"
+
+
+def _use_portable_attention(base: Any) -> None:
+    if "flash" in _attention(base):
+        from transformers import AttentionInterface
+
+        AttentionInterface.register(_FLASH_STAND_IN, _attend_like_flash_attention)
+        base.config._attn_implementation = _FLASH_STAND_IN
+    elif _attention(base) == "flex_attention":  # it builds the same masks, but needs compiling
+        base.config._attn_implementation = "eager"
+
+
+def _attend_like_flash_attention(
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *_: Any, **options: Any
+) -> tuple[Tensor, None]:
+    """Like FlashAttention, this ignores masks and finds samples where `position_ids` restart."""
+    length, positions = query.shape[2], options.get("position_ids")
+    mask = torch.ones(length, length, dtype=torch.bool, device=query.device).tril()
+    if positions is not None and len(positions) == 1:
+        sample = (positions[0] == 0).cumsum(0)
+        mask &= sample[:, None] == sample
+    output = nn.functional.scaled_dot_product_attention(query, key, value, mask, enable_gqa=True)
+    return output.transpose(1, 2).contiguous(), None

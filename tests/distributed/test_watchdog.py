@@ -1,5 +1,6 @@
 import contextlib
 import ctypes
+import importlib.util
 import io
 import os
 import pdb
@@ -132,6 +133,10 @@ def test_a_healthy_run_is_left_alone():
         with dog.patient("saving"):
             time.sleep(LONG if world.rank == 0 else 0)
             world.all_gather_object(None)
+        for _ in range(15 if world.rank == 0 else 0):  # one rank's progress counts for all
+            time.sleep(TIMEOUT / 10)
+            dog.heartbeat()
+        world.all_gather_object(None)
         print("stepping", flush=True)
         for _ in range(10):
             time.sleep(TIMEOUT / 10)
@@ -143,6 +148,12 @@ def test_a_healthy_run_is_left_alone():
         time.sleep(LONG)
         job.send(signal.SIGCONT)
         assert job.exit_codes() == [0, 0]
+
+
+def test_the_modules_that_count_as_compiling_exist():
+    for name in ("compile_fx", "async_compile", "codecache", "autotune_process"):
+        assert importlib.util.find_spec(f"torch._inductor.{name}")
+    assert importlib.util.find_spec("torch._functorch.aot_autograd")
 
 
 def test_code_that_has_been_compiled_is_no_excuse():
@@ -186,26 +197,31 @@ def test_a_swallowed_stall_ends_the_process():
         assert "in stuck_here" in job.output
 
 
-def two_calls(between):
+def two_calls(between, slow_cleanup=False):
     """All ranks fail in a first call and carry on. Then they call `between`, and a second call."""
     watchdog._GRACE_SECONDS = 0.5
     world, _ = connect("cpu")
     dog = Watchdog(world, TIMEOUT / 2)
     with contextlib.suppress(KeyError), dog:
         world.all_gather_object(None)
-        raise KeyError
+        try:
+            raise KeyError
+        finally:
+            for _ in range(20 if slow_cleanup and world.rank == 0 else 0):
+                time.sleep(0.05)
+                dog.heartbeat()
     between(dog, world.rank)
     with dog:
         world.all_gather_object(None)
 
 
-def test_a_rank_may_be_late_because_of_its_own_work():
+def test_a_rank_may_be_late_because_of_its_cleanup_or_its_own_work():
     def between(dog, rank):
         if rank == 0:
             time.sleep(1)
             ctypes.PyDLL(None).sleep(1)  # holds the GIL
 
-    with Job(partial(two_calls, between), by_hand(2)) as job:
+    with Job(partial(two_calls, between, slow_cleanup=True), by_hand(2)) as job:
         assert job.exit_codes() == [0, 0]
 
 

@@ -1,4 +1,4 @@
-"""A group of processes, and the exchanges of plain values between them."""
+"""A process group, with collectives for Python objects that also work in a single process."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,14 +14,14 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Group:
-    """This process's place in a group. One process is a group of one, with no backend."""
+    """A group's size, and this process's rank in it. A single process has no process groups."""
 
     rank: int = 0
     size: int = 1
     process_group: dist.ProcessGroup | None = None
-    """Carries tensors on the training device."""
+    """For tensors on the training device."""
     cpu_group: dist.ProcessGroup | None = None
-    """Carries plain values over gloo, so that no exchange of them waits for the device."""
+    """For Python objects. It uses gloo, so that its collectives never wait for the GPU."""
 
     def all_gather_object(self, value: T) -> list[T]:
         """Every rank's value, in rank order, on every rank."""
@@ -47,7 +47,7 @@ class Group:
         return [int(total) for total in sums.numpy()]
 
     def run_on_all(self, work: Callable[[], T]) -> list[T]:
-        """Run `work` on every rank and gather the results. One rank's refusal is raised by all."""
+        """Gather `work()` from all ranks. If one raises TruestepError, all do."""
         if self.size == 1:
             return [work()]
         outcome: T | TruestepError
@@ -63,6 +63,6 @@ class Group:
         return results
 
     def run_on_rank0(self, work: Callable[[], T]) -> T:
-        """Run `work` on rank 0 alone, and give all ranks its result or its refusal."""
+        """Run `work` on rank 0 alone, and give all ranks its result or its TruestepError."""
         result: Any = self.run_on_all(work if self.rank == 0 else lambda: None)[0]
         return result  # type: ignore[no-any-return]

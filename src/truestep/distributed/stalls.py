@@ -5,7 +5,6 @@ import sys
 import traceback
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from typing import Literal
 
 import torch.distributed as dist
 
@@ -29,7 +28,7 @@ _COMPILING_OR_DEBUGGING = re.compile(
 class Status:
     """What one rank tells the others about itself."""
 
-    state: Literal["inside", "outside", "exited"] = "inside"  # relative to the trainer's calls
+    in_call: bool = True  # False while the user's own code runs, between the trainer's calls
     ticks: int = 0  # changes for as long as the rank's watchdog thread runs
     heartbeats: int = 0  # changes for as long as the rank makes progress
     may_be_slow: bool = False  # it is compiling, in a debugger or in a `patient` block
@@ -44,28 +43,23 @@ def observe(status: Status, thread: int, slow_phases: list[str]) -> Status:
     if thread not in frames:
         return status
     # All threads are searched, because a GPU's backward pass is compiled in a thread of its own.
-    may_be_slow = bool(slow_phases)
+    slow = bool(slow_phases)
     for innermost in frames.values():
         for frame, _ in traceback.walk_stack(innermost):
             call = f"{frame.f_globals.get('__name__')}:{frame.f_code.co_name}"
-            may_be_slow |= bool(_COMPILING_OR_DEBUGGING.match(call))
+            slow |= bool(_COMPILING_OR_DEBUGGING.match(call))
     module = str(frames[thread].f_globals.get("__name__"))
-    return replace(
-        status,
-        may_be_slow=may_be_slow,
-        waiting=module.startswith(("torch.distributed.", "deepspeed.comm.")),
-        collectives=_collectives_started(),
-        stack="".join(traceback.format_stack(frames[thread], limit=30)),
-    )
-
-
-def _collectives_started() -> dict[str, int]:
+    waiting = module.startswith(("torch.distributed.", "deepspeed.comm."))
+    stack = traceback.format_stack(frames[thread], limit=30) if status.in_call or waiting else []
     groups = list(dist.distributed_c10d._world.pg_names.items())
-    return {
-        name: group._get_sequence_number_for_group()  # type: ignore[attr-defined]
+    collectives = {
+        str(name): group._get_sequence_number_for_group()  # type: ignore[attr-defined]
         for group, name in groups
         if group.name() in ("gloo", "nccl")
     }
+    return replace(
+        status, may_be_slow=slow, waiting=waiting, collectives=collectives, stack="".join(stack)
+    )
 
 
 class StallDetector:
@@ -79,7 +73,7 @@ class StallDetector:
         self._last_change: dict[object, tuple[object, float]] = {}
 
     def check_is_due(self, seconds_passed: float) -> bool:
-        """Checks are rare, because each one has every rank read every other rank's status."""
+        """Advance the clock. Checks are rare, because each reads the status of every rank."""
         self._now += seconds_passed
         return self._now >= self._last_check + self._timeout / 8
 
@@ -94,12 +88,13 @@ class StallDetector:
         return report
 
     def _unchanged_for(self, key: object, value: object) -> float:
+        """For how many seconds `value` has been the one passed with this key."""
         if key not in self._last_change or self._last_change[key][0] != value:
             self._last_change[key] = (value, self._now)
         return self._now - self._last_change[key][1]
 
     def _silent_ranks(self, statuses: dict[int, Status]) -> str | None:
-        inside = [rank for rank in statuses if statuses[rank].state == "inside"]
+        inside = [rank for rank in statuses if statuses[rank].in_call]
         silence = {rank: self._unchanged_for(rank, statuses[rank].ticks) for rank in inside}
         if max(silence.values()) < self._timeout:
             return None
@@ -110,9 +105,9 @@ class StallDetector:
         )
 
     def _stuck_ranks(self, statuses: dict[int, Status]) -> str | None:
-        inside = [status for status in statuses.values() if status.state == "inside"]
-        outside = [status for status in statuses.values() if status.state != "inside"]
-        # A rank that waits in a collective is not why the others wait, unless all of them do.
+        inside = [status for status in statuses.values() if status.in_call]
+        outside = [status for status in statuses.values() if not status.in_call]
+        # A reason to be slow counts only on a rank that is not itself waiting, unless all wait.
         running = [status for status in inside + outside if not status.waiting]
         if any(status.may_be_slow for status in running or inside):
             self._last_change.pop("progress", None)
@@ -126,9 +121,9 @@ class StallDetector:
 def _stall_report(statuses: dict[int, Status], seconds: float, timeout: float) -> str | None:
     """Name the ranks that the others wait for. None if those are only late, and still have time."""
     running = [rank for rank in statuses if not _is_waiting(statuses[rank], statuses.values())]
-    stuck = [rank for rank in running if statuses[rank].state == "inside"]
-    late = [rank for rank in running if statuses[rank].state == "outside"]
-    absent = [rank for rank in statuses if statuses[rank].state != "inside"]
+    stuck = [rank for rank in running if statuses[rank].in_call]
+    late = [rank for rank in running if not statuses[rank].in_call]
+    absent = [rank for rank in statuses if not statuses[rank].in_call]
     hint = "If it can rightly take this long, raise guard.stall."
     if stuck:
         headline = f"{name_ranks(stuck)} made no progress for {timeout:g} seconds."
@@ -152,7 +147,7 @@ def _stall_report(statuses: dict[int, Status], seconds: float, timeout: float) -
 
 
 def _is_waiting(status: Status, everyone: Iterable[Status]) -> bool:
-    if status.waiting or status.state != "inside":
+    if status.waiting or not status.in_call:
         return status.waiting
     # A wait in the backward pass or for a GPU does not show in the Python stack. It shows in that
     # this rank has started a collective which another rank has not.

@@ -29,14 +29,14 @@ class StatusStore:
         self._store = dist.PrefixStore(prefix, group.get_group_store().clone())
         self._requests: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         start_daemon(self._serve, "truestep-status-store")
-        self.publish(Status(state="outside"))
+        self.publish(Status(in_call=False))
 
     def publish(self, status: Status, wait: bool = False) -> None:
         if status != self._published:
             self._published = status
             self._requests.put(lambda: self._store.set(str(self._rank), json.dumps(asdict(status))))
             if wait:
-                self._wait_for_requests()
+                self.flush()
 
     def read_statuses_into(self, statuses: dict[int, Status]) -> None:
         def read() -> None:
@@ -53,11 +53,11 @@ class StatusStore:
             self._failures[call] = self._store.compare_set(f"failed/{call}", "", reason).decode()
 
         self._requests.put(announce)
-        self._wait_for_requests()
+        self.flush()
         return self._failures.get(call, reason) == reason
 
     def poll_failure(self, call: str) -> str | None:
-        """The reason that a rank has announced, as far as earlier polls have found one."""
+        """Look for a failure of this call, and return the reason that earlier polls found."""
 
         def poll() -> None:
             if self._store.check([f"failed/{call}"]):
@@ -66,10 +66,8 @@ class StatusStore:
         self._requests.put(poll)
         return self._failures.get(call)
 
-    def close(self) -> None:
-        self.publish(Status(state="exited"), wait=True)
-
-    def _wait_for_requests(self) -> None:
+    def flush(self) -> None:
+        """Wait for the requests made so far, but not for long."""
         done = threading.Event()
         self._requests.put(done.set)
         if not self.lost:

@@ -6,6 +6,7 @@ import itertools
 import math
 import os
 import signal
+import sys
 import threading
 import time
 from collections.abc import Iterator
@@ -41,7 +42,7 @@ class Watchdog:
     def __init__(self, world: Group, timeout: float | None) -> None:
         self._world, self._timeout = world, timeout or math.inf
         self._number = next(self._monitor.watchdog_numbers)
-        self._calls = 0
+        self._count = 0
 
     @property
     def _monitor(self) -> "_Monitor":
@@ -61,8 +62,9 @@ class Watchdog:
             self._monitor.slow_phases.remove(why)
 
     def __enter__(self) -> Self:
-        self._calls += 1
-        self._monitor.enter(_Call(f"{self._number}.{self._calls}", self._timeout))
+        if not self._monitor.calls:  # only outermost calls are numbered
+            self._count += 1
+        self._monitor.enter(_Call(f"{self._number}.{self._count}", self._timeout))
         return self
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
@@ -77,7 +79,7 @@ class _Call:
     timeout: float
     thread: int = field(default_factory=threading.get_ident)
     cleanup: ExitStack = field(default_factory=ExitStack)
-    error: str | None = None  # waits here until the signal handler raises it
+    error: str | None = None  # set by the monitor's thread, and raised by the signal handler
     seconds_since_failure: float = 0.0
 
     def raise_error(self, *_: object) -> None:
@@ -102,7 +104,7 @@ class _Monitor:
         self._store = StatusStore(world) if has_peers else None
         self._gil_monitor = GilMonitor(world.rank)
         self._lock = threading.RLock()
-        self._calls: list[_Call] = []
+        self.calls: list[_Call] = []
         self._running = self._closed = False
         self._status = Status()
         self._detector: StallDetector | None = None  # exists while there is no progress
@@ -117,30 +119,31 @@ class _Monitor:
             if not self._running:
                 start_daemon(self._run, "truestep-watchdog")
                 self._running = True
-            self._calls.append(call)  # last, so that a Ctrl-C above leaves no call open
+            self.calls.append(call)  # last, so that a Ctrl-C above leaves no call open
 
     def leave(self, error: BaseException | None) -> None:
-        call = [each for each in self._calls[:] if each.thread == threading.get_ident()][-1]
+        call = [each for each in self.calls[:] if each.thread == threading.get_ident()][-1]
         call.error = None
         heartbeat()
         with call.cleanup, self._lock:
-            self._calls.remove(call)
-            outer_timeout = self._calls[-1].timeout if self._calls else math.inf
+            self.calls.remove(call)
+            outer_timeout = self.calls[-1].timeout if self.calls else math.inf
             self._gil_monitor.set_timeout(max(outer_timeout, _GRACE_SECONDS))
-            if self._store and not self._calls:
+            if self._store and not self.calls:
                 if isinstance(error, Exception | KeyboardInterrupt):
                     reason = f"rank {self._world.rank} failed with {error!r:.300}"
                     self._store.announce_failure(call.id, reason)
-                # At once, because the caller's next line may hold the GIL for a long time.
-                self._store.publish(Status(state="outside"), wait=True)
+                # Sent now, or this rank would look frozen if the caller's next line holds the GIL.
+                self._store.publish(Status(in_call=False), wait=True)
 
     def _close(self, owner: int) -> None:
+        """A thread that is still in a call to the store when Python exits aborts the process."""
         if os.getpid() == owner:
             with self._lock:
                 self._closed = True
                 self._gil_monitor.stop()
                 if self._store:
-                    self._store.close()
+                    self._store.flush()
 
     def _run(self) -> None:
         # Time is the sum of these sleeps, so that time spent suspended does not count.
@@ -151,24 +154,24 @@ class _Monitor:
                 if self._closed or not self._tick(period):
                     self._running = False
                     return
-                period = min([1.0, *(call.timeout / 8 for call in self._calls)])
+                period = min([1.0, *(call.timeout / 8 for call in self.calls)])
 
     def _tick(self, seconds: float) -> bool:
         """Check on the process once. Returns whether the thread is still needed."""
         self._gil_monitor.ping()
         progressed = heartbeat_count() != self._status.heartbeats
         if progressed:
-            self._status, self._detector = Status(heartbeats=heartbeat_count()), None
-        if self._calls:
-            self._check_for_stall(self._calls[-1], seconds)
-            self._check_for_failure(self._calls[0], seconds)
+            self._status = Status(ticks=self._status.ticks, heartbeats=heartbeat_count())
+            self._detector = None
+        if self.calls:
+            self._check_for_stall(self.calls[-1], seconds)
+            self._check_for_failure(self.calls[0], seconds)
             return True
         if not progressed:
             self._gil_monitor.stop()
         if self._store:
             main_thread = threading.main_thread().ident or 0
-            status = observe(Status(state="outside"), main_thread, self.slow_phases)
-            self._store.publish(status if status.waiting else replace(status, stack=""))
+            self._store.publish(observe(Status(in_call=False), main_thread, self.slow_phases))
         return progressed or self._store is not None
 
     def _check_for_stall(self, call: _Call, seconds: float) -> None:
@@ -196,17 +199,20 @@ class _Monitor:
         reason = self._store.poll_failure(call.id)
         if self._store.lost and observe(Status(), call.thread, []).waiting:
             reason = reason or "the process that held the job's store has gone"
-        # Ranks that all raise the same error get the time to do so.
-        call.seconds_since_failure = call.seconds_since_failure + seconds if reason else 0.0
+        # A rank that is raising an error of its own leaves by itself, after its clean-up.
+        if reason and not _is_handling_an_exception(call.thread):
+            call.seconds_since_failure += seconds
         if call.seconds_since_failure >= _GRACE_SECONDS:
             exit_now(f"{stops} {reason}.")
 
     def _end(self, call: _Call, report: str, detector: StallDetector) -> None:
         if self._store:
             reason = f"rank {self._world.rank} has ended the job"
-            if self._store.announce_failure(self._calls[0].id, reason):
+            if self._store.announce_failure(self.calls[0].id, reason):
                 write_stderr(f"error: {report}\n")
-            time.sleep(min(2.0, call.timeout / 4))  # the store may end with this process
+            time.sleep(
+                min(2.0, call.timeout / 4)
+            )  # lets the others read that, before the store may go
             exit_now()
         in_main_thread = call.thread == threading.main_thread().ident
         # A second report without progress means that the program swallowed the first error.
@@ -219,6 +225,11 @@ class _Monitor:
             if time.monotonic() > deadline:
                 exit_now(report)
             time.sleep(0.01)
+
+
+def _is_handling_an_exception(thread: int) -> bool:
+    handled: object = sys._current_exceptions().get(thread)
+    return handled not in (None, (None, None, None))  # Python 3.11 gives a tuple
 
 
 @functools.cache

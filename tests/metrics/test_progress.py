@@ -1,6 +1,7 @@
 import io
 import itertools
 import re
+import subprocess
 import sys
 import time
 import types
@@ -93,6 +94,8 @@ def test_rates_leave_out_validation_and_saving(clock):
         ("NVIDIA A100-SXM4-80GB", 312),
         ("NVIDIA A100-SXM4-80GB MIG 1g.10gb", None),
         ("NVIDIA RTX A1000", None),
+        ("NVIDIA GeForce RTX 4090", 165),
+        ("NVIDIA GeForce RTX 4090 Laptop GPU", None),
     ],
 )
 def test_a_peak_is_known_only_for_whole_devices_in_the_table(device, tflops, monkeypatch):
@@ -100,30 +103,23 @@ def test_a_peak_is_known_only_for_whole_devices_in_the_table(device, tflops, mon
     assert timing._peak_flops(torch.device("cuda"), "bf16") == (tflops and tflops * 1e12)
 
 
-@pytest.mark.parametrize(
-    ("phase", "advice"),
-    [("data", "num_workers=2"), ("validation", "valid.every"), ("saving", "checkpoint.every")],
-)
-def test_the_closing_lines_name_the_setting_that_helps(phase, advice, clock):
+def test_the_closing_line_divides_the_time_by_phase(clock):
     timings = timing.Throughput(torch.device("cpu"), ts.LogConfig(), 1, "fp32")
     clock.now += 200
     timings.add("compute", 120)
-    timings.add(phase, 80)
-    first, second = timings.summary(ts.Config(), Path()).splitlines()
-    assert first == f"Time: 3m 20s (compute 60%, {phase} 40%)."
-    assert advice in second
+    timings.add("data", 60)
+    assert timings.summary(folder=Path()) == "Time: 3m 20s (compute 60%, data 30%, other 10%)."
 
 
-def test_there_is_no_advice_about_the_last_save_or_data_quicker_than_a_worker(clock):
-    log = open_log()
-    log.event("save", 10_000)
-    log.close("finished")
-    timings = timing.Throughput(torch.device("cpu"), ts.LogConfig(), 1, "fp32")
-    clock.now += 3
-    for phase in ("compute", "data", "saving"):
-        timings.add(phase, 1)
-    timings.rates(10_000, 10_000, 10_000)
-    assert "help" not in timings.summary(ts.Config(), Path("run"))
+def test_the_metrics_work_without_the_resource_module_as_on_windows():
+    code = """
+import sys, torch, truestep as ts
+ts.LogConfig()
+sys.modules["resource"], sys.platform = None, "win32"
+from truestep.metrics.throughput import Throughput
+assert Throughput(torch.device("cpu"), ts.LogConfig(), 1, "fp32").rates(1, 1, 1)["perf/step_time"]
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 def test_the_closing_lines_count_work_redone(monkeypatch):
@@ -137,6 +133,5 @@ def test_the_closing_lines_count_work_redone(monkeypatch):
     open_log(state=state).close("finished")
 
     timings = timing.Throughput(torch.device("cpu"), ts.LogConfig(), 1, "fp32")
-    summary = timings.summary(ts.Config(), Path("run"))
+    summary = timings.summary(folder=Path("run"))
     assert "Redone after 1 restart: 3 steps (30s)." in summary
-    assert "a shorter checkpoint.every" in summary

@@ -117,7 +117,7 @@ def test_a_tracker_recovers_from_errors_with_one_warning(caplog):
 def test_a_tracker_that_hangs_holds_up_neither_the_run_nor_other_trackers(
     method, monkeypatch, caplog
 ):
-    monkeypatch.setattr(relay, "PATIENCE", 0.5)
+    monkeypatch.setattr(relay, "STALL_SECONDS", 0.5)
     stuck, healthy, release = ts.Tracker(), Recorder(), threading.Event()
     setattr(stuck, method, lambda *_: release.wait())
     result = make_trainer(max_steps=4, log={"every": 1, "trackers": [stuck, healthy]}).fit()

@@ -1,10 +1,12 @@
 """The real clients: one run that is killed, stopped and finished, read back from each tracker."""
 
+import io
 import json
 import os
 import random
 import signal
 import socket
+import struct
 import subprocess
 import sys
 import time
@@ -15,7 +17,6 @@ import pytest
 import truestep as ts
 from tests.metrics.logs import open_log, write_steps
 from truestep.metrics.trackers import relay
-from truestep.metrics.trackers.wandb import transactions
 
 for package in ("tensorboard", "wandb", "mlflow"):
     pytest.importorskip(package)
@@ -24,7 +25,7 @@ TRACKERS = ["tensorboard", "wandb", "mlflow"]
 TEXT = "<b>*bold*</b>"
 LOSSES = [(step, pytest.approx(1 / step)) for step in range(1, 10)]
 
-# Without torch, so that it starts quickly. It dies once the trackers have taken the first lines.
+# It dies once the trackers have taken the first lines.
 KILLED = f"""
 import json, os, signal, sys, time
 from pathlib import Path
@@ -106,13 +107,16 @@ def run(mlflow_server, tmp_path_factory):
 
 
 def test_tensorboard(run):
+    import PIL.Image
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
     from tensorboard.plugin_util import markdown_to_safe_html
 
     events = EventAccumulator(str(run / "tensorboard")).Reload()
 
     def shown(tag):
-        return markdown_to_safe_html(events.Tensors(tag)[-1].tensor_proto.string_val[0])
+        return markdown_to_safe_html(
+            events.Tensors(f"{tag}/text_summary")[-1].tensor_proto.string_val[0]
+        )
 
     assert [(each.step, each.value) for each in events.Scalars("train/loss")] == LOSSES
     assert [each.step for each in events.Scalars("valid/hits@10")] == [7]
@@ -120,7 +124,28 @@ def test_tensorboard(run):
     assert "lr: 0.2" in shown("config")
     assert "&lt;b&gt;*bold*&lt;/b&gt;" in shown("note")
     assert "<td>a&#124;b</td>" in shown("words")
-    assert events.Images("dot")[0].encoded_image_string == ts.Image([[0, 255]]).png
+    dot = PIL.Image.open(io.BytesIO(events.Images("dot")[0].encoded_image_string))
+    assert (dot.size, dot.convert("L").tobytes()) == ((2, 1), bytes([0, 255]))
+
+
+def transactions(file):
+    """The whole records of a `.wandb` file: a 7-byte header, then LevelDB's log format."""
+    block, header, ends_record = 32768, struct.Struct("<IHB"), (1, 4)
+    with file.open("rb") as log:
+        log.seek(7)
+        record = b""
+        while True:
+            if (room := block - log.tell() % block) < header.size:
+                log.read(room)
+            if len(head := log.read(header.size)) < header.size:
+                return
+            _, length, kind = header.unpack(head)
+            if len(part := log.read(length)) < length:
+                return
+            record += part
+            if kind in ends_record:
+                yield record
+                record = b""
 
 
 def test_wandb(run):

@@ -10,12 +10,12 @@ from truestep.errors import UsageError
 
 Cell = str | int | float | bool | None
 
-_PNG_COLOUR_TYPES = {1: 0, 3: 2, 4: 6}
+_PNG_COLOUR_TYPES = {1: 0, 3: 2, 4: 6}  # by number of channels: grey, RGB and RGBA
 
 
 @dataclass(frozen=True)
 class Text:
-    """Text, shown as it is: never as markup."""
+    """Text that is shown literally, never as markup."""
 
     text: str
 
@@ -81,19 +81,19 @@ def _pixels(image: Any) -> Any:
 
     is_tensor = hasattr(image, "detach")
     if is_tensor:
-        image = (image.float() if image.is_floating_point() else image).detach().cpu().numpy()
-    elif hasattr(image, "convert"):
+        image = (image.float() if image.is_floating_point() else image).numpy(force=True)
+    elif hasattr(image, "convert"):  # a PIL image
         image = image.convert("RGBA")
     pixels = np.asarray(image)
     given = f"{pixels.dtype} of shape {pixels.shape}"
     if pixels.ndim == 2:
         pixels = pixels[..., None]
     elif pixels.ndim == 3 and len(pixels) in _PNG_COLOUR_TYPES:
-        # Where both readings fit, each library's own custom decides.
+        # If the shape is ambiguous, a tensor is channels-first and an array channels-last.
         channels_first = is_tensor or pixels.shape[2] not in _PNG_COLOUR_TYPES
         pixels = pixels.transpose(1, 2, 0) if channels_first else pixels
-    shaped = pixels.ndim == 3 and pixels.shape[2] in _PNG_COLOUR_TYPES and pixels.size
-    if not shaped or pixels.dtype.kind not in "biuf":
+    is_image = pixels.ndim == 3 and pixels.shape[2] in _PNG_COLOUR_TYPES and pixels.size
+    if not is_image or pixels.dtype.kind not in "biuf":
         raise UsageError(
             "ts.Image takes one picture: numbers shaped (height, width), or with 1, 3 or 4 "
             f"channels first or last. It got {given}."
@@ -104,11 +104,11 @@ def _pixels(image: Any) -> Any:
 
 
 def _png(pixels: Any) -> bytes:
-    """Written here so that a run cannot die at its first picture for want of Pillow."""
+    """Encode a PNG file by hand, so that logging an image does not need Pillow."""
     height, width, channels = pixels.shape
     header = struct.pack(">IIBBBBB", width, height, 8, _PNG_COLOUR_TYPES[channels], 0, 0, 0)
     rows = zlib.compress(b"".join(b"\0" + row.tobytes() for row in pixels))
-    return b"\x89PNG\r\n\x1a\n" + b"".join(
-        struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk))
-        for chunk in (b"IHDR" + header, b"IDAT" + rows, b"IEND")
-    )
+    png = b"\x89PNG\r\n\x1a\n"
+    for chunk in (b"IHDR" + header, b"IDAT" + rows, b"IEND"):
+        png += struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk))
+    return png

@@ -1,4 +1,4 @@
-"""The files in which a run records itself, and how values are written in them."""
+"""The names of a run's log files, and the JSON form of the values in them."""
 
 import json
 import math
@@ -52,7 +52,7 @@ def strict(value: Any) -> Any:
 
 
 def encode(value: Any, folder: Path) -> Any:
-    """The JSON form of what is not a Python number. A picture goes to a file of its own."""
+    """The JSON form of a logged value that `json` cannot write. An image is saved to a file."""
     if isinstance(value, Text):
         return {"text": scrub(value.text)}
     if isinstance(value, Table):
@@ -67,7 +67,7 @@ def encode(value: Any, folder: Path) -> Any:
 
 
 def decode(stored: Any, read: Callable[[str], bytes]) -> Value:
-    """The value that was logged. `read` gives a file of the run's folder."""
+    """The reverse of `encode`. `read` returns the bytes of a file in the run's folder."""
     if not isinstance(stored, dict):
         return float(stored)
     if "text" in stored:
@@ -78,7 +78,7 @@ def decode(stored: Any, read: Callable[[str], bytes]) -> Value:
 
 
 def parse(lines: Iterable[bytes]) -> Iterator[Record]:
-    """The records in JSON lines, without any that a kill has torn."""
+    """Parse JSON Lines, skipping a line that was cut short when the process was killed."""
     for line in lines:
         try:
             record = json.loads(line)
@@ -94,10 +94,11 @@ def read_events(folder: Path) -> list[Record]:
 
 
 def replace(path: Path, content: bytes) -> bool:
-    """Give a file new content atomically, and tell whether that changed it."""
+    """Write a file atomically. Returns whether its content changed."""
     if path.exists() and path.read_bytes() == content:
         return False
-    draft = path.with_name(f".{path.name}.draft")
-    draft.write_bytes(content)
-    draft.replace(path)
+    partial = path.with_name(f".{path.name}.partial")
+    partial.unlink(missing_ok=True)  # In someone else's run, it could be a link to another file.
+    partial.write_bytes(content)
+    partial.replace(path)
     return True

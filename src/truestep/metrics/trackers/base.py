@@ -1,17 +1,20 @@
-"""What a tracker is."""
+"""The base class of experiment trackers."""
 
+import io
 import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
 from truestep.config import LogConfig
-from truestep.metrics.media import Value
+from truestep.errors import require
+from truestep.metrics.media import Image, Value
 
 Status = Literal["finished", "stopped", "failed"]
 
-PATIENCE = 20.0
-"""Seconds that the end of a run waits for a tracker that is getting nowhere."""
+FOLDER = "trackers"
+STALL_SECONDS = 20.0
+"""How long the end of a run waits for a tracker that makes no progress."""
 
 
 @dataclass(frozen=True)
@@ -27,12 +30,13 @@ class Run:
     config: dict[str, Any]
     """Every setting, as plain values with no credential."""
     resumed_at: int | None
-    """The step of the checkpoint that this job began from."""
+    """The step of the checkpoint that this job resumed from, or None in a new run."""
 
     def project_or(self, variable: str) -> str:
-        """The project, or where it was left at its default, the one in an environment variable."""
-        default = self.project == LogConfig().project
-        return (default and os.environ.get(variable)) or self.project
+        """`project`, unless it is the default and this environment variable names another."""
+        if self.project == LogConfig().project:
+            return os.environ.get(variable) or self.project
+        return self.project
 
 
 class Tracker:
@@ -42,24 +46,28 @@ class Tracker:
     """
 
     time: float = 0.0
-    """When the values that `log` is being given were logged, in seconds since 1970."""
+    """The Unix time of the line that `log` is being called with."""
 
     def start(self, run: Run) -> None:
         """Open the run, or continue the one that has this `run.id`. Called again if it raises."""
 
     def resume(self, sent: dict[str, int]) -> dict[str, int]:
-        """Return the last step of each name that the tracker holds. It is given only later ones.
+        """Return the last step that the tracker has of each metric. `log` gets only later steps.
 
-        Called after `start`, with what earlier jobs delivered: nothing, in a new run. Override it
-        if the tracker knows better, or can forget the steps after `run.resumed_at`.
+        Called after `start`. `sent` has the last steps that earlier jobs delivered. Override this
+        if the tracker can ask its server, or can delete the steps after `run.resumed_at`.
         """
         return sent
 
     def log(self, step: int, values: dict[str, Value]) -> None:
-        """Take a line of the log: floats, `ts.Text`, `ts.Image` and `ts.Table`."""
+        """Receive a line of the log: floats, `ts.Text`, `ts.Image` and `ts.Table`."""
 
     def flush(self) -> None:
-        """Deliver the lines taken so far. Called after each batch, and again if it raises."""
+        """Send the lines received so far. Called after each batch, and again if it raises."""
 
     def finish(self, status: Status) -> None:
         """Close the run."""
+
+
+def to_pillow(image: Image, extra: str) -> Any:
+    return require("PIL.Image", extra).open(io.BytesIO(image.png))

@@ -1,6 +1,5 @@
 """MLflow, at the server or store that `MLFLOW_TRACKING_URI` names."""
 
-import io
 import os
 import re
 from typing import Any
@@ -9,37 +8,36 @@ from truestep.errors import require
 from truestep.metrics import records
 from truestep.metrics.media import Image, Table, Text, Value
 from truestep.metrics.redaction import flatten
-from truestep.metrics.trackers.base import Run, Status, Tracker
+from truestep.metrics.trackers.base import Run, Status, Tracker, to_pillow
 
 _ID_TAG = "truestep.id"
 _STATUS = {"finished": "FINISHED", "stopped": "KILLED", "failed": "FAILED"}
-_LONGEST_NAME, _LONGEST_PARAMETER = 240, 6000
+_MAX_NAME, _MAX_PARAMETER = 240, 6000
 
 
 class MLflow(Tracker):
     def __init__(self) -> None:
-        # Both draw from the global `random` behind the training thread's back, which would change
-        # the run's augmentation.
+        # Retry jitter and telemetry both draw from the global `random` in this tracker's thread,
+        # which would change the random numbers that training gets.
         os.environ.setdefault("MLFLOW_HTTP_REQUEST_BACKOFF_JITTER", "0")
         os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
         self._mlflow = require("mlflow", "mlflow")
         self._entities = require("mlflow.entities", "mlflow")
         self._pending: list[Any] = []
-        # MLflow keeps this for each thread, so it must be asked here.
-        self._own_run = self._mlflow.active_run()
+        # A run that the script opened. It is thread-local, so `start` could not see it.
+        self._user_run = self._mlflow.active_run()
 
     def start(self, run: Run) -> None:
         self._client = self._mlflow.MlflowClient()
-        found = self._own_run or self._find_or_create(run)
+        found = self._user_run or self._find_or_create(run)
         self._id = found.info.run_id
         self._client.update_run(self._id, status="RUNNING")
         data = self._client.get_run(self._id).data
-        self._held = {metric.key: metric.step for metric in data.to_proto().metrics}
+        self._last_steps = {metric.key: metric.step for metric in data.to_proto().metrics}
         settings = {
-            _name(key): str(value)[:_LONGEST_PARAMETER]
-            for key, value in flatten(run.config).items()
+            _name(key): str(value)[:_MAX_PARAMETER] for key, value in flatten(run.config).items()
         }
-        # A parameter can never change, so a setting that has changed becomes a tag.
+        # MLflow does not let a parameter change, so a changed setting becomes a tag.
         new = [
             self._entities.Param(*item) for item in settings.items() if item[0] not in data.params
         ]
@@ -51,15 +49,16 @@ class MLflow(Tracker):
         self._client.log_batch(self._id, params=new, tags=changed, synchronous=True)
 
     def resume(self, sent: dict[str, int]) -> dict[str, int]:
-        # Only the server knows what arrived just before a kill.
-        return {name: step for name, step in sent.items() if _name(name) not in self._held}
+        # For metrics that the server has, `log` goes by the server's steps, which are exact even
+        # after a kill. `sent` is kept for media, which the server does not list by step.
+        return {name: step for name, step in sent.items() if _name(name) not in self._last_steps}
 
     def log(self, step: int, values: dict[str, Value]) -> None:
         media = {name: x for name, x in values.items() if isinstance(x, Text | Image | Table)}
         for name, value in values.items():
-            if name not in media and step > self._held.get(key := _name(name), -1):
+            if name not in media and step > self._last_steps.get(key := _name(name), -1):
                 self._pending.append(self._entities.Metric(key, value, int(self.time * 1000), step))
-        for name, value in media.items():  # last, so that a failed upload costs no number
+        for name, value in media.items():  # last, so that a failed upload loses no metric
             self._log_artifact(_name(name), step, value)
 
     def flush(self) -> None:
@@ -67,7 +66,7 @@ class MLflow(Tracker):
         self._pending = []
 
     def finish(self, status: Status) -> None:
-        if self._own_run is None:
+        if self._user_run is None:
             self._client.set_terminated(self._id, _STATUS[status])
 
     def _find_or_create(self, run: Run) -> Any:
@@ -91,11 +90,10 @@ class MLflow(Tracker):
             table = {"columns": value.columns, "data": records.strict(value.rows)}
             self._client.log_dict(self._id, table, f"{path}.json")
         else:
-            picture = require("PIL.Image", "mlflow").open(io.BytesIO(value.png))
-            self._client.log_image(self._id, picture, f"{path}.png")
+            self._client.log_image(self._id, to_pillow(value, "mlflow"), f"{path}.png")
 
 
 def _name(name: str) -> str:
-    """MLflow refuses a whole batch for one name that is not a plain relative path."""
-    name = re.sub(r"[^\w./ -]", "_", name.replace("@", "_at_"))[:_LONGEST_NAME]
+    """Make a name a plain relative path. MLflow rejects a whole batch for any other name."""
+    name = re.sub(r"[^\w./ -]", "_", name.replace("@", "_at_"))[:_MAX_NAME]
     return "/".join(part.strip(". ") or "_" for part in name.split("/"))

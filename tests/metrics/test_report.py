@@ -30,7 +30,8 @@ class Page(HTMLParser):
         self.tags.append((tag, dict(attributes)))
 
     def handle_data(self, data):
-        self.texts.append(data.strip())
+        if data.strip():
+            self.texts.append(data.strip())
 
     def find(self, name, style=None):
         return [
@@ -124,6 +125,18 @@ def test_a_run_may_be_a_url():
 def test_a_folder_that_is_no_run_is_refused():
     with pytest.raises(ts.UsageError, match="nowhere is not a run's folder"):
         write_report(["nowhere"], "report.html")
+
+
+def test_a_report_hides_what_an_older_run_recorded_and_expands_no_alias():
+    open_log().close("finished")
+    line = {"step": 1, "kind": "change", "new": "password=hunter2"}
+    Path("run/events.jsonl").write_text(json.dumps(line))
+    Path("run/metrics.jsonl").write_text(json.dumps({"step": 1, "a": {"text": line["new"]}}))
+    assert {"password=***", "change, new: password=***"} <= set(Page("run").texts)
+
+    Path("run/config.yaml").write_text("a: &a [*a]")
+    with pytest.raises(ts.UsageError, match="aliases"):
+        Page("run")
 
 
 def test_a_report_needs_no_torch():

@@ -40,16 +40,45 @@ class History:
             raise UsageError(f"{self.url} is not a run's folder: it has no {records.METRICS}.")
         self.name = scrub(self._root.rstrip("/").rpartition("/")[2])
         self.settings = self._read_settings()
-        self.events = list(records.parse(self._read(records.EVENTS).splitlines()))
+        # Redacted again, since an earlier release may have hidden less.
+        self.events = redact(list(records.parse(self._read(records.EVENTS).splitlines())))
         self.checkpoints = self._list_checkpoints()
         self.series: dict[str, Series] = {}
         self.media: dict[str, list[tuple[int, Any]]] = defaultdict(list)
         self._read_metrics()
-        steps = [series.steps.max() for series in self.series.values()]
-        self.step = int(max(steps, default=0))
+        self.step = int(max((series.steps.max() for series in self.series.values()), default=0))
+        speeds = self.series.get("perf/samples_per_second")
+        self.speed = None if speeds is None else np.median(speeds.values)
+        self._starts = [event for event in self.events if event.get("kind") in ("start", "resume")]
+        self.restarts = max(0, len(self._starts) - 1)
 
-    def decode(self, stored: Any) -> Value:
-        return records.decode(stored, self._read)
+    @property
+    def status(self) -> str:
+        for event in reversed(self.events):
+            if event.get("kind") in ("start", "resume", "stop", "finish"):
+                return {"finish": "finished", "stop": "stopped"}.get(event["kind"], "unfinished")
+        return "unfinished"
+
+    @property
+    def seconds(self) -> float | None:
+        """The total time of the run's jobs, without the waits between them."""
+        if not self._starts or records.TIME not in self.series:
+            return None
+        times = self.series[records.TIME].values
+        total = sum(event["seconds"] for event in self.events if event.get("kind") == "rewind")
+        for start, end in itertools.pairwise([*(each["time"] for each in self._starts), np.inf]):
+            total += times[(start <= times) & (times < end)].max(initial=start) - start
+        return float(total)
+
+    def sample_media(self, name: str, count: int) -> Iterator[tuple[int, Value | None]]:
+        """Up to `count` evenly spaced entries, newest first. A damaged one is None."""
+        logged = sorted(self.media.get(name, []), key=lambda entry: entry[0])
+        for position in np.linspace(len(logged) - 1, 0, min(len(logged), count)):
+            step, stored = logged[round(position)]
+            try:
+                yield step, records.decode(redact(stored), self._read)
+            except (UsageError, LookupError, TypeError):
+                yield step, None
 
     def _read(self, name: str) -> bytes:
         try:
@@ -59,7 +88,11 @@ class History:
 
     def _read_settings(self) -> dict[str, Any]:
         try:
-            config = yaml.safe_load(self._read(records.CONFIG))
+            text = self._read(records.CONFIG)
+            # A run writes no alias, and a few nested ones can expand to fill the memory.
+            if any(isinstance(event, yaml.AliasEvent) for event in yaml.parse(text)):
+                raise UsageError(f"{self.url}/{records.CONFIG} has YAML aliases. Write them out.")
+            config = yaml.safe_load(text)
         except yaml.YAMLError:
             raise UsageError(f"{self.url}/{records.CONFIG} is not valid YAML.") from None
         return flatten(redact(config)) if isinstance(config, dict) else {}
@@ -72,11 +105,11 @@ class History:
     def _read_metrics(self) -> None:
         parts = defaultdict(list)
         for batch in self._batches():
-            # Lines of one kind have the same names, and become an array in one call.
-            kinds = defaultdict(list)
+            # Lines with the same keys are grouped, so that NumPy converts them in one call.
+            groups = defaultdict(list)
             for record in batch:
-                kinds[tuple(record)].append(record)
-            for names, lines in kinds.items():
+                groups[tuple(record)].append(record)
+            for names, lines in groups.items():
                 for name, pair in self._columns(names, lines):
                     parts[name].append(pair)
         parts.pop("step", None)
@@ -88,13 +121,13 @@ class History:
     def _columns(
         self, names: tuple[str, ...], lines: list[records.Record]
     ) -> Iterator[tuple[str, tuple[Array, Array]]]:
-        """The steps and values of each number in lines of one kind. Media are set aside."""
+        """Each metric's steps and values, from lines with the same keys. Media go to `media`."""
         if "step" not in names:
             return
         try:
             cells = itertools.chain.from_iterable(map(dict.values, lines))
             table = np.fromiter(cells, np.float64).reshape(len(lines), -1)
-        except (TypeError, ValueError):
+        except (TypeError, ValueError):  # Some values are not numbers.
             for line in lines:
                 for name, stored in line.items():
                     if isinstance(stored, dict):
@@ -109,9 +142,9 @@ class History:
         with self._files.open(f"{self._root}/{records.METRICS}", "rb") as file:
             while text := file.read(_BATCH_BYTES) + file.readline():
                 try:
-                    # Several times as fast as the standard library, line by line.
+                    # Parsing all lines as one JSON array is several times faster than `json`.
                     batch = from_json(b"[%b]" % text.rstrip().replace(b"\n", b","))
-                except ValueError:
+                except ValueError:  # A line was cut short.
                     batch = records.parse(text.splitlines())
                 yield [record for record in batch if isinstance(record, dict)]
 

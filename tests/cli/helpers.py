@@ -21,6 +21,8 @@ def build(spec):
         return 1 / 0
     if spec.model.get("fault") == "usage":
         raise ts.UsageError("the width is wrong")
+    if spec.model.get("fault") == "stall":
+        raise ts.TrainingError("no progress")
     width = spec.model.width
     model = torch.nn.Sequential(torch.nn.Linear(3, width), torch.nn.Linear(width, 1))
     return spec.make_trainer(

@@ -168,6 +168,11 @@ def test_an_exception_in_the_users_code_is_not_caught():
         run_cli(*TRAIN, "recipe=broken:build")
 
 
+def test_a_failure_that_a_restart_may_cure_is_one_line_and_exit_code_1(capfd):
+    run_cli(*TRAIN, "model.fault=stall", code=1)
+    assert capfd.readouterr().err == "error: no progress\n"
+
+
 def test_a_setting_that_the_recipe_ignores_is_named(caplog):
     run_cli(*TRAIN, "recipe=my_recipe:forgetful")
     assert "trainer.max_steps has no effect" in caplog.text

@@ -39,7 +39,8 @@ class Recipe:
 
     def job(self) -> Job:
         # Connect first, so that an error in the recipe is printed by one rank and not by all.
-        connect(self.spec.trainer.device)
+        stall = self.spec.trainer.guard.stall
+        connect(self.spec.trainer.device, stall=None if stall is None else stall.amount)
         seed = self.spec.trainer.seed
         random.seed(seed)
         np.random.seed(seed % 2**32)

@@ -90,7 +90,7 @@ def markers(run: History, x: Axis) -> list[tuple[float, Record]]:
     kept = [{"kind": "save", "step": step} for step in sorted(run.checkpoints)]
     by_pixel = {}
     for event in [*run.events, *kept]:
-        left = x(min(event["step"], x.high))
+        left = x(np.minimum(event["step"], x.high))
         by_pixel[str(event.get("kind")), round(left)] = (left, event)
     return list(by_pixel.values())
 

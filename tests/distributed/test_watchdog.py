@@ -186,6 +186,25 @@ def test_the_outer_call_is_still_watched_after_an_inner_one():
         stuck_here()
 
 
+def test_a_patient_process_may_hold_the_gil():
+    def work(dog, _):
+        with dog.patient("exporting"):
+            ctypes.PyDLL(None).sleep(1)
+
+    with Job(partial(watched, work, 0.2), [{}]) as job:
+        assert job.exit_codes() == [0]
+
+
+def test_a_rank_may_outlast_the_one_that_holds_the_store():
+    def work():
+        world, _ = connect("cpu")
+        with Watchdog(world, TIMEOUT / 2) as dog, dog.patient("uploading"):
+            time.sleep(LONG if world.rank else 0.1)
+
+    with Job(work, by_hand(2)) as job:
+        assert job.exit_codes() == [0, 0]
+
+
 def test_a_swallowed_stall_ends_the_process():
     def work(*_):
         while True:

@@ -56,8 +56,12 @@ class GilMonitor:
                 self._process.stdin.write(line.encode())
 
 
+def _is_suspended(pid: int) -> bool:
+    stat = Path(f"/proc/{pid}/stat")  # reads "pid (name) state ..."
+    return stat.exists() and stat.read_text().rpartition(") ")[2][0] in "Tt"
+
+
 def _watch(pid: int, rank: int) -> None:
-    stat = Path(f"/proc/{pid}/stat")
     timeout, silence = math.inf, 0.0
     while silence < timeout:
         # Time is the sum of these waits, so that time spent suspended does not count.
@@ -66,10 +70,12 @@ def _watch(pid: int, rank: int) -> None:
         received = os.read(0, 1 << 20) if readable else None
         if received == b"" or os.getppid() != pid:
             return
-        if received and received.split():
-            timeout = float(received.split()[-1])
-        suspended = not received and stat.exists() and stat.read_text().split(") ")[-1][0] in "Tt"
-        silence = 0.0 if received or suspended else silence + wait
+        if received:
+            silence = 0.0
+            if timeouts := received.split():  # a ping is an empty line
+                timeout = float(timeouts[-1])
+        else:
+            silence = 0.0 if _is_suspended(pid) else silence + wait
     message = (
         f"error: Rank {rank} has been stuck for {timeout:g} seconds in a call that holds Python's "
         "interpreter lock. If a call can rightly take this long, raise guard.stall.\n"

@@ -107,7 +107,10 @@ def _join(device: torch.device, timeout: timedelta) -> None:
     """Wait for all ranks, and start the default process group unless the user has."""
     if dist.is_initialized() and dist.get_backend() == "fake":
         return
-    waiting = "Waiting for the job's other ranks to create their Trainer."
+    waiting = (
+        "This rank is waiting for the others to create their Trainer. "
+        "If it should be the only process, set RANK=0 and WORLD_SIZE=1."
+    )
     reminder = threading.Timer(60, warn, [waiting], {"any_rank": True})
     reminder.start()
     try:

@@ -65,8 +65,8 @@ def observe(status: Status, thread: int, slow_phases: list[str]) -> Status:
 class StallDetector:
     """Follows the ranks' statuses from the moment this rank stops making progress."""
 
-    def __init__(self, rank: int, ranks: Iterable[int], timeout: float) -> None:
-        self.statuses = dict.fromkeys(ranks, Status())
+    def __init__(self, rank: int, size: int, timeout: float) -> None:
+        self.statuses = dict.fromkeys(range(size), Status())  # filled in as the ranks answer
         self.reports = 0
         self._rank, self._timeout = rank, timeout
         self._now = self._last_check = 0.0

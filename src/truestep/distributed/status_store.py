@@ -34,7 +34,7 @@ class StatusStore:
     def publish(self, status: Status, wait: bool = False) -> None:
         if status != self._published:
             self._published = status
-            self._requests.put(lambda: self._store.set(str(self._rank), json.dumps(asdict(status))))
+            self._request(lambda: self._store.set(str(self._rank), json.dumps(asdict(status))))
             if wait:
                 self.flush()
 
@@ -44,7 +44,7 @@ class StatusStore:
             for rank, text in zip(list(statuses), texts, strict=True):
                 statuses[rank] = Status(**json.loads(text))
 
-        self._requests.put(read)
+        self._request(read)
 
     def announce_failure(self, call: str, reason: str) -> bool:
         """Tell the ranks in this call why it cannot go on. False if another rank already has."""
@@ -52,7 +52,7 @@ class StatusStore:
         def announce() -> None:
             self._failures[call] = self._store.compare_set(f"failed/{call}", "", reason).decode()
 
-        self._requests.put(announce)
+        self._request(announce)
         self.flush()
         return self._failures.get(call, reason) == reason
 
@@ -63,15 +63,19 @@ class StatusStore:
             if self._store.check([f"failed/{call}"]):
                 self._failures[call] = self._store.get(f"failed/{call}").decode()
 
-        self._requests.put(poll)
+        self._request(poll)
         return self._failures.get(call)
 
     def flush(self) -> None:
         """Wait for the requests made so far, but not for long."""
         done = threading.Event()
-        self._requests.put(done.set)
-        if not self.lost:
+        if self._request(done.set):
             done.wait(2)
+
+    def _request(self, request: Callable[[], object]) -> bool:
+        if not self.lost:
+            self._requests.put(request)
+        return not self.lost
 
     def _serve(self) -> None:
         try:

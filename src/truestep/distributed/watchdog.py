@@ -25,6 +25,7 @@ from truestep.distributed.signals import handling
 from truestep.distributed.stalls import StallDetector, Status, observe
 from truestep.distributed.status_store import StatusStore, start_daemon
 from truestep.errors import TrainingError
+from truestep.utils.credentials import scrub
 
 # How long a rank gets to raise an error by itself, before its process is ended.
 _GRACE_SECONDS = 5.0
@@ -54,12 +55,15 @@ class Watchdog:
     @contextmanager
     def patient(self, why: str) -> Iterator[None]:
         """Let this rank take any time in this block, and let the other ranks wait for it."""
-        self._monitor.slow_phases.append(why)
+        monitor = self._monitor
+        monitor.slow_phases.append(why)
+        monitor.update_gil_timeout()
         try:
             yield
         finally:
             heartbeat()
-            self._monitor.slow_phases.remove(why)
+            monitor.slow_phases.remove(why)
+            monitor.update_gil_timeout()
 
     def __enter__(self) -> Self:
         if not self._monitor.calls:  # only outermost calls are numbered
@@ -115,10 +119,10 @@ class _Monitor:
             call.cleanup.enter_context(handling(_INTERRUPT, call.raise_error, if_free=False))
         with self._lock:
             heartbeat()
-            self._gil_monitor.set_timeout(max(call.timeout, _GRACE_SECONDS))
             if not self._running:
                 start_daemon(self._run, "truestep-watchdog")
                 self._running = True
+            self.update_gil_timeout(call)
             self.calls.append(call)  # last, so that a Ctrl-C above leaves no call open
 
     def leave(self, error: BaseException | None) -> None:
@@ -127,17 +131,22 @@ class _Monitor:
         heartbeat()
         with call.cleanup, self._lock:
             self.calls.remove(call)
-            outer_timeout = self.calls[-1].timeout if self.calls else math.inf
-            self._gil_monitor.set_timeout(max(outer_timeout, _GRACE_SECONDS))
+            self.update_gil_timeout()
             if self._store and not self.calls:
                 if isinstance(error, Exception | KeyboardInterrupt):
-                    reason = f"rank {self._world.rank} failed with {error!r:.300}"
+                    reason = f"rank {self._world.rank} failed with {scrub(repr(error)):.300}"
                     self._store.announce_failure(call.id, reason)
                 # Sent now, or this rank would look frozen if the caller's next line holds the GIL.
                 self._store.publish(Status(in_call=False), wait=True)
 
+    def update_gil_timeout(self, entering: _Call | None = None) -> None:
+        with self._lock:
+            call = entering or (self.calls[-1] if self.calls else None)
+            timeout = call.timeout if call and not self.slow_phases else math.inf
+            self._gil_monitor.set_timeout(max(timeout, _GRACE_SECONDS))
+
     def _close(self, owner: int) -> None:
-        """A thread that is still in a call to the store when Python exits aborts the process."""
+        """Stop at exit, because a thread that is still using the store would abort the process."""
         if os.getpid() == owner:
             with self._lock:
                 self._closed = True
@@ -175,20 +184,19 @@ class _Monitor:
         return progressed or self._store is not None
 
     def _check_for_stall(self, call: _Call, seconds: float) -> None:
-        rank = self._world.rank
         self._status = replace(self._status, ticks=self._status.ticks + 1)
-        store = self._store if self._store and not self._store.lost else None
         if self._detector is None:
-            ranks = range(self._world.size) if store else [rank]
-            self._detector = StallDetector(rank, ranks, call.timeout)
+            self._detector = StallDetector(self._world.rank, self._world.size, call.timeout)
         elif self._detector.check_is_due(seconds):
+            if self._store is None or self._store.lost:
+                self._detector.statuses.clear()  # there is only this rank to judge
             self._status = observe(self._status, call.thread, self.slow_phases)
             if report := self._detector.check(self._status):
                 self._end(call, report, self._detector)
-            if store:
-                store.read_statuses_into(self._detector.statuses)
-        if store:
-            store.publish(self._status)
+            if self._store:
+                self._store.read_statuses_into(self._detector.statuses)
+        if self._store:
+            self._store.publish(self._status)
 
     def _check_for_failure(self, call: _Call, seconds: float) -> None:
         stops = f"Rank {self._world.rank} stops because"
@@ -210,9 +218,8 @@ class _Monitor:
             reason = f"rank {self._world.rank} has ended the job"
             if self._store.announce_failure(self.calls[0].id, reason):
                 write_stderr(f"error: {report}\n")
-            time.sleep(
-                min(2.0, call.timeout / 4)
-            )  # lets the others read that, before the store may go
+            # The store may end with this process, so give the others time to read the reason.
+            time.sleep(min(2.0, call.timeout / 4))
             exit_now()
         in_main_thread = call.thread == threading.main_thread().ident
         # A second report without progress means that the program swallowed the first error.

@@ -87,10 +87,10 @@ def value_axis(curves: list[tuple[int, str, Bins]], start: int, end: int) -> Axi
 
 def markers(run: History, x: Axis) -> list[tuple[float, Record]]:
     """The run's events with their positions, at most one of each kind on a pixel."""
-    kept = [{"kind": "save", "step": step} for step in sorted(run.checkpoints)]
+    kept: list[Record] = [{"kind": "save", "step": step} for step in sorted(run.checkpoints)]
     by_pixel = {}
     for event in [*run.events, *kept]:
-        left = x(np.minimum(event["step"], x.high))
+        left = x(min(event["step"], x.high))
         by_pixel[str(event.get("kind")), round(left)] = (left, event)
     return list(by_pixel.values())
 

@@ -2,6 +2,7 @@ import os
 import signal
 import sys
 import threading
+from pathlib import Path
 
 import pytest
 
@@ -137,6 +138,19 @@ def test_a_missing_package_is_refused_before_any_step(monkeypatch):
 def test_something_that_is_no_tracker_is_refused():
     with pytest.raises(ts.UsageError, match=r"subclass of ts\.Tracker"):
         open_log(trackers=Recorder)
+
+
+def test_files_planted_in_a_run_cannot_redirect_a_write():
+    Path("run/trackers").mkdir(parents=True)
+    Path("run/trackers/id").write_text("/../../../outside")
+    Path("mine.txt").write_text("mine")
+    Path("run/trackers/.id.partial").symlink_to(Path("mine.txt").absolute())
+    threads = relay.TrackerThreads([tracker := Recorder()])
+    Path("run/metrics.jsonl").touch()
+    threads.start(Path("run"), "run", "project", {}, 1, anew=False)
+    threads.close("finished")
+    assert tracker.runs[0].id.isalnum()
+    assert Path("mine.txt").read_text() == "mine"
 
 
 def test_a_run_in_an_object_store_continues_its_trackers_run():

@@ -12,12 +12,13 @@ from typing import Any
 import truestep as ts
 from truestep.checkpoint.export import export_weights
 from truestep.checkpoint.load import open_checkpoint
-from truestep.cli.config_file import OVERRIDE, leaves, read_yaml
+from truestep.cli.config_file import OVERRIDE, dotted, escape, leaves, read_yaml
 from truestep.cli.jobs import Recipe, load_config
 from truestep.cli.rows import Row, as_rows, write_rows
 from truestep.cli.training import Launcher
 from truestep.errors import UsageError, nearest
-from truestep.recipes.base import Job, Purpose
+from truestep.metrics.redaction import redact
+from truestep.recipes.base import Job, Purpose, Spec
 from truestep.utils.filesystems import locate
 
 
@@ -104,11 +105,28 @@ class SavedRun:
                 f"{self._path} was not trained from a config file, so its model cannot be built "
                 "here. In Python, use trainer.load(path) or ts.load_weights(path)."
             )
-        return load_config(self._config, overrides, purpose, trust=self._trust)
+        recipe = load_config(self._config, overrides, purpose, trust=self._trust)
+        _check_fixed_settings(self._saved, recipe.spec, overrides)
+        return recipe
 
     def _load(self, job: Job) -> Job:
         job.trainer.load(self._path, self._weights)
         return job
+
+
+def _check_fixed_settings(saved: dict[str, Any], spec: Spec, overrides: Sequence[str]) -> None:
+    """Settings such as LoRA's alpha or the class names say what the saved weights mean."""
+    fixed = tuple(f"model.{key}." for key in getattr(type(spec.model), "fixed", ()))
+    overridden = tuple(f"{each.partition('=')[0]}." for each in overrides)
+    now = redact(escape(spec.model_dump(include={"model"})))
+    old, new = ({dotted(path): value for path, value in leaves(each)} for each in (saved, now))
+    for key in old | new:
+        is_fixed = f"{key}.".startswith(fixed)
+        if is_fixed and f"{key}.".startswith(overridden) and old.get(key) != new.get(key):
+            raise UsageError(
+                f"These weights were trained with {key}={old.get(key)!r}, and would be wrong with "
+                f"{new.get(key)!r}. Leave out the override."
+            )
 
 
 def _check_not_an_input(out: Path, settings: Any) -> None:

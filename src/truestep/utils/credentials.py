@@ -25,7 +25,7 @@ _HARMLESS_NAME = re.compile(
 
 _REFERENCE = r"\$\{oc\.env:\w+\}"
 _QUOTED = r"\"[^\"\n]*\"|'[^'\n]*'"
-_BRACED = r"\{[^}\n]*\}"
+_BRACED = r"\{[^}\n]{0,200}\}"
 _BARE = r"[^\s;\"'=][^\s;\"']{0,4000}"
 _NAME = r"(?<![\w.-])(?P<name>[\w.-]{1,80})"
 # A value in each of these is hidden if its name looks secret. The value is matched by a lookahead,
@@ -56,7 +56,8 @@ _CREDENTIALS = [
     # Tokens that their prefix gives away. `eyJ` starts a JSON web token.
     re.compile(
         r"\b(hf_[A-Za-z0-9]{30,}|(?:gh[pousr]_|github_pat_|wandb_v1_)\w{30,}|A[KS]IA[A-Z0-9]{16}"
-        r"|(?:sk-|AIza)[\w-]{30,}|(?:glpat|xox[abps])-[\w-]{20,}|eyJ[\w-]+\.eyJ[\w-]+\.[\w-]+)\b"
+        r"|(?:sk-|AIza)[\w-]{30,}|(?:glpat|xox[abps])-[\w-]{20,}"
+        r"|(?<!-)eyJ[\w-]+\.eyJ[\w-]+\.[\w-]+)\b"
     ),
 ]
 _NOT_A_SECRET = re.compile(rf"(?i)[\"']?(true|false|none|null|\.\.\.|(\S*:)?{_REFERENCE})[\"',.)]*")

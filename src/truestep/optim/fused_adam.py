@@ -1,30 +1,115 @@
-"""Adam's fused kernel, called without `Optimizer.step`, whose Python can cost as much again."""
+"""Stepping torch's Adam, AdamW, SGD and Adagrad with their fused kernels."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim import Adam, AdamW
+from torch.optim import SGD, Adagrad, Adam, AdamW, Optimizer
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+
+from truestep.distributed.shards import local
+
+
+def can_fuse(optimizer: Optimizer) -> bool:
+    """Whether a fused kernel gives this optimizer's result, and the user has not chosen another."""
+    if type(optimizer) not in (Adam, AdamW, SGD, Adagrad):  # a subclass may change the update
+        return False
+    devices = ("cpu",) if isinstance(optimizer, Adagrad) else ("cpu", "cuda")
+    for group in optimizer.param_groups:
+        if group.get("fused") is False or group.get("foreach") is not None:
+            return False
+        if group.get("differentiable") or group.get("dampening"):
+            return False
+        for p in group["params"]:
+            suits = p.dtype == torch.float32 and p.device.type in devices and is_dense(local(p))
+            if p.requires_grad and not suits:
+                return False
+    return True
+
+
+def is_dense(tensor: Tensor) -> bool:
+    return tensor.is_contiguous() or tensor.is_contiguous(memory_format=torch.channels_last)
+
+
+def gradients_suit_kernel(optimizer: Optimizer) -> bool:
+    """The kernels ignore strides, so each gradient must be laid out in memory as its parameter."""
+    for group in optimizer.param_groups:
+        for p in group["params"]:
+            grad = p.grad
+            if grad is None:
+                continue
+            layout = torch.contiguous_format if p.is_contiguous() else torch.channels_last
+            if grad.is_sparse or not grad.is_contiguous(memory_format=layout):
+                return False
+    return True
+
+
+def has_step_hooks(optimizer: Any) -> bool:
+    """Whether `step` has a hook, or a wrapper other than the one that a scheduler adds."""
+    wrapper = vars(optimizer).get("step")
+    return bool(
+        (wrapper is not None and getattr(wrapper, "__wrapped__", None) is not type(optimizer).step)
+        or optimizer._optimizer_step_pre_hooks
+        or optimizer._optimizer_step_post_hooks
+        or _global_optimizer_pre_hooks
+        or _global_optimizer_post_hooks
+    )
+
+
+def fused_step(optimizer: Any, grad_scale: Tensor | float, found_inf: Tensor) -> None:
+    """Step as `fused=True` would under `GradScaler`, leaving the optimizer's settings unchanged."""
+    scale = None
+    if isinstance(grad_scale, Tensor):
+        scale = grad_scale.float()
+    elif grad_scale != 1:
+        scale = torch.full_like(found_inf, grad_scale)
+    if step_directly(optimizer, scale, found_inf):
+        return
+    settings = [(group, group.get("fused")) for group in optimizer.param_groups]
+    optimizer.grad_scale, optimizer.found_inf = scale, found_inf
+    try:
+        for group in optimizer.param_groups:
+            group["fused"] = True
+            _prepare_state(optimizer, group)
+        optimizer.step()
+    finally:
+        del optimizer.grad_scale, optimizer.found_inf
+        for group, fused in settings:
+            group["fused"] = fused
+
+
+def _prepare_state(optimizer: Optimizer, group: dict[str, Any]) -> None:
+    for p in group["params"]:
+        if p.grad is None:
+            continue
+        state = optimizer.state[p]
+        if "step" in state and state["step"].device != p.device:
+            state["step"] = state["step"].to(p.device)
+        # Fused SGD creates momentum for all parameters or none, and a skip leaves it uninitialized.
+        if group.get("momentum") and state.get("momentum_buffer") is None:
+            state["momentum_buffer"] = torch.zeros_like(p)
 
 
 def step_directly(optimizer: Any, grad_scale: Tensor | None, found_inf: Tensor) -> bool:
-    """Do what a fused optimizer's `step` does. Returns False, having done nothing, if it cannot."""
-    if type(optimizer) not in (Adam, AdamW) or is_watched(optimizer):
+    """Bypass `Adam.step`, whose Python costs as much as the kernel does on a small model.
+
+    Returns False, having done nothing, where `step` is needed, as it is to create the state.
+    """
+    if type(optimizer) not in (Adam, AdamW) or has_step_hooks(optimizer):
         return False
     work, state, device = [], optimizer.state, found_inf.device
     for group in optimizer.param_groups:
         parameters = [p for p in group["params"] if p.grad is not None]
         states = [state.get(p) for p in parameters]
-        if group["amsgrad"] or not all(states) or any(p.device != device for p in parameters):
+        if group["amsgrad"] or not all(states) or any(s["step"].device != device for s in states):
             return False
         if parameters:
             work.append((group, parameters, states))
-    taken = found_inf.clone().logical_not_()
+    increment = found_inf.clone().logical_not_()
     with torch.no_grad():
         for group, parameters, states in work:
             steps = [each["step"] for each in states]
-            torch._foreach_add_(steps, [taken] * len(steps))
+            torch._foreach_add_(steps, [increment] * len(steps))
             kernel = torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_
             kernel(
                 parameters,
@@ -44,15 +129,3 @@ def step_directly(optimizer: Any, grad_scale: Tensor | None, found_inf: Tensor) 
                 found_inf=found_inf,
             )
     return True
-
-
-def is_watched(optimizer: Any) -> bool:
-    """Whether a hook, or any wrapper but a scheduler's, expects `step` to be called."""
-    own = vars(optimizer).get("step")
-    return bool(
-        (own is not None and getattr(own, "__wrapped__", None) is not type(optimizer).step)
-        or optimizer._optimizer_step_pre_hooks
-        or optimizer._optimizer_step_post_hooks
-        or _global_optimizer_pre_hooks
-        or _global_optimizer_post_hooks
-    )

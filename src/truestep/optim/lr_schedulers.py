@@ -1,7 +1,9 @@
-"""The optimizers' settings over time, and how they carry over a resume."""
+"""Stepping the learning-rate schedulers, and saving them with the parameter groups' settings."""
 
 import copy
-from collections.abc import Mapping
+from collections import deque
+from collections.abc import Iterable, Mapping
+from enum import Enum
 from typing import Any
 
 from torch import Tensor
@@ -9,17 +11,29 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from truestep.errors import UsageError, check_signature
+from truestep.optim.changes import (
+    Change,
+    changed_settings,
+    describe,
+    describe_definition,
+    find_changes,
+    find_moved_parameters,
+    is_scheduler,
+)
+from truestep.optim.encoding import Encoder, Generator
+from truestep.optim.optimizers import is_optimizer, unwrap
+from truestep.optim.state_dict import restore_into
 
-# Keys of a parameter group that say how it is computed, not what.
+# Keys of a parameter group that list its members or choose a kernel.
 _NOT_SETTINGS = ("params", "param_names", "fused", "foreach", "capturable", "differentiable")
 
 
 class LRSchedulers:
-    """Steps the schedulers, and saves them with each parameter group's settings.
+    """The schedulers of all optimizers.
 
-    What the script built is remembered. If it builds the same on a resume, the saved state is
-    loaded. If not, loading would silently override the change, so the new schedulers are run
-    forward to the saved step instead.
+    A checkpoint records what the script built. If a resumed script builds the same, the saved
+    state is loaded. If it does not, loading would silently undo the change, so the new schedulers
+    are stepped forward to the saved step instead.
     """
 
     def __init__(
@@ -30,46 +44,60 @@ class LRSchedulers:
         total_steps: int | None,
     ) -> None:
         self._params = params
+        self._names = {parameter: name for name, parameter in params.items()}
         self._optimizers = optimizers
-        self.schedulers = _build(source, self._optimizers, total_steps)
+        self.schedulers = _build(source, optimizers, total_steps)
         self.plateaus = [each for each in self.schedulers if isinstance(each, ReduceLROnPlateau)]
-        self._stepped = [each for each in self.schedulers if each not in self.plateaus]
+        self._per_step = [each for each in self.schedulers if each not in self.plateaus]
         self._steps = 0
         self._scores: list[tuple[int, float]] = []
         self._as_built = {
-            **self._snapshot(),
             "kinds": [type(optimizer).__name__ for optimizer in optimizers],
-            "total_steps": total_steps if self._stepped else None,
+            "defaults": [name for each in optimizers for name in getattr(each, "defaults", ())],
+            "groups": describe(self._settings()),
+            "group_of": self._group_of(),
+            "schedulers": [describe(each.state_dict()) for each in self.schedulers],
+            "definitions": [describe_definition(each) for each in self.schedulers],
+            "total_steps": total_steps if self._per_step else None,
         }
 
     def step(self) -> list[Any]:
-        """Move on, and return each group's learning rate as it was."""
+        """Step the schedulers, and return each group's learning rate from before that."""
         rates = [group.get("lr") for each in self._optimizers for group in each.param_groups]
         self._steps += 1
-        if self._stepped:
+        if self._per_step:
             rates = [rate.clone() if isinstance(rate, Tensor) else rate for rate in rates]
-            for scheduler in self._stepped:
+            for scheduler in self._per_step:
                 scheduler.step()
         return rates
 
     def step_on_score(self, score: float) -> None:
+        """Give a validation score to each `ReduceLROnPlateau`."""
         if self.plateaus:
             self._scores.append((self._steps, score))
         for scheduler in self.plateaus:
             scheduler.step(score)
 
     def state_dict(self) -> dict[str, Any]:
-        names = {parameter: name for name, parameter in self._params.items()}
-        added = {
-            key: {names[held]: True for held in group["params"] if held in names}
-            for key, group in self._groups().items()
-            if key not in self._as_built["groups"]
+        """A copy, which later steps leave as it is."""
+        added: dict[str, dict[str, bool]] = {}
+        for key, group in self._groups().items():
+            if key not in self._as_built["groups"]:
+                members = group.get("params", [])
+                added[key] = {self._names[p]: True for p in members if p in self._names}
+        encoder = Encoder(self._names)
+        schedulers = [each.state_dict() for each in self.schedulers]
+        return {
+            "groups": encoder.encode(_snapshot(self._settings(), self._names)),
+            "schedulers": encoder.encode(_snapshot(schedulers, self._names)),
+            "steps": self._steps,
+            "scores": list(self._scores),
+            "added": added,
+            "as_built": self._as_built,
         }
-        progress = {"steps": self._steps, "scores": self._scores, "added": added}
-        return {**self._snapshot(), **progress, "as_built": self._as_built}
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> list[tuple[str, Any, Any]]:
-        """Returns what the script changed: each setting's name, old value and new value."""
+    def load_state_dict(self, state: Mapping[str, Any]) -> list[Change]:
+        """Returns the settings that the script has changed since. Those keep their new values."""
         was, now = state["as_built"], self._as_built
         if was["kinds"] != now["kinds"]:
             raise UsageError(
@@ -77,57 +105,137 @@ class LRSchedulers:
                 f"{' and '.join(now['kinds'])}, which cannot use the saved state. To change it, "
                 "start a new run_dir with init_from set to this one."
             )
-        self._restore_added_groups(state)
+        saved = Encoder(self._names).decode({key: state[key] for key in ("groups", "schedulers")})
+        self._restore_added_groups(state["added"], saved["groups"])
         self._scores = [(step, score) for step, score in state["scores"]]
-        changes = _changes(was, now)
-        replays = bool(changes and self.schedulers)
+
+        changes = find_changes(was, now, saved)
+        replays = bool(changes and (was["schedulers"] or self.schedulers))
         if replays:
             self._replay(state["steps"])
         else:
-            for scheduler, saved in zip(self.schedulers, state["schedulers"], strict=False):
-                scheduler.load_state_dict(saved)
-        for key, group in self._groups().items():
-            before, built = was["groups"].get(key, {}), now["groups"].get(key, {})
-            for name, value in state["groups"].get(key, {}).items():
-                if not replays and before.get(name) == built.get(name):
-                    _set(group, name, value)
-            if was["schedulers"] and not self.schedulers:
-                _set(group, "lr", built.get("lr", group["lr"]))
+            for scheduler, each in zip(self.schedulers, saved["schedulers"], strict=True):
+                scheduler.load_state_dict(_rebuild(each, scheduler.state_dict()))
         self._steps = state["steps"]
-        return changes
+        self._restore_settings(was["groups"], saved["groups"], replays)
+        if not changes:  # a reused optimizer has moved on from how it was built
+            self._as_built = {**now, "groups": now["groups"] | was["groups"]}
+        return changes + find_moved_parameters(was, now)
 
     def _groups(self) -> dict[str, dict[str, Any]]:
-        return {
-            f"{index}.{place}": group
-            for index, optimizer in enumerate(self._optimizers)
-            for place, group in enumerate(optimizer.param_groups)
-        }
+        """The live parameter groups, and each optimizer's attributes as if they were one more."""
+        groups = {}
+        for position, optimizer in enumerate(self._optimizers):
+            for index, group in enumerate(optimizer.param_groups):
+                groups[f"{position}.{index}"] = group
+            for depth, each in enumerate(unwrap(optimizer)):
+                groups[f"{position}.attributes.{depth}"] = vars(each)
+        return groups
 
-    def _snapshot(self) -> dict[str, Any]:
-        groups = {
-            key: {name: _plain(value) for name, value in group.items() if name not in _NOT_SETTINGS}
-            for key, group in self._groups().items()
-        }
-        return {"groups": groups, "schedulers": [_plain(s.state_dict()) for s in self.schedulers]}
+    def _settings(self) -> dict[str, dict[str, Any]]:
+        settings = {}
+        for key, group in self._groups().items():
+            if "attributes" in key:
+                settings[key] = _counters(group)
+            else:
+                settings[key] = {name: x for name, x in group.items() if name not in _NOT_SETTINGS}
+        return settings
 
-    def _restore_added_groups(self, state: Mapping[str, Any]) -> None:
+    def _group_of(self) -> dict[str, str | None]:
+        groups = self._groups().items()
+        keys = {p: key for key, group in groups if "attributes" not in key for p in group["params"]}
+        return {name: keys.get(parameter) for name, parameter in self._params.items()}
+
+    def _restore_added_groups(self, added: Mapping[str, Any], settings: Mapping[str, Any]) -> None:
         """Put back the groups that a callback added during the run."""
-        parameters = self._params
-        for key, names in state["added"].items():
-            if key not in self._groups():
-                members = [parameters[name] for name in names if name in parameters]
+        for key, names in added.items():
+            if key not in self._groups() and "attributes" not in key:
+                members = [self._params[name] for name in names if name in self._params]
                 optimizer = self._optimizers[int(key.partition(".")[0])]
-                optimizer.add_param_group({**state["groups"][key], "params": members})
+                optimizer.add_param_group({**settings[key], "params": members})
+
+    def _restore_settings(
+        self, was: Mapping[str, Any], saved: Mapping[str, Any], replayed: bool
+    ) -> None:
+        """Load each saved setting, unless the script or a replayed scheduler has set it."""
+        groups, now = self._groups(), self._as_built["groups"]
+        for key, live in self._settings().items():
+            if key not in saved:
+                continue
+            built = now.get(key, describe(live))
+            kept = changed_settings(was.get(key, built), built, saved[key], [])
+            if replayed:
+                kept += ["lr", "initial_lr"]
+                kept += [name for name in built if describe(live.get(name)) != built[name]]
+            for name in saved[key].keys() - kept:
+                value = _rebuild(saved[key][name], live.get(name))
+                groups[key][name] = restore_into(live.get(name), value)
+            if "attributes" not in key:
+                for name in live.keys() - saved[key].keys() - built.keys():
+                    if not callable(live[name]):
+                        del groups[key][name]  # the optimizer added it after this state was taken
 
     def _replay(self, steps: int) -> None:
         for optimizer in self._optimizers:
             optimizer._opt_called = True  # type: ignore[attr-defined]
         for until, score in [*self._scores, (steps, None)]:
-            while self._stepped and self._steps < until:
+            while self._per_step and self._steps < until:
                 self.step()
             if score is not None:
                 for scheduler in self.plateaus:
                     scheduler.step(score)
+
+
+def _counters(attributes: Mapping[str, Any]) -> dict[str, Any]:
+    """The numbers and flags that an optimizer keeps as attributes, outside its `state_dict`."""
+    counters = {}
+    for name, value in attributes.items():
+        items = value if isinstance(value, list | deque) else [value]
+        if all(isinstance(each, int | float) for each in items):
+            counters[name] = value
+    counters.pop("_opt_called", None)
+    if "name2qmap" in attributes:  # bitsandbytes, whose flag guards set-up that each process needs
+        del counters["initialized"]
+    return counters
+
+
+def _snapshot(value: Any, names: Mapping[Tensor, str]) -> Any:
+    """Copy the state in `value`. Functions are left out, since the script builds them again."""
+    if isinstance(value, Tensor):
+        return value if value in names else value.detach().clone()
+    if type(value) is dict:
+        return {key: _snapshot(each, names) for key, each in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(_snapshot(each, names) for each in value)
+    if is_scheduler(value):
+        return {"$scheduler": _snapshot(value.state_dict(), names)}
+    if callable(value) or is_optimizer(value) or isinstance(value, Enum):
+        return {"$live": None}
+    if getattr(value, "__dict__", None) and not isinstance(value, Iterable | Generator):
+        return {"$object": _snapshot(vars(value), names)}
+    return copy.deepcopy(value)
+
+
+def _rebuild(saved: Any, live: Any) -> Any:
+    """Undo `_snapshot`, with the functions and objects that `live` has in the same places."""
+    match saved:
+        case {"$live": _}:
+            return live
+        case {"$scheduler": state}:
+            live.load_state_dict(_rebuild(state, live.state_dict()))
+            return live
+        case {"$object": attributes}:
+            vars(live).update(_rebuild(attributes, vars(live)))
+            return live
+    if type(saved) is dict and isinstance(live, dict):
+        return {key: _rebuild(each, live.get(key)) for key, each in saved.items()}
+    if (
+        isinstance(saved, list | tuple)
+        and isinstance(live, list | tuple)
+        and len(saved) == len(live)
+    ):
+        return type(saved)(map(_rebuild, saved, live))
+    return saved
 
 
 def _build(source: Any, optimizers: list[Optimizer], total_steps: int | None) -> list[Any]:
@@ -139,13 +247,14 @@ def _build(source: Any, optimizers: list[Optimizer], total_steps: int | None) ->
     else:
         made = [_call(source, optimizer, total_steps) for optimizer in optimizers]
     schedulers = [each for each in made if each is not None]
+    known = [each for optimizer in optimizers for each in unwrap(optimizer)]
     for each in schedulers:
-        if isinstance(each, type) or not hasattr(each, "step") or not hasattr(each, "state_dict"):
+        if not is_scheduler(each):
             raise UsageError(
                 f"scheduler gave {each!r:.80}, not a scheduler. Write, for example, scheduler="
                 "lambda optimizer, total_steps: LinearLR(optimizer, 1.0, 0.0, total_steps)."
             )
-        if getattr(each, "optimizer", optimizers[0]) not in optimizers:
+        if getattr(each, "optimizer", optimizers[0]) not in known:
             raise UsageError("The scheduler belongs to another optimizer than the trainer's.")
     return schedulers
 
@@ -155,41 +264,9 @@ def _call(source: Any, optimizer: Optimizer, total_steps: int | None) -> Any:
     try:
         return source(optimizer, total_steps)
     except TypeError as error:
-        if total_steps is None and "NoneType" in str(error):
-            raise UsageError(
-                "The scheduler needs total_steps, and a stream's length is unknown. Set max_steps."
-            ) from error
-        raise
-
-
-def _changes(was: Mapping[str, Any], now: Mapping[str, Any]) -> list[tuple[str, Any, Any]]:
-    changes = [
-        (f"the optimizer's {name}", before[name], value)
-        for key, group in now["groups"].items()
-        for before in [was["groups"].get(key, {})]
-        for name, value in group.items()
-        if name in before and name != "initial_lr" and before[name] != value
-    ]
-    if was["total_steps"] != now["total_steps"]:
-        changes.append(("the scheduler's total_steps", was["total_steps"], now["total_steps"]))
-    elif was["schedulers"] != now["schedulers"] and not changes:
-        changes.append(("the scheduler", "the saved one", "the new one, run forward to this step"))
-    return list({str(change): change for change in changes}.values())
-
-
-def _plain(value: Any) -> Any:
-    """A copy that compares by value."""
-    if isinstance(value, Tensor):
-        return value.tolist()
-    if type(value) in (list, tuple):
-        return type(value)(map(_plain, value))
-    if type(value) is dict:  # a scheduler's functions are rebuilt by the script
-        return {key: _plain(each) for key, each in value.items() if not callable(each)}
-    return copy.deepcopy(value)
-
-
-def _set(group: dict[str, Any], name: str, value: Any) -> None:
-    if isinstance(group.get(name), Tensor):
-        group[name].copy_(group[name].new_tensor(value))
-    else:
-        group[name] = value
+        if total_steps is not None:
+            raise
+        raise UsageError(
+            f"The scheduler could not be built with total_steps=None: {error}. If the scheduler "
+            "needs total_steps, note that a stream's length is unknown. Set max_steps."
+        ) from error

@@ -1,26 +1,45 @@
-"""Optimizer state by parameter name, so that it loads under any sharding."""
+"""Optimizer state by parameter name, so that it loads under any sharding.
 
-from collections.abc import Mapping, Sequence
+It is taken with the optimizer's own `state_dict` and given back to its `load_state_dict`. What
+belongs to no parameter is kept under ".0", ".1" and so on, one key for each optimizer. The
+parameter groups' settings are saved by `LRSchedulers`.
+"""
+
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
-import torch
 from torch import Tensor
-from torch.optim import Optimizer
+from torch.optim import Adagrad, Optimizer
 
-from truestep.checkpoint.lazy_tensor import LazyTensor
-from truestep.optim.optimizers import place_state
+from truestep.errors import UsageError
+from truestep.optim.encoding import Encoder, Generator, read_to_cpu
+from truestep.optim.optimizers import is_kept_on_cpu, parameters_of, unwrap
 
 
 def optimizer_state_dict(
     optimizers: Sequence[Optimizer], names: Mapping[Tensor, str]
 ) -> dict[str, dict[str, Any]]:
-    """Each parameter's live state, as `torch.optim` names and shapes it."""
-    return {
-        names[parameter]: dict(state)
-        for optimizer in optimizers
-        for parameter, state in optimizer.state.items()
-        if state and parameter in names
-    }
+    """Each parameter's state, as its optimizer names and shapes it. The tensors are live."""
+    encoder, saved = Encoder(names), {}
+    for position, optimizer in enumerate(optimizers):
+        state_dict = dict(optimizer.state_dict())
+        extra: dict[str, Any] = {"attributes": _omitted_state(optimizer, state_dict, names)}
+        own_names = [names[p] for p in parameters_of(optimizer) if p in names]
+        if indexed := _indexed_parameters(optimizer, state_dict):
+            del state_dict["param_groups"]
+            extra["state"] = states = dict(state_dict.pop("state"))
+            for index, (parameter, _) in indexed.items():
+                if (state := states.pop(index, None)) and parameter in names:
+                    saved[names[parameter]] = _encode_state(encoder, state, parameter)
+        else:
+            extra["names"] = own_names
+        extra["state_dict"] = state_dict
+        if own_names and any(extra.values()):
+            # Each pipeline stage has its own, so the first parameter's name tells them apart.
+            saved[f".{position}"] = {own_names[0]: encoder.encode(extra)}
+    return saved
 
 
 def load_optimizer_state_dict(
@@ -29,25 +48,156 @@ def load_optimizer_state_dict(
     stored: Mapping[str, Mapping[str, Any]],
 ) -> None:
     """Give each parameter exactly the state that was saved, which may be none."""
-    for optimizer in optimizers:
-        for parameter in (p for group in optimizer.param_groups for p in group["params"]):
+    encoder = Encoder(names)
+    for position, optimizer in enumerate(optimizers):
+        own_names = [names[p] for p in parameters_of(optimizer) if p in names]
+        if not own_names:
+            continue
+        stages = stored.get(f".{position}", {})
+        extra = encoder.decode(stages.get(own_names[0], next(iter(stages.values()), {})))
+        if extra.get("names", own_names) != own_names:
+            raise UsageError(
+                f"{type(optimizer).__name__} does not save its state by parameter, so it needs "
+                "the parameters that it was saved with, in the same order and pipeline stages."
+            )
+        state_dict = {**optimizer.state_dict(), **extra.get("state_dict", {})}
+        indexed = _indexed_parameters(optimizer, state_dict)
+        if indexed:
+            # Adagrad creates its state when it is built, so a new parameter must keep that.
+            initial = state_dict["state"] if isinstance(optimizer, Adagrad) else {}
+            state_dict["state"] = initial | extra.get("state", {})
+            for each in unwrap(optimizer):
+                vars(each).get("state", {}).clear()  # frees its memory for the new state
+        for index, (parameter, group) in indexed.items():
             if state := stored.get(names.get(parameter, "")):
-                optimizer.state[parameter] = _read_like(state, parameter)
-            elif parameter in optimizer.state and "sum" not in optimizer.state[parameter]:
-                del optimizer.state[parameter]  # Adagrad's must exist from the start
-        place_state(optimizer)
+                state_dict["state"][index] = _decode_state(encoder, state, parameter, group)
+
+        with ExitStack() as stack:
+            for each in unwrap(optimizer):
+                stack.enter_context(_keeping_containers(each))
+                # A wrapper that skips `Optimizer.__init__` cannot have hooks.
+                with suppress(AttributeError):
+                    stack.enter_context(each.register_load_state_dict_pre_hook(_prevent_casts))
+            optimizer.load_state_dict(state_dict)
+        for depth, attributes in extra.get("attributes", {}).items():
+            _restore_attributes(unwrap(optimizer)[depth], attributes)
+        if not indexed and not extra:  # saved by parameter, by a release that ignored `state_dict`
+            for parameter in parameters_of(optimizer):
+                if state := stored.get(names.get(parameter, "")):
+                    optimizer.state[parameter] = encoder.decode(state, parameter)
 
 
-def _read_like(value: Any, parameter: Tensor) -> Any:
-    """Read stored state. What has its parameter's shape gets its layout too."""
-    if isinstance(value, Mapping):
-        return {key: _read_like(each, parameter) for key, each in value.items()}
-    if isinstance(value, list | tuple):
-        return type(value)(_read_like(each, parameter) for each in value)
-    if not isinstance(value, LazyTensor):
-        return value
-    if tuple(value.shape) != parameter.shape or not parameter.ndim:
-        return value.read().to(parameter.device)
-    state = torch.empty_like(parameter, dtype=value.dtype, requires_grad=False)
-    value.read_into(state)
+def _indexed_parameters(
+    optimizer: Optimizer, state_dict: Mapping[str, Any]
+) -> dict[int, tuple[Tensor, dict[str, Any]]]:
+    """The parameter and group that each index stands for. Empty if the format is not torch's."""
+    if "state" not in state_dict or "param_groups" not in state_dict:
+        return {}
+    indexed = {}
+    for packed, group in zip(state_dict["param_groups"], optimizer.param_groups, strict=True):
+        for index, parameter in zip(packed["params"], group["params"], strict=True):
+            indexed[index] = parameter, group
+    return indexed
+
+
+def _encode_state(encoder: Encoder, state: Mapping[str, Any], parameter: Tensor) -> dict[str, Any]:
+    """Step counters stay plain, since their device depends on the settings that load them."""
+    return {
+        key: value if is_kept_on_cpu(key, {}) else encoder.encode(value, parameter)
+        for key, value in state.items()
+    }
+
+
+def _decode_state(
+    encoder: Encoder, saved: Mapping[str, Any], parameter: Tensor, group: dict[str, Any]
+) -> dict[str, Any]:
+    state = {}
+    for key, value in saved.items():
+        if is_kept_on_cpu(key, group) and getattr(value, "shape", None) == ():
+            state[key] = read_to_cpu(value)
+        else:
+            state[key] = encoder.decode(value, parameter)
     return state
+
+
+def _prevent_casts(optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
+    """torch casts state that is keyed by index to its parameter's dtype, and leaves the rest.
+
+    An unbroken run has no such cast, so the state is keyed by the parameters themselves.
+    """
+    parameters = {i: p for i, (p, _) in _indexed_parameters(optimizer, state_dict).items()}
+    state_dict["state"] = {parameters.get(key, key): x for key, x in state_dict["state"].items()}
+
+
+@contextmanager
+def _keeping_containers(optimizer: Optimizer) -> Iterator[None]:
+    """Undo the replacing of `state` and `param_groups`, which wrappers and scripts hold on to.
+
+    The groups also keep their settings, which the script may have changed since the save.
+    """
+    before = dict(vars(optimizer))
+    settings = [dict(group) for group in before.get("param_groups", [])]
+    yield
+    if "state" in before:
+        state = dict(optimizer.state)
+        optimizer.state = before["state"]
+        optimizer.state.clear()
+        optimizer.state.update(state)
+    if "param_groups" in before:
+        groups = zip(before["param_groups"], settings, optimizer.param_groups, strict=True)
+        for group, kept, loaded in groups:
+            for name, value in loaded.items():  # the optimizer may turn a saved number to a tensor
+                if isinstance(value, Tensor) and not isinstance(kept.get(name), Tensor):
+                    kept[name] = value
+            group.update(kept)
+        optimizer.param_groups = before["param_groups"]
+
+
+def _omitted_state(
+    optimizer: Optimizer, state_dict: Mapping[str, Any], names: Mapping[Tensor, str]
+) -> dict[int, dict[str, Any]]:
+    """Attributes with tensors or generators that `state_dict` leaves out, by depth of wrapping.
+
+    Many wrappers save either their own state or the wrapped optimizer's, and not both.
+    """
+    covered = set(map(id, _stateful([state_dict, optimizer.param_groups, list(names)])))
+    omitted: dict[int, dict[str, Any]] = {}
+    for depth, each in enumerate(unwrap(optimizer)):
+        for name, value in vars(each).items():
+            if name not in ("param_groups", "defaults"):
+                found = set(map(id, _stateful(value)))
+                if not found <= covered:
+                    omitted.setdefault(depth, {})[name] = value
+                    covered |= found
+    return omitted
+
+
+def _stateful(value: Any) -> Iterator[Any]:
+    if isinstance(value, Tensor | Generator):
+        yield value
+    elif isinstance(value, Mapping | list | tuple | deque):
+        for each in value.values() if isinstance(value, Mapping) else value:
+            yield from _stateful(each)
+
+
+def _restore_attributes(optimizer: Optimizer, attributes: Mapping[str, Any]) -> None:
+    for name, value in attributes.items():
+        setattr(optimizer, name, restore_into(vars(optimizer).get(name), value))
+
+
+def restore_into(live: Any, saved: Any) -> Any:
+    """`saved`, written into the live dicts and tensors where they fit, as others may share them."""
+    if isinstance(live, Tensor) and live is not saved:
+        if isinstance(saved, int | float):
+            return live.fill_(saved)
+        if isinstance(saved, Tensor) and (live.shape, live.dtype) == (saved.shape, saved.dtype):
+            live.detach().copy_(saved)
+            return live
+    if isinstance(live, dict) and isinstance(saved, dict):
+        restored = {key: restore_into(live.get(key), value) for key, value in saved.items()}
+        live.clear()
+        live.update(restored)
+        return live
+    if isinstance(live, list | tuple) and type(live) is type(saved) and len(live) == len(saved):
+        return type(live)(map(restore_into, live, saved))
+    return saved

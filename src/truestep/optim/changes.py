@@ -1,0 +1,156 @@
+"""Describes the optimizers and schedulers that a script built, to find what a later one changed."""
+
+import io
+import math
+import pickle
+from collections import deque
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+import cloudpickle
+import numpy as np
+import torch
+import xxhash
+
+from truestep.optim.optimizers import is_optimizer
+
+Change = tuple[str, Any, Any]
+"""A setting's name, its saved value and its new one."""
+
+# The steps at which a schedule's function is sampled: the first 500, then one in every 2%.
+_SAMPLED_STEPS = [*range(500), *(round(500 * 1.02**power) for power in range(500))]
+_MAX_FUNCTION_BYTES = 2**20
+
+
+def is_scheduler(value: object) -> bool:
+    is_instance = not isinstance(value, type) and not is_optimizer(value)
+    return is_instance and hasattr(value, "step") and hasattr(value, "state_dict")
+
+
+def describe(value: Any) -> Any:
+    """A copy in plain numbers, text, lists and dicts, which can be saved and compared."""
+    if isinstance(value, torch.Tensor | np.ndarray | np.generic):
+        return describe(value.tolist())
+    if isinstance(value, float) and math.isnan(value):
+        return "nan"
+    if value is None or isinstance(value, int | float | str):
+        return value
+    if isinstance(value, list | tuple | deque):
+        return [describe(each) for each in value]
+    if isinstance(value, set | frozenset):
+        return sorted(map(describe, value), key=repr)
+    if isinstance(value, Mapping):
+        return {key: describe(each) for key, each in value.items() if not callable(each)}
+    return str(value) if isinstance(value, torch.dtype) else type(value).__name__
+
+
+def describe_definition(scheduler: Any) -> dict[str, Any]:
+    """What a scheduler's `state_dict` leaves out: its class, functions and other settings."""
+    saved = scheduler.state_dict()
+    definition: dict[str, Any] = {"class": type(scheduler).__name__}
+    for name, value in vars(scheduler).items():
+        items = list(value) if isinstance(value, list | tuple) else [value]
+        if name == "lr_lambdas":
+            hashes = {function: _hash_values(function) for function in set(items)}
+            definition[name] = [hashes[function] for function in items]
+        elif items and all(map(is_scheduler, items)):
+            definition[name] = [describe_definition(each) for each in items]
+        elif name not in saved and all(isinstance(each, int | float) for each in items):
+            definition[name] = describe(value)
+    return definition
+
+
+def find_changes(
+    was: Mapping[str, Any], now: Mapping[str, Any], saved: Mapping[str, Any]
+) -> list[Change]:
+    """`was` and `now` describe what two scripts built, and `saved` where the first had got to.
+
+    A setting that is as it was saved is no change: the script reuses an optimizer that has run.
+    """
+    changes: list[Change] = []
+    for key in sorted(was["groups"].keys() & now["groups"].keys()):
+        if "attributes" in key:  # these may tell the rank or the world size
+            continue
+        old, new = was["groups"][key], now["groups"][key]
+        for name in changed_settings(old, new, saved["groups"].get(key, {}), now["defaults"]):
+            change = (f"the optimizer's {name}", _settings(old).get(name), _settings(new).get(name))
+            if change not in changes:
+                changes.append(change)
+
+    if _schedulers_differ(was, now, saved):
+        if was["total_steps"] != now["total_steps"] and was["schedulers"] and now["schedulers"]:
+            changes.append(("the scheduler's total_steps", was["total_steps"], now["total_steps"]))
+        elif not now["schedulers"]:
+            changes.append(("the scheduler", "the saved one", None))
+        elif not changes:
+            changes.append(
+                ("the scheduler", "the saved one", "the new one, run forward to this step")
+            )
+    return changes
+
+
+def find_moved_parameters(was: Mapping[str, Any], now: Mapping[str, Any]) -> list[Change]:
+    """The first parameter that is in another group than it was, or joined or left an optimizer."""
+    before, after = was.get("group_of", {}), now["group_of"]
+    moved = [name for name in after if name in before and before[name] != after[name]]
+    return [(f"the parameter group of {name}", before[name], after[name]) for name in moved[:1]]
+
+
+def changed_settings(
+    was: Mapping[str, Any], now: Mapping[str, Any], saved: Mapping[str, Any], defaults: list[str]
+) -> list[str]:
+    """The names of one parameter group's changed settings."""
+    was, now, saved = _settings(was), _settings(now), _settings(saved)
+    changed = []
+    for name in dict(was) | dict(now):
+        if name in defaults and name not in was:  # a newer release of the optimizer added it
+            continue
+        if now.get(name) not in (was.get(name), saved.get(name, was.get(name))):
+            changed.append(name)
+    return changed
+
+
+def _settings(group: Mapping[str, Any]) -> dict[str, Any]:
+    """A scheduler overwrites `lr`, and keeps the rate that the user set in `initial_lr`."""
+    settings: dict[str, Any] = describe(group)
+    if "initial_lr" in settings:
+        settings["lr"] = settings.pop("initial_lr")
+    return settings
+
+
+def _schedulers_differ(
+    was: Mapping[str, Any], now: Mapping[str, Any], saved: Mapping[str, Any]
+) -> bool:
+    if was.get("definitions", now["definitions"]) != now["definitions"]:
+        return True
+    built = _without_last_lr(now["schedulers"])
+    return built not in (_without_last_lr(was["schedulers"]), _without_last_lr(saved["schedulers"]))
+
+
+def _without_last_lr(states: Any) -> Any:
+    return [{key: x for key, x in describe(state).items() if key != "_last_lr"} for state in states]
+
+
+class _SmallBuffer(io.BytesIO):
+    def write(self, data: Any) -> int:
+        if self.tell() + memoryview(data).nbytes > _MAX_FUNCTION_BYTES:
+            raise OverflowError
+        return super().write(data)
+
+
+def _hash_values(function: Any) -> str | None:
+    """A hash of a function's values over the steps. None if it cannot be copied, or is random.
+
+    Only copies are called, since the function may keep state.
+    """
+    hashes, pickled = set(), _SmallBuffer()
+    with suppress(Exception):
+        cloudpickle.dump(function, pickled)
+        for _ in range(2):
+            duplicate, values = pickle.loads(pickled.getvalue()), []
+            with suppress(Exception):  # it need not be defined past the run's last step
+                for step in _SAMPLED_STEPS:
+                    values.append(f"{float(duplicate(step)):.8g}")
+            hashes.add(xxhash.xxh3_64_hexdigest(" ".join(values).encode()))
+    return hashes.pop() if len(hashes) == 1 else None

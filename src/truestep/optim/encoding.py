@@ -1,0 +1,191 @@
+"""Converts optimizer and scheduler state to what a checkpoint can hold without pickle, and back.
+
+A value that needs more than a tensor or a container becomes a dict with one key, such as
+`{"$dtype": "bfloat16"}`. A value that is not known here passes through, and the save refuses it.
+"""
+
+import copy
+import random
+import sys
+from collections import deque
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from truestep.checkpoint.lazy_tensor import LazyTensor
+from truestep.distributed.shards import LocalShards, is_dtensor, local
+from truestep.errors import UsageError
+
+Generator = torch.Generator | random.Random
+
+
+def is_wrapper_subclass(value: object) -> bool:
+    """Whether this tensor's data is held in other tensors, as a quantized tensor's is."""
+    return (
+        isinstance(value, Tensor) and hasattr(value, "__tensor_flatten__") and not is_dtensor(value)
+    )
+
+
+class Encoder:
+    """Use one for each save or load: it remembers tensors, so that shared ones stay shared."""
+
+    def __init__(self, names: Mapping[Tensor, str]) -> None:
+        self._names = names
+        self._params = {name: parameter for parameter, name in names.items()}
+        self._device = next((p.device for p in names), torch.device("cpu"))
+        self._decoded: dict[int, Tensor] = {}
+
+    def encode(self, value: Any, parameter: Tensor | None = None) -> Any:
+        """`parameter` is the one that this state belongs to, if any. Tensors are not copied."""
+        if isinstance(value, Tensor):
+            return self._encode_tensor(value, parameter)
+        if isinstance(value, Mapping):
+            if any(isinstance(key, Tensor) for key in value):
+                named = {
+                    self._names[p]: self.encode(x, p) for p, x in value.items() if p in self._names
+                }
+                return {"$by_parameter": named}
+            items = {key: self.encode(each, parameter) for key, each in value.items()}
+            return _same_container(value, items)
+        if isinstance(value, list | tuple | deque):
+            return _same_container(value, [self.encode(each, parameter) for each in value])
+        if isinstance(value, torch.dtype):
+            return {"$dtype": str(value).removeprefix("torch.")}
+        if isinstance(value, torch.device):
+            return {"$device": value.type}
+        if isinstance(value, torch.Generator):
+            return {"$generator": value.get_state()}
+        if isinstance(value, random.Random):
+            return {"$random": value.getstate()}
+        return value
+
+    def _encode_tensor(self, value: Any, parameter: Tensor | None) -> Any:
+        if value in self._names:
+            return {"$parameter": self._names[value]}
+        if is_wrapper_subclass(value):
+            parts, context = value.__tensor_flatten__()
+            kind = type(value)
+            content = [{part: getattr(value, part) for part in parts}, context]
+            layout = [tuple(value.shape), value.stride()]
+            return {"$subclass": [kind.__module__, kind.__name__, *self.encode(content), *layout]}
+        if is_dtensor(value):
+            if is_wrapper_subclass(local(value)):
+                return {"$shards": {_shard_name(value): self.encode(local(value))}}
+            return value
+        if value.is_cpu and self._device.type != "cpu":
+            return {"$cpu": value}
+        # Strides decide the order of a matrix product's sums, and so its rounding.
+        strided = value.layout == torch.strided and not value.is_contiguous()
+        if strided and (parameter is None or value.stride() != parameter.stride()):
+            return {"$permuted": [value, value.dim_order()]}
+        return value
+
+    def decode(self, saved: Any, parameter: Tensor | None = None) -> Any:
+        """A new copy, on the parameters' device. State shaped as a parameter is sharded as it."""
+        if isinstance(saved, LazyTensor | Tensor):
+            if id(saved) not in self._decoded:
+                self._decoded[id(saved)] = self._decode_tensor(saved, parameter)
+            return self._decoded[id(saved)]
+        if isinstance(saved, list | tuple | deque):
+            return _same_container(saved, [self.decode(each, parameter) for each in saved])
+        if not isinstance(saved, Mapping):
+            return copy.deepcopy(saved)
+        match saved:
+            case {"$by_parameter": states}:
+                held = {self._params[n]: x for n, x in states.items() if n in self._params}
+                return {p: self.decode(state, p) for p, state in held.items()}
+            case {"$parameter": name}:
+                return self._params.get(name)
+            case {"$dtype": name} if isinstance(vars(torch).get(name), torch.dtype):
+                return vars(torch)[name]
+            case {"$device": kind}:
+                return torch.device("cpu") if kind == "cpu" else self._device
+            case {"$generator": state}:
+                return _decode_generator(read_to_cpu(state), self._device)
+            case {"$random": state}:
+                generator = random.Random()
+                generator.setstate(state)
+                return generator
+            case {"$cpu": tensor}:
+                return read_to_cpu(tensor)
+            case {"$permuted": [tensor, order]}:
+                whole = self.decode(tensor, parameter)
+                empty = torch.empty_permuted(
+                    whole.shape, order, dtype=whole.dtype, device=whole.device
+                )
+                return whole if is_dtensor(whole) else empty.copy_(whole)
+            case {"$subclass": [module, name, parts, context, shape, stride]}:
+                unflatten = _find_subclass(module, name).__tensor_unflatten__
+                return unflatten(self.decode(parts), self.decode(context), shape, stride)
+            case {"$shards": shards}:
+                return self._decode_shard(shards, parameter)
+        items = {key: self.decode(each, parameter) for key, each in saved.items()}
+        return _same_container(saved, items)
+
+    def _decode_tensor(self, saved: LazyTensor | Tensor, parameter: Tensor | None) -> Tensor:
+        device = self._device if parameter is None else parameter.device
+        if isinstance(saved, Tensor):
+            return saved.detach().to(device, copy=True)
+        if parameter is None:
+            alike = (p for p in self._names if is_dtensor(p) and p.shape == saved.shape)
+            parameter = next(alike, None)
+        if parameter is None or saved.shape != parameter.shape or not parameter.ndim:
+            return saved.read().to(device)
+        if is_wrapper_subclass(parameter):
+            return saved.read().to(device)
+        tensor = torch.empty_like(parameter, dtype=saved.dtype, requires_grad=False)
+        saved.read_into(tensor)
+        return tensor
+
+    def _decode_shard(self, shards: Mapping[str, Any], parameter: Any) -> Any:
+        """Quantized state cannot be cut up anew, so each rank takes the shard that it saved."""
+        if not is_dtensor(parameter) or _shard_name(parameter) not in shards:
+            raise UsageError(
+                "The optimizer's state was quantized shard by shard, so it loads only under the "
+                "sharding that saved it. Resume with the same ranks and parallel settings."
+            )
+        shard = self.decode(shards[_shard_name(parameter)])
+        layout = {"shape": parameter.shape, "stride": parameter.stride()}
+        mesh, placements = parameter.device_mesh, parameter.placements
+        return type(parameter).from_local(shard, mesh, placements, **layout)
+
+
+def read_to_cpu(saved: LazyTensor | Tensor) -> Tensor:
+    return saved.read() if isinstance(saved, LazyTensor) else saved.to("cpu", copy=True)
+
+
+def _same_container(original: Any, items: Any) -> Any:
+    """`items` in a container of the original's kind, with its `maxlen` or default value."""
+    if isinstance(original, tuple):
+        return tuple(items)
+    if not isinstance(original, dict | deque):
+        return items
+    container: Any = copy.copy(original)
+    container.clear()
+    if isinstance(container, deque):
+        container.extend(items)
+    else:
+        container.update(items)
+    return container
+
+
+def _shard_name(tensor: Tensor) -> str:
+    return str([(offset, tuple(shard.shape)) for offset, shard in LocalShards.of(tensor).shards])
+
+
+def _decode_generator(state: Tensor, device: torch.device) -> torch.Generator:
+    is_cpus = len(state) == len(torch.Generator().get_state())
+    return torch.Generator("cpu" if is_cpus else device).set_state(state)
+
+
+def _find_subclass(module: str, name: str) -> Any:
+    """A checkpoint is data: it can name only a tensor class that the script has imported."""
+    kind = getattr(sys.modules.get(module), "__dict__", {}).get(name)
+    if not (isinstance(kind, type) and issubclass(kind, Tensor)):
+        raise UsageError(
+            f"The optimizer's saved state is of type {module}.{name}, which is no tensor class "
+            "that this script has imported. Use the optimizer that the run was saved with."
+        )
+    return kind

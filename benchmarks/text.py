@@ -18,7 +18,7 @@ import truestep as ts
 from benchmarks import contenders, harness
 
 PAD = 0
-# Tokens at these percentiles: of qa-feedback's prompts and chosen answers, and of SST-2.
+# Lengths in tokens at these percentiles, for qa-feedback's prompts and answers, and for SST-2.
 PERCENTILES = [0, 5, 10, 20, 30, 40, 50, 60, 70, 80, 90, 95, 98, 99, 100]
 PROMPTS = [9, 9, 9, 10, 10, 10, 11, 11, 12, 12, 14, 15, 17, 18, 19]
 ANSWERS = [12, 38, 47, 61, 70, 79, 88, 95, 105, 116, 134, 155, 175, 182, 190]
@@ -150,7 +150,7 @@ def infer(task, ours, predicts):
 
 
 def with_own_peak(run, device):
-    """On a CPU, in a process of its own, since a process's peak cannot be reset."""
+    """On a CPU this runs in a new process, because peak memory cannot be reset."""
     if device != "cpu":
         return run()
     context = multiprocessing.get_context("fork")

@@ -27,7 +27,7 @@ _TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".json", ".parquet", ".p
 
 
 def _absolute(path: str) -> str:
-    """So that a saved run finds its files from any directory."""
+    """Make a local path absolute, so that a saved run finds its files from any directory."""
     is_local = "://" not in path and not path.startswith("dataset:")
     return str(Path(path).expanduser().absolute()) if is_local else path
 
@@ -84,13 +84,14 @@ class Spec(ts.Settings):
         for name, section in cls.model_fields.items():
             given = values.get(name) if isinstance(values.get(name), dict) else ()
             inside = {*getattr(section.annotation, "model_fields", ()), *given}
-            for key in sorted(inside & (values.keys() - cls.model_fields.keys())):
+            if misplaced := inside & (values.keys() - cls.model_fields.keys()):
+                key = min(misplaced)
                 raise ValueError(f"unknown setting {key!r}. Did you mean '{name}.{key}'?")
         return values
 
     @property
     def purpose(self) -> Purpose:
-        """A recipe may skip data that is not needed. To predict or export is to "use"."""
+        """What the job is for, so that unneeded data is skipped. "use" is predict or export."""
         return self._purpose
 
     def for_purpose(self, purpose: Purpose) -> Self:
@@ -105,6 +106,11 @@ class Spec(ts.Settings):
 
         `options` are the trainer's own arguments, and take precedence.
         """
+        hashes = dict(getattr(self.model, "content_hashes", {}))
+        if self.purpose != "train":
+            self._check_same_tokenizer_and_config(hashes)
+        recorded = {"content_hashes": {"model": hashes}} if hashes else {}
+        options["hyperparameters"] = {**recorded, **(options.get("hyperparameters") or {})}
         from_file = {
             "optimizer": self.optimizer.build,
             "scheduler": self.optimizer.scheduler(self.trainer),
@@ -113,9 +119,19 @@ class Spec(ts.Settings):
         }
         return ts.Trainer(model, train_data, **(from_file | options))
 
+    def _check_same_tokenizer_and_config(self, hashes: dict[str, str]) -> None:
+        """A checkpoint holds every weight, but the vocabulary and config.json are read afresh."""
+        trained_with = self.vars.get("content_hashes", {}).get("model", {})
+        for key in ("name", "tokenizer"):
+            if key in hashes and key in trained_with and hashes[key] != trained_with[key]:
+                raise ts.UsageError(
+                    f"The files of model.{key} have changed since this run was trained. "
+                    f"Set model.{key} to a copy of the original ones."
+                )
+
 
 class OpenSpec(Spec):
-    """What a recipe gets that declares no sections of its own."""
+    """The config of a recipe that does not declare its `model` and `data` sections."""
 
     model: OpenSection
     data: OpenSection
@@ -130,7 +146,7 @@ class Job:
 
     trainer: "ts.Trainer"
     predict: Callable[[list[str]], Iterable[dict[str, Any]]] | None = None
-    """Input files to one row of plain values for each sample, in order. Runs on every rank."""
+    """Reads input files, and yields a dict of plain values for each sample. Runs on every rank."""
     export: Callable[[Path], None] | None = None
     """Writes the model into an existing, empty folder. Runs in one process, on the CPU."""
     sample: Callable[[], str] | None = None

@@ -1,4 +1,4 @@
-"""Encoders with a head, and texts or pairs of texts as their inputs."""
+"""Loading text classifiers, and tokenizing single texts or pairs for them."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -17,7 +17,7 @@ _CHUNK = 4096
 def token_limit(model: Any, tokenizer: Any, max_length: int | None) -> int:
     """`max_length`, or else the most that the model takes."""
     context = context_of(model, tokenizer, max_length)
-    # RoBERTa has two more positions than it can use, which only its tokenizer tells.
+    # RoBERTa's config lists two more positions than it can use. Its tokenizer has the true limit.
     limit: int = min(max_length or context, tokenizer.model_max_length)
     if limit <= tokenizer.num_special_tokens_to_add(pair=True):
         raise ts.UsageError(f"data.max_length={limit} leaves room for special tokens alone.")
@@ -37,7 +37,7 @@ def named_head(outputs: list[str]) -> dict[str, Any]:
 
 
 def encode(tokenizer: Any, columns: list[list[str]], limit: int, what: str) -> list[Tokens]:
-    """The tokens of one column, or of two as pairs. Those cut to `limit` are counted in the log."""
+    """Tokenize one column, or two as pairs. Warns of how many were truncated to `limit`."""
     options = {"return_attention_mask": False, "verbose": False}
     samples: list[Tokens] = []
     for start in range(0, len(columns[0]), _CHUNK):

@@ -1,4 +1,4 @@
-"""How recipes make a model write."""
+"""Text generation for recipes."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -26,7 +26,7 @@ class Generation(ts.Settings):
             "max_new_tokens": min(self.max_new_tokens, room),
             "num_beams": self.beams,
             "use_cache": True,
-            # With sharded weights, a rank that has finished must keep serving the others.
+            # With sharded weights, a rank that has finished must still join the all-gathers.
             "synced_gpus": trainer.ranks.size > 1 and parallel.engine != "ddp",
         }
 
@@ -37,6 +37,6 @@ def answer(
     write: Callable[[Any, Any], list[str]],
     collate: Callable[[list[Any]], Any] = list,
 ) -> Iterator[str]:
-    """`write(model, batch)` for all the inputs, shared out over the ranks, in order."""
+    """Run `write(model, batch)` on the inputs, split over the ranks. Yields texts in order."""
     for texts in trainer.predict_batches(inputs, write, collate=collate):
         yield from texts

@@ -14,14 +14,14 @@ Section = TypeVar("Section", bound=ts.Settings)
 
 
 def needs_training_files(spec: Spec) -> bool:
-    """To train on, or for the validation data that is held out of them."""
+    """Whether the training files must be read: to train, or to hold validation data out."""
     return spec.purpose == "train" or bool(spec.data.hold_out and not spec.data.valid)
 
 
 def hold_out(groups: Sequence[str], share: float, what: str) -> tuple[list[int], list[int]]:
     """The rows to train on and to validate on. Rows of one group stay together.
 
-    The run's seed plays no part, so runs that differ in it are validated on the same rows.
+    The split ignores the run's seed, so runs with different seeds are validated on the same rows.
     """
     shuffled = sorted(
         set(groups), key=lambda group: xxhash.xxh3_64_intdigest(ascii(group).encode())
@@ -38,7 +38,7 @@ def hold_out(groups: Sequence[str], share: float, what: str) -> tuple[list[int],
 
 
 def keeping_best(config: ts.Config, score: str) -> ts.Config:
-    """The config, with defaults that keep the checkpoint with the best `score` and end with it."""
+    """Change the config's defaults to keep the checkpoint with the best `score`, and load it."""
     checkpoint = _by_default(config.checkpoint, keep_best=1)
     valid = _by_default(config.valid, score=[score], load_best=checkpoint.keep_best > 0)
     return config.model_copy(update={"checkpoint": checkpoint, "valid": valid})

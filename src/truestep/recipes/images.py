@@ -1,4 +1,4 @@
-"""Pictures in files, in tables and in arrays."""
+"""Decoding images from files, table cells and arrays."""
 
 import io
 from pathlib import Path
@@ -25,15 +25,17 @@ def pixels_of(picture: Picture) -> Pixels:
             upright = operations.exif_transpose(image)
     except OSError as error:
         name = picture if isinstance(picture, Path) else "An image in a table"
-        cure = "Replace it with a sound one: a run does not resume on data with a sample fewer."
+        cure = (
+            "Replace the image. If you delete it, the run cannot resume, as its data has changed."
+        )
         raise ts.UsageError(f"{name} cannot be read as an image: {error}. {cure}") from None
-    if upright.mode.startswith("I;16"):  # converting would clip these, not scale them
+    if upright.mode.startswith("I;16"):  # 16-bit pixels, which `convert` would clip, not scale
         return np.atleast_3d(np.asarray(upright) >> 8).astype(np.uint8)
     return np.atleast_3d(np.array(upright.convert("L" if upright.mode in ("1", "L") else "RGB")))
 
 
 def pictures_in(table: Table, column: str) -> list[Picture]:
-    """Each cell is an encoded image, or a path that starts from the table's own folder."""
+    """Each cell is an encoded image, or a path relative to the table's folder."""
     pictures: list[Picture] = []
     for row, cell in enumerate(table[column]):
         if isinstance(cell, dict):  # how Hugging Face data sets hold an image

@@ -47,7 +47,7 @@ def _orthogonalise(matrix: Tensor, group: dict[str, Any]) -> Tensor:
         return terms
 
     matrix = matrix.float() / matrix.norm().clamp(min=group["eps"])
-    # Rounding errors grow with each step on the Gram matrix, so it is formed anew every five.
+    # Rounding errors grow with each step on the Gram matrix, so recompute it every five steps.
     for done in range(0, group["ns_steps"], 5):
         gram = matrix @ matrix.T
         product = factor = polynomial(gram)

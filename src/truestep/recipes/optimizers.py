@@ -25,7 +25,7 @@ AVERAGES = {"ema": "EMA", "swa": "SWA", "adaptive_swa": "AdaptiveSWA"}
 
 
 class Choice(ts.Settings):
-    """The name of something to build, and its arguments. The name alone will do."""
+    """The name of something to build, and its arguments. A plain string is taken as the name."""
 
     model_config = pydantic.ConfigDict(extra="allow")
     name: str
@@ -45,7 +45,7 @@ class Choice(ts.Settings):
         return name
 
     def _try(self, make: Callable[..., Any], *given: Any) -> None:
-        """Build it once, so that its own checks run before any work."""
+        """Call `make` with these arguments once, so that bad ones are refused before training."""
         known = [*list(inspect.signature(make).parameters)[len(given) :], *type(self).model_fields]
         for key in self.arguments:
             if key not in known:
@@ -110,12 +110,12 @@ class TorchOptimizer(Choice):
 
 
 class OptimizerSettings(TorchOptimizer):
-    """The whole section."""
+    """The `optimizer` section: an optimizer with its schedule and weight averaging."""
 
     schedule: ScheduleSettings | None = None
     average: AverageSettings | None = None
     rest: TorchOptimizer | None = None
-    """With Muon, which takes hidden matrices only: the optimizer of everything else."""
+    """Muon trains only the hidden matrices. This optimizer trains the other parameters."""
 
     @pydantic.model_validator(mode="after")
     def _rest_needs_muon(self) -> Self:

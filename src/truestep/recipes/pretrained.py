@@ -1,13 +1,16 @@
 """Hugging Face models for recipes: loading, LoRA and export."""
 
 import contextlib
-from collections.abc import Iterator
+import json
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from types import ModuleType
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import torch
-from pydantic import Field
+import xxhash
+from pydantic import Field, PrivateAttr
+from torch import nn
 
 import truestep as ts
 from truestep.errors import nearest
@@ -46,6 +49,17 @@ class HubModel(ts.Settings):
     """With LoRA, how the frozen weights are held."""
     lora: LoraSettings | None = None
 
+    fixed: ClassVar[tuple[str, ...]] = (
+        "pretrained", "config", "frozen_dtype", "lora.rank", "lora.alpha", "lora.targets",
+    )  # fmt: skip
+    """The settings that a resumed run may not change."""
+    _content_hashes: dict[str, str] = PrivateAttr(default_factory=dict)
+
+    @property
+    def content_hashes(self) -> dict[str, str]:
+        """Hashes of the loaded config.json, weights and vocabulary. A moved folder keeps them."""
+        return self._content_hashes
+
 
 def transformers() -> ModuleType:
     module = ts.require("transformers", "recipes")
@@ -61,6 +75,7 @@ def load_tokenizer(settings: HubModel) -> Any:
         tokenizer = transformers().AutoTokenizer.from_pretrained(name)
     if tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token
+    settings.content_hashes["tokenizer"] = _hash_json(tokenizer.get_vocab())
     return tokenizer
 
 
@@ -78,17 +93,22 @@ def load_model(settings: HubModel, auto_class: str, lora_task: str | None, **con
     with loading(f"the model {settings.name or settings.config.get('model_type')!r}"):
         options["config"] = _configuration(settings, config)
         if settings.name is not None and settings.pretrained:
-            new_head = "id2label" in config
-            model = auto.from_pretrained(settings.name, ignore_mismatched_sizes=new_head, **options)
+            options["ignore_mismatched_sizes"] = "id2label" in config  # a head for other classes
+            model, report = auto.from_pretrained(settings.name, output_loading_info=True, **options)
+            new = {*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}
+            loaded = [weight for name, weight in model.named_parameters() if name not in new]
         else:
-            model = auto.from_config(**options)
+            model, loaded = auto.from_config(**options), []
+        if settings.name is not None:
+            settings.content_hashes["name"] = _hash_config_file(settings.name)
+            settings.content_hashes["name_weights"] = _hash_weights(loaded)
     if settings.lora is not None:
         model = _with_lora(model, settings.lora, lora_task)
     return model.train()
 
 
 def token_settings(settings: HubModel, tokenizer: Any) -> dict[str, Any]:
-    """What a configuration that is not the tokenizer's own must know about it."""
+    """The vocabulary size and special tokens, for a model that was not made for this tokenizer."""
     if settings.name is not None and (settings.pretrained or settings.tokenizer is None):
         return {}
     names = ("bos_token_id", "eos_token_id", "pad_token_id")
@@ -96,7 +116,7 @@ def token_settings(settings: HubModel, tokenizer: Any) -> dict[str, Any]:
 
 
 def context_of(model: Any, tokenizer: Any, max_length: int | None) -> int:
-    """The most tokens that the model takes. Refuses a tokenizer or a length that it cannot."""
+    """The model's context length. Refuses a vocabulary or a `max_length` that is too large."""
     config = model.config.get_text_config()
     if len(tokenizer) > config.vocab_size:
         raise ts.UsageError(
@@ -113,16 +133,58 @@ def context_of(model: Any, tokenizer: Any, max_length: int | None) -> int:
 
 def export_model(settings: HubModel, model: Any, tokenizer: Any, folder: Path) -> None:
     """Write what `from_pretrained` loads: the model or its adapter, and the tokenizer."""
-    if settings.lora is not None and (settings.lora.merge or not _has_base(settings, model)):
-        model = model.merge_and_unload()
+    if settings.lora is not None and (
+        settings.lora.merge or not _adapter_is_enough(settings, model)
+    ):
+        _untie_adapted_weights(model)
+        model = model.float().merge_and_unload()  # bf16 would round small changes away
     model.save_pretrained(folder)
     if tokenizer is not None:
         tokenizer.save_pretrained(folder)
 
 
-def _has_base(settings: HubModel, model: Any) -> bool:
-    """Whether an adapter alone could find the weights that it was trained on. No new head can."""
-    return settings.name is not None and settings.pretrained and model.can_generate()
+def _adapter_is_enough(settings: HubModel, model: Any) -> bool:
+    """Whether loading `model.name` gives exactly the model that the adapter was trained on."""
+    if settings.name is None or not settings.pretrained or not model.can_generate():
+        return False
+    if any("drop" not in key for key in settings.config):  # dropout matters in training alone
+        return False
+    frozen = [weight for weight in model.parameters() if not weight.requires_grad]
+    return settings.content_hashes["name_weights"] == _hash_weights(frozen)
+
+
+def _untie_adapted_weights(model: Any) -> None:
+    """Merging an adapter into a tied head would change the embeddings too, and vice versa."""
+    uses: dict[nn.Parameter, list[str]] = {}
+    for name, weight in model.named_parameters(remove_duplicate=False):
+        if not weight.requires_grad:
+            uses.setdefault(weight, []).append(name)
+    tied = [name for names in uses.values() if len(names) > 1 for name in names]
+    if not any(".base_layer." in name for name in tied):
+        return
+    for name in tied:
+        owner, _, attribute = name.rpartition(".")
+        copy = nn.Parameter(model.get_parameter(name).clone(), requires_grad=False)
+        model.get_submodule(owner).register_parameter(attribute, copy)
+    model.config.tie_word_embeddings = False
+    model.config.get_text_config().tie_word_embeddings = False
+
+
+def _hash_weights(weights: Iterable[torch.Tensor]) -> str:
+    """A hash of the values alone, since peft changes the weights' names and order."""
+    as_bytes = (weight.detach().cpu().flatten().view(torch.uint8).numpy() for weight in weights)
+    return _hash_json(sorted(xxhash.xxh3_64_hexdigest(each.data) for each in as_bytes))
+
+
+def _hash_config_file(name: str) -> str:
+    """The file's own keys are hashed, because defaults change between versions of transformers."""
+    values, _ = transformers().PreTrainedConfig.get_config_dict(name)
+    ignored = ("_commit_hash", "_name_or_path", "transformers_version")
+    return _hash_json({key: value for key, value in values.items() if key not in ignored})
+
+
+def _hash_json(value: Any) -> str:
+    return xxhash.xxh3_64_hexdigest(json.dumps(value, sort_keys=True).encode())
 
 
 def _configuration(settings: HubModel, from_recipe: dict[str, Any]) -> Any:
@@ -165,7 +227,7 @@ def _with_lora(model: Any, lora: LoraSettings, task: str | None) -> Any:
 
 @contextlib.contextmanager
 def loading(what: str) -> Iterator[None]:
-    """Turn the library's complaint about a name, a file or a setting into one line."""
+    """Turn an error from transformers or peft into a one-line `UsageError`."""
     try:
         yield
     except ts.TruestepError:

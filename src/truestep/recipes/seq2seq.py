@@ -130,10 +130,17 @@ def build(spec: Seq2SeqSpec) -> Job:
         found = samples(name)
         return None if found is None else ts.Validation(found, loss=scored, metrics=metrics)
 
+    loss: Any = functools.partial(translation_loss, smoothing=settings.label_smoothing)
+    if getattr(model.config, "output_router_logits", False):
+        loss.keeps_whole = True
+        loss.split_error = (
+            "The routers' balancing loss would depend on how the batch is split. Set "
+            "model.config.output_router_logits=false, or use one rank without micro_batch_size."
+        )
     trainer = spec.make_trainer(
         model,
         samples("train"),
-        loss=functools.partial(translation_loss, smoothing=settings.label_smoothing),
+        loss=loss,
         valid_data=validation("valid"),
         test_data=validation("test"),
         collate=collate,
@@ -159,11 +166,13 @@ def translation_loss(model: Any, batch: Any, smoothing: float = 0.0) -> ts.Loss:
         return ts.Loss(plain, count)
     logits = output.logits.flatten(0, 1)
     total = F.cross_entropy(logits, labels, reduction="sum", label_smoothing=smoothing)
+    if output.get("encoder_aux_loss") is not None:  # keep the routers' losses too
+        total = total + plain - F.cross_entropy(logits, labels, reduction="sum")
     return ts.Loss(total, count, metrics={"unsmoothed_loss": plain})
 
 
 class Encoder:
-    """Text to samples, with a count of what had to be cut short."""
+    """Tokenizes text into samples, and warns of how many were truncated."""
 
     def __init__(self, tokenizer: Any, prefix: str, max_length: int) -> None:
         self._tokenizer = tokenizer
@@ -180,8 +189,9 @@ class Encoder:
         samples = self.sources(sources, name)
         labels = self._encode("text_target", targets, name, "targets")
         for sample, tokens, target in zip(samples, labels, targets, strict=True):
-            # Decoding the labels would lose whatever the tokenizer does not know.
-            sample |= {"labels": tokens, "reference": target} if references else {"labels": tokens}
+            sample["labels"] = tokens
+            if references:  # BLEU needs the text itself, since decoding loses unknown tokens
+                sample["reference"] = target
         return samples
 
     def _encode(self, role: str, texts: list[str], name: str, side: str) -> list[Any]:
@@ -190,7 +200,7 @@ class Encoder:
             some = texts[start : start + _ROWS_AT_ONCE]
             whole = self._tokenizer(**{role: some}, verbose=False)["input_ids"]
             for text, tokens in zip(some, whole, strict=True):
-                if len(tokens) > limit:  # The tokenizer's own cut keeps its end mark.
+                if len(tokens) > limit:  # Let the tokenizer truncate, so that its end token stays.
                     cut += 1
                     short = self._tokenizer(**{role: text}, truncation=True, max_length=limit)
                     tokens = short["input_ids"]
@@ -232,7 +242,7 @@ def read_sources(inputs: list[str], columns: Columns) -> list[str]:
 
 
 def _sides(pairs: list[str], columns: Columns) -> tuple[list[str], list[str]] | None:
-    """The source files and the target files, or None for tables."""
+    """The source files and the target files of parallel text, or None for tables."""
     if any(map(is_table, pairs)):
         return None
     with contextlib.suppress(ts.UsageError):

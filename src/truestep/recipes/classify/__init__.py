@@ -60,7 +60,7 @@ def _kind_of_input(spec: ClassifySpec) -> type[Inputs]:
 
 
 def _read_sets(spec: ClassifySpec, kind: type[Inputs]) -> tuple[dict[str, Examples], list[str]]:
-    """The sets that this command needs, and the classes."""
+    """Read the data sets that this command needs. Returns them and the class names."""
     data, classes = spec.data, spec.model.labels
     if classes and spec.purpose == "use":
         return {}, classes

@@ -23,7 +23,7 @@ def is_array(path: str) -> bool:
 
 
 def read_arrays(paths: list[str], *, labelled: bool) -> list[tuple[str, Pixels, list[str]]]:
-    """Each file of images, with the labels that are in it, in the list or in a file beside it."""
+    """Read each file of images. Its labels are in that file, the next path or a sibling file."""
     files = {path: _load(path) for path in paths}
     loose_labels = iter([found["labels"] for found in files.values() if "images" not in found])
     parts = []

@@ -1,4 +1,4 @@
-"""Inputs with the names of their classes, and the numbering of those."""
+"""Inputs with their class names, and the conversion of those names to class indices."""
 
 import re
 from collections import Counter
@@ -14,7 +14,7 @@ _FRACTION = re.compile(r"-?\d*[.,]\d+")
 
 
 def class_name(label: object) -> str:
-    """A spreadsheet writes 1 as 1.0."""
+    """The label as text. "1.0" becomes "1", because spreadsheets write integers that way."""
     return whole[1] if (whole := _WHOLE.fullmatch(str(label))) else str(label)
 
 
@@ -22,9 +22,9 @@ def class_name(label: object) -> str:
 class Examples:
     inputs: Sequence[Any]
     labels: list[str]
-    """Empty where only the inputs were asked for."""
+    """Empty when the inputs are read without labels, as for prediction."""
     place: Callable[[int], str]
-    """Where a row came from, for messages."""
+    """Gives a row's file and line, for error messages."""
 
     def __post_init__(self) -> None:
         plain = {name: class_name(name) for name in set(self.labels)}
@@ -38,7 +38,7 @@ class Examples:
         counts = Counter(self.labels)
         if len(counts) < 2:
             raise ts.UsageError(f"data.train has the one label {self.labels[0]!r}. It needs two.")
-        for name in filter(_FRACTION.fullmatch, counts):
+        if name := next(filter(_FRACTION.fullmatch, counts), None):
             raise ts.UsageError(
                 f"{self._first(name)}: the label {name!r} looks like a measurement, not a class."
                 " If it is a class, list them all in model.labels."

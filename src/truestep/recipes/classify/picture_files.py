@@ -55,8 +55,8 @@ def _read(path: str, data: DataSettings, labelled: bool) -> Examples:
 
 
 def _read_folder(folder: Path, labelled: bool) -> Examples:
-    """Images at any depth, labelled by the first folder on their way."""
-    # The first pattern follows a class's folder that is a link.
+    """Find images at any depth. Each one's label is its top-level subfolder."""
+    # `**` does not follow symlinks, so the first pattern covers a class folder that is one.
     found = {
         path.relative_to(folder) for pattern in ("*/**/*", "*") for path in folder.glob(pattern)
     }
@@ -70,8 +70,9 @@ def _read_folder(folder: Path, labelled: bool) -> Examples:
         raise ts.UsageError(f"{folder} holds no images. Put them in a folder for each class.")
     if len(images) < len(files):
         ts.say(f"{folder}: passed over {len(files) - len(images):,} file(s) that are not images.")
-    for stray in (path for path in images if labelled and len(path.parts) == 1):
-        raise ts.UsageError(f"{folder / stray} has no class. Move it into its class's folder.")
+    loose = [folder / path for path in images if len(path.parts) == 1]
+    if labelled and loose:
+        raise ts.UsageError(f"{loose[0]} has no class. Move it into its class's folder.")
     labels = [path.parts[0] for path in images] if labelled else []
     return Examples(
         [folder / path for path in images], labels, lambda row: f"{folder / images[row]}"

@@ -23,7 +23,7 @@ _LONGEST_DEFAULT_SIDE = 64
 
 
 class Pictures:
-    """The model, and how pictures reach it."""
+    """An image classifier, with the reading and collating of its inputs."""
 
     read = staticmethod(read_pictures)
 
@@ -46,7 +46,7 @@ class Pictures:
 
     @staticmethod
     def identity(picture: Picture) -> str:
-        """The same for the same picture, wherever the data's folder is."""
+        """A key for the hold-out split, which does not change when the data is moved."""
         if isinstance(picture, Path):
             return "/".join(picture.parts[-2:])
         return xxhash.xxh3_64_hexdigest(bytes(picture))
@@ -58,13 +58,13 @@ class Pictures:
 def _default_shape(picture: Picture) -> tuple[int, int, int]:
     height, width, channels = pixels_of(picture).shape
     scale = min(1, _LONGEST_DEFAULT_SIDE / max(height, width))
-    # One grey file says little about the rest.
+    # Files always get three channels, because the first may be grey while others are not.
     channels = channels if isinstance(picture, np.ndarray) else 3
     return channels, math.ceil(height * scale), math.ceil(width * scale)
 
 
 class Resize:
-    """Pictures as the built-in network takes them."""
+    """Resizes pictures to the built-in network's input shape, and scales them to [0, 1]."""
 
     def __init__(self, shape: Sequence[int]) -> None:
         self._channels, *self._size = shape
@@ -82,7 +82,7 @@ class Resize:
 
 
 class Augmented:
-    """Adds random numbers to each sample as it is read, so that they are the same on any layout."""
+    """Draws each sample's augmentation when it is read, so that it does not depend on the batch."""
 
     def __init__(self, samples: Sequence[dict[str, Any]]) -> None:
         self._samples = samples
@@ -115,7 +115,7 @@ def _warp(images: Tensor, draws: Tensor, most: Augmentation) -> Tensor:
     angle, scale = turn * math.radians(most.rotate), 1 / (1 + zoom * most.zoom)
     cos, sin = angle.cos() * scale, angle.sin() * scale
     mirror = torch.where(side < 0, -1, 1) if most.flip else 1
-    # The grid runs from -1 to 1 along both sides, however long they are.
+    # affine_grid spans -1 to 1 on both axes, so rotation needs the aspect ratio.
     aspect, span = images.shape[2] / images.shape[3], 2 * most.shift
     rows = [cos * mirror, -sin * aspect * mirror, right * span, sin / aspect, cos, down * span]
     grid = F.affine_grid(torch.stack(rows, 1).view(-1, 2, 3), list(images.shape), False)

@@ -1,6 +1,6 @@
 """The `model` and `data` sections of the `classify` recipe."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
@@ -27,12 +27,14 @@ class ModelSettings(HubModel):
 
     cnn: CnnSettings = Field(default_factory=CnnSettings)
     input: Literal["text", "image"] | None = None
-    """By default, told from `data`."""
+    """By default, this is inferred from the `data` section."""
     labels: list[Annotated[str, BeforeValidator(class_name)]] | None = Field(
         default=None, min_length=2
     )
     """The classes in order. The default is the training data's, sorted."""
     label_smoothing: Share = 0.0
+
+    fixed: ClassVar = (*HubModel.fixed, "labels", "cnn.widths", "cnn.shape")
 
     @field_validator("labels")
     @classmethod

@@ -11,7 +11,7 @@ from truestep.recipes.pretrained import load_tokenizer
 
 
 class Texts:
-    """The model, and how texts reach it."""
+    """A text classifier, with the reading and collating of its inputs."""
 
     def __init__(self, spec: ClassifySpec, classes: list[str], train: Examples | None) -> None:
         self.preprocessor = tokenizer = load_tokenizer(spec.model)

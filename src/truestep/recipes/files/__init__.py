@@ -1,4 +1,4 @@
-"""Text and tables as people save them, with faults reported by file and line.
+"""Readers for text and tables. Errors name the file and the line.
 
 A source is a path, a glob, an fsspec URL or `dataset:NAME[:CONFIG]:SPLIT`, or a list of these.
 """

@@ -7,7 +7,7 @@ from typing import Any
 from truestep.recipes.files.text import Place, fault
 
 Column = str | tuple[str, ...]
-"""A column's name, or the names that it may go by. The first is its key."""
+"""A column's name, or several accepted names. Results use the first one."""
 Row = tuple[Place, dict[str, Any]]
 
 
@@ -23,7 +23,7 @@ class Wanted:
         self.required = self.keys[: len(columns)]
 
     def find(self, header: Sequence[str]) -> dict[str, list[int]]:
-        """The positions of each key that the header has."""
+        """For each wanted column that is in the header, its positions there."""
         plain = [_plain(name) for name in header]
         found: dict[str, list[int]] = {}
         for key, names in self.names.items():

@@ -47,7 +47,7 @@ def delimited_rows(path: str, wanted: Wanted) -> Iterator[Row]:
 
 
 def has_header(path: str, column: Column) -> bool:
-    """Whether a text file starts with the names of several columns, and this is one."""
+    """Whether a text file starts with a header of several columns that includes `column`."""
     wanted, top = Wanted([column], (), False), list(islice(lines_of(path), 1))
     header = _find_header(top, wanted, "\t,;|")[2] if "".join(top).strip() else None
     return header is not None and len(header) > 1 and bool(wanted.find(header))
@@ -56,7 +56,7 @@ def has_header(path: str, column: Column) -> bool:
 def _find_header(
     top: list[str], wanted: Wanted, delimiters: str
 ) -> tuple[int, str, list[str] | None]:
-    """The line, the delimiter and the names that best match the wanted columns."""
+    """Find the header that best matches the wanted columns: its line, delimiter and names."""
     candidates = [
         (start, delimiter, next(csv.reader([line], delimiter=delimiter, skipinitialspace=True)))
         for start, line in enumerate(top)
@@ -82,7 +82,7 @@ def _records(path: str, start: int, delimiter: str, first: str) -> Records:
 
 
 def _needs_quoting(path: str, start: int, first: str) -> bool:
-    """In TSV a quote is a plain character, unless the rows line up only when it is not."""
+    """Whether quotes in a TSV file enclose cells. By default they are ordinary characters."""
     if _ALL_QUOTED.fullmatch(first):
         return True
     width = first.count("\t") + 1

@@ -25,7 +25,7 @@ _THOUSANDS_OR_DECIMALS = re.compile(r"[+-]?[1-9]\d{0,2}[,.]\d{3}")
 
 @dataclass
 class Table:
-    """Columns of values as the file has them, and the place that each row came from."""
+    """Unconverted columns, with the file and line that each row came from."""
 
     columns: dict[str, list[Any]]
     places: list[Place]
@@ -41,7 +41,7 @@ class Table:
         return any(value is not None for value in self.columns.get(column, ()))
 
     def place(self, row: int) -> str:
-        """Such as `train.csv, line 7`."""
+        """Where a row came from, such as `train.csv, line 7`."""
         return " ".join(map(str, self.places[row]))
 
     def file(self, row: int) -> str:
@@ -57,11 +57,11 @@ class Table:
         return [str(value) for value in self[column]]
 
     def names(self, column: str) -> list[str]:
-        """Text that identifies something, without the spaces around it."""
+        """The column as identifiers: text with surrounding spaces stripped."""
         return [value.strip() for value in self.text(column)]
 
     def flags(self, column: str) -> list[bool]:
-        """Yes or no in any usual spelling. A missing value is no."""
+        """The column as booleans, in any usual spelling. A missing value is False."""
         words = ["no" if value is None else str(value).strip().lower() for value in self[column]]
         for row, word in enumerate(words):
             if word not in _YES | _NO:
@@ -100,7 +100,7 @@ def read_table(
     positional: bool = False,
     skip_incomplete: bool = False,
 ) -> Table:
-    """All of `read_rows` at once."""
+    """Like `read_rows`, but reads everything into memory."""
     table = Table({key: [] for key in Wanted(columns, optional, positional).keys}, [])
     rows = read_rows(
         source, columns, optional, positional=positional, skip_incomplete=skip_incomplete
@@ -124,7 +124,7 @@ def read_rows(
 
     Cells of text files stay text. A missing value is `None` in an `optional` column. In the others
     it is an error, or with `skip_incomplete` a row left out and counted. With `positional`, a
-    file with no header holds the columns in order. A `.txt` file is one column, a row a line.
+    file with no header holds the columns in order. Each line of a `.txt` file is a row.
     """
     wanted = Wanted(columns, optional, positional)
     for path in expand(source):

@@ -14,7 +14,7 @@ from truestep.utils.filesystems import locate
 Location = str | os.PathLike[str]
 Source = Location | Sequence[Location]
 Place = tuple[str, int]
-"""Such as `("train.csv, line", 7)`."""
+"""Where a row came from, such as `("train.csv, line", 7)`."""
 
 DATASET = "dataset:"
 
@@ -58,14 +58,14 @@ def suffix(path: str) -> str:
 
 
 def open_file(path: str, mode: str = "rb", **options: Any) -> Any:
-    """A context manager for a local or remote file, unpacked as its name says."""
+    """A context manager for a local or remote file, decompressed according to its suffix."""
     return fsspec.open(path, mode, compression=_compression(path), expand=False, **options)
 
 
 def lines_of(path: str) -> Iterator[str]:
     number = 0
     try:
-        # Bad bytes pass the decoder, which reads ahead, and are caught on their own line.
+        # The decoder reads ahead, so let invalid bytes through and report them with their own line.
         with open_file(path, "rt", encoding="utf-8-sig", errors="surrogateescape") as file:
             for line in file:
                 number += 1
@@ -86,5 +86,5 @@ def _compression(path: str) -> str | None:
 
 
 def _name(path: str) -> str:
-    """A link may end in a query, such as its signature."""
+    """The path without a URL's query string, such as a signature."""
     return (path.partition("?")[0] if path.startswith(("http:", "https:")) else path).lower()

@@ -112,7 +112,7 @@ def _training_samples(
 def _predict(
     trainer: "ts.Trainer", names: Names, top: int, files: list[str]
 ) -> Iterator[dict[str, Any]]:
-    """The best entities for a `?`. A whole triple gets its score, and the best tails."""
+    """The best entities for each `?`. A triple with no `?` gets its score and the best tails."""
     table = read_triples(files)
     triples = names.number(table, questions=True)
     if (empty := (triples[:, ::2] < 0).all(1)).any():

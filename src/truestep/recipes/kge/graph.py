@@ -1,4 +1,4 @@
-"""Triples as numbers, and the queries that they answer.
+"""Triples as integer ids, and the queries that they answer.
 
 A triple answers two queries: (head, relation) with its tail, and (tail, inverse) with its head.
 The inverse of relation `r` is `r` plus the number of relations.
@@ -42,7 +42,7 @@ class Names:
         return "xxh64:" + xxhash.xxh64_hexdigest(text.encode())
 
     def number(self, table: Table, *, questions: bool = False) -> Numbers:
-        """Rows of (head, relation, tail). With `questions`, an entity may be `?`, which is -1."""
+        """The table as ids of (head, relation, tail). With `questions`, `?` becomes -1."""
         entities = {name: number for number, name in enumerate(self.entities)}
         relations = {name: number for number, name in enumerate(self.relations)}
         if questions:
@@ -75,7 +75,7 @@ class Batch(NamedTuple):
 
 
 class Samples:
-    """Rows of (entity, relation, answer), fetched many at a time."""
+    """A data set of (entity, relation, answer) rows, which fetches a batch in one call."""
 
     def __init__(self, rows: Numbers) -> None:
         self._rows = rows
@@ -106,7 +106,7 @@ class Answers:
         self._answers = facts[:, 2].copy()
 
     def queries(self, *, unanswered: bool) -> Numbers:
-        """Each query once, as a row of (entity, relation, -1)."""
+        """Each query as a row of (entity, relation, -1). `unanswered` adds those with no answer."""
         every = self._entities * self._relations
         keys = np.arange(every) if unanswered else np.unique(self._keys)
         return np.stack([*np.divmod(keys, self._relations), np.full_like(keys, -1)], axis=1)

@@ -1,7 +1,7 @@
 """Cross-entropy over all entities, without a matrix of targets or a whole matrix of scores.
 
-Both kinds are `normaliser(scores) - sum(targets * scores)`. The second term needs the answers'
-scores alone. The first does not involve the targets, and is worked out a block at a time.
+Softmax and binary cross-entropy both equal `normaliser(scores) - sum(targets * scores)`. The
+second term needs only the answers' scores. The first needs no targets, and is computed in blocks.
 """
 
 from collections.abc import Iterator
@@ -16,11 +16,11 @@ from truestep.recipes.kge.graph import Batch
 from truestep.recipes.kge.model import Scores, shares
 from truestep.recipes.kge.settings import ModelSettings
 
-# Scores in a block: what stays in a CPU's cache, and what keeps a GPU busy.
+# The number of scores in a block: few enough for a CPU's cache, or enough to keep a GPU busy.
 CPU_BLOCK = 2**18
 GPU_BLOCK = 2**26
-# Smaller exponentials make no difference, and soon become denormal numbers, which are slow.
-_LEAST_EXPONENT = -50.0
+# Exponents are clamped here, because smaller results are negligible and denormals are slow.
+_MIN_EXPONENT = -50.0
 
 
 class CrossEntropy:
@@ -41,7 +41,7 @@ class CrossEntropy:
         return ts.Loss(total + scores.penalty, count=len(queries))
 
     def _against_all(self, queries: Tensor, candidates: Tensor, batch: Batch) -> Tensor:
-        # Unlike indexing, an embedding's backward pass adds in a fixed order.
+        # F.embedding has a deterministic backward pass, which indexing does not.
         right = (F.embedding(batch.rows, queries) * F.embedding(batch.answers, candidates)).sum(1)
         targeted = (right * shares(batch) if self._softmax else right).sum()
         if self._smoothing:
@@ -54,7 +54,8 @@ class CrossEntropy:
         shape = (len(queries), self._negatives)
         drawn = torch.randint(len(candidates) - 1, shape, device=queries.device)
         answers = batch.answers[:, None]
-        chosen = torch.cat([answers, drawn + (drawn >= answers)], dim=1)
+        negatives = torch.where(drawn >= answers, drawn + 1, drawn)  # never the answer itself
+        chosen = torch.cat([answers, negatives], dim=1)
         scores = (F.embedding(chosen, candidates) * queries[:, None]).sum(2)
         targeted = scores[:, 0].lerp(scores.mean(1), self._smoothing).sum()
         if self._softmax:
@@ -63,19 +64,19 @@ class CrossEntropy:
 
 
 def normaliser(queries: Tensor, candidates: Tensor, *, softmax: bool) -> Tensor:
-    """The sum of each row's logsumexp, or else of every softplus, of `queries @ candidates.T`."""
+    """Of `queries @ candidates.T`, the sum of the rows' logsumexp, or else of every softplus."""
     return _Normaliser.apply(queries, candidates, softmax)  # type: ignore[no-any-return, no-untyped-call]
 
 
 def blocks(
     queries: Tensor, candidates: Tensor, *, whole_rows: bool
 ) -> Iterator[tuple[slice, slice, Tensor]]:
-    """Rows, columns and their scores. Each block takes the memory of the one before."""
+    """Yield the score matrix as (rows, columns, scores). Each block overwrites the last one."""
     count, entities = len(queries), len(candidates)
     if queries.device.type != "cpu":
         height, width = max(1, GPU_BLOCK // entities), entities
     elif whole_rows:
-        # Each block reads all the candidates, which fewer rows would not repay.
+        # Each block reads all the candidates, so it needs enough rows to be worth that.
         height, width = max(32, min(queries.shape[1], 256), CPU_BLOCK // entities), entities
     else:
         height = min(count, 256)
@@ -90,36 +91,36 @@ def blocks(
 
 
 class _Normaliser(torch.autograd.Function):
-    """Takes each block's gradient while the block is at hand, so no score is kept or made twice."""
+    """Computes the gradients during the forward pass, so that no score is kept or recomputed."""
 
     @staticmethod
     def forward(ctx: Any, queries: Tensor, candidates: Tensor, softmax: bool) -> Tensor:
-        to_queries, to_candidates = torch.zeros_like(queries), torch.zeros_like(candidates)
+        grad_queries, grad_candidates = torch.zeros_like(queries), torch.zeros_like(candidates)
         totals = []
         for rows, columns, scores in blocks(queries, candidates, whole_rows=softmax):
             totals.append(_to_softmax(scores) if softmax else _to_sigmoid(scores))
-            to_queries[rows].addmm_(scores, candidates[columns])
-            to_candidates[columns].addmm_(scores.T, queries[rows])
-        ctx.save_for_backward(to_queries, to_candidates)
+            grad_queries[rows].addmm_(scores, candidates[columns])
+            grad_candidates[columns].addmm_(scores.T, queries[rows])
+        ctx.save_for_backward(grad_queries, grad_candidates)
         return torch.stack(totals).sum()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
-        to_queries, to_candidates = ctx.saved_tensors
-        return to_queries * gradient, to_candidates * gradient, None
+        grad_queries, grad_candidates = ctx.saved_tensors
+        return grad_queries * gradient, grad_candidates * gradient, None
 
 
 def _to_softmax(scores: Tensor) -> Tensor:
     """Overwrite the scores with their softmax, and return the sum of the rows' logsumexp."""
     largest = scores.amax(1, keepdim=True)
-    sums = scores.sub_(largest).clamp_min_(_LEAST_EXPONENT).exp_().sum(1, keepdim=True)
+    sums = scores.sub_(largest).clamp_min_(_MIN_EXPONENT).exp_().sum(1, keepdim=True)
     scores.mul_(sums.reciprocal())
     return (largest + sums.log()).sum()
 
 
 def _to_sigmoid(scores: Tensor) -> Tensor:
     """Overwrite the scores with their sigmoid, and return the sum of their softplus."""
-    before = scores.clamp_min(_LEAST_EXPONENT)
+    before = scores.clamp_min(_MIN_EXPONENT)
     torch.sigmoid(before, out=scores)
     # Within 1e-6 of softplus, whose own kernel takes longer than all three matrix products.
     return before.sub_(scores.log()).sum()

@@ -16,7 +16,7 @@ from truestep.recipes.kge.settings import ModelSettings
 
 
 class Scores(NamedTuple):
-    """The matrix `queries @ candidates.T`, which is too large to be made whole."""
+    """The matrix `queries @ candidates.T`, kept as its factors because it is too large."""
 
     queries: Tensor
     candidates: Tensor
@@ -69,7 +69,7 @@ class Keci(nn.Module):
         return torch.cat(columns, dim=1)
 
     def _for_heads(self, t: Tensor, r: Tensor) -> Tensor:
-        """What each part of a head is multiplied by in the same score."""
+        """The vector whose dot product with a head gives the score that `_for_tails` would."""
         scalar = (t * r).sum(1)
         vector = t[:, :1] * self._signed(r[:, 1:]) + t[:, 1:] * r[:, :1] + _wedge(r[:, 1:])
         return F.pad(torch.cat([scalar, vector.flatten(1)], dim=1), (0, int(self._has_bivectors)))

@@ -41,9 +41,9 @@ def best_answers(model: nn.Module, batch: Batch, top: int) -> dict[str, Tensor]:
 
 
 def _ranks(scores: Tensor, right: Tensor, left_out: Tensor) -> Tensor:
-    """Each right score's rank among its rivals. A tie counts half, and a NaN counts against it."""
+    """Each right answer's rank among the other entities. A tie counts half, and NaN is ahead."""
     rivals = scores.shape[1] - left_out
-    # +1 for a rival ahead, 0 for a tie and -1 for one behind, as each entity left out is.
+    # Sum +1 for each entity ahead and -1 for each behind. Filtered ones gave -1, so undo that.
     balance = (scores - right).nan_to_num_(nan=1.0).sign_().sum(1) + left_out
     ahead = torch.where(right[:, 0].isfinite(), (rivals + balance) / 2, rivals)
     return 1 + ahead

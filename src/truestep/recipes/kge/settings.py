@@ -1,6 +1,6 @@
 """The `model` and `data` sections of the `kge` recipe."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
@@ -36,6 +36,8 @@ class ModelSettings(ts.Settings):
     """The files whose entities and relations get embeddings: by default, all of `data`."""
     names_hash: str | None = None
     """Recorded by a run, so that its embeddings are never given to other names."""
+
+    fixed: ClassVar = ("name", "dim", "p", "q", "reciprocal", "names_hash")
 
     @property
     def signature(self) -> tuple[int, int]:

@@ -10,7 +10,7 @@ from truestep.recipes.lm.gpt import GPT, Shape
 from truestep.recipes.lm.vocabulary import Subwords, Vocabulary
 from truestep.recipes.pretrained import transformers
 
-# Our names, and theirs in each of the two architectures.
+# The built-in model's module names, mapped to transformers' names in each architecture.
 _GPT2 = {
     "embed.tokens": "transformer.wte",
     "embed.positions": "transformer.wpe",
@@ -37,7 +37,7 @@ _PERSIMMON = {
 
 
 def as_transformers_model(model: GPT, shape: Shape, end: int | None) -> Any:
-    """GPT-2, or Persimmon for the modern design. Biases, which ours lack, keep their zeros."""
+    """Convert to GPT-2, or Persimmon for `modern`. Their biases stay zero, since ours has none."""
     size = {
         "vocab_size": model.head.out_features,
         "hidden_size": shape.width,
@@ -69,7 +69,7 @@ def _converted(name: str, weight: Tensor, shape: Shape) -> tuple[str, Tensor]:
     layer, part = name.removeprefix("block").split(".")
     if shape.design == "gpt2":
         weight = weight.t()
-    elif part == "qkv":  # They keep each head's query, key and value together.
+    elif part == "qkv":  # Persimmon stores each head's query, key and value together.
         weight = weight.view(3, shape.heads, -1, shape.width).transpose(0, 1).flatten(0, 2)
     return names[part].format(layer), weight
 

@@ -1,6 +1,7 @@
 """Running text as one long array of tokens, and the windows that a model trains on."""
 
 import io
+import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
@@ -21,7 +22,7 @@ from truestep.recipes.lm.vocabulary import Vocabulary
 from truestep.utils.filesystems import locate
 
 IGNORED = -100
-MOST_BYTES_IN_MEMORY = 2**24
+MAX_BYTES_IN_MEMORY = 2**24
 _PIECE = 2**16
 _PIECES_AT_ONCE = 256
 
@@ -33,7 +34,7 @@ def cache_home() -> Path:
 class Corpus:
     """Plain text files, each one document, and tables with a document in each row.
 
-    What is worked out from a large corpus is kept in files, and mapped into memory from there.
+    A large corpus's tokens and characters are cached in files, which are memory-mapped.
     """
 
     def __init__(self, source: Sequence[str], column: str, cache: str | None) -> None:
@@ -59,12 +60,14 @@ class Corpus:
             while group := list(islice(pieces, _PIECES_AT_ONCE)):
                 encoded = vocabulary.encode([text for text, _ in group])
                 for numbers, (_, ends_document) in zip(encoded, group, strict=True):
-                    file.write(numbers.astype(dtype).tobytes() + end * ends_document)
+                    file.write(numbers.astype(dtype).tobytes())
+                    if ends_document:
+                        file.write(end)
 
         return self._computed(f"tokens {vocabulary.identity}", dtype, write)
 
     def _pieces(self, after_row: str) -> Iterator[tuple[str, bool]]:
-        """Text of a size that is cheap to tokenize, and whether a document ends with it."""
+        """Yield the text in pieces that are cheap to tokenize, and whether each ends a document."""
         for path in self._paths:
             if is_table(path):
                 for place, row in files.read_rows(path, [self._column], skip_incomplete=True):
@@ -75,11 +78,11 @@ class Corpus:
                 yield from _joined(files.read_lines(path))
 
     def _computed(self, what: str, dtype: Any, write: Callable[[BinaryIO], None]) -> NDArray[Any]:
-        facts = [fact for path in self._paths for fact in _facts(path)]
-        if self._cache is None and sum(fact["size"] for fact in facts) <= MOST_BYTES_IN_MEMORY:
+        versions = [each for path in self._paths for each in _file_versions(path)]
+        if self._cache is None and sum(each["size"] for each in versions) <= MAX_BYTES_IN_MEMORY:
             write(buffer := io.BytesIO())
             return np.frombuffer(buffer.getbuffer(), dtype)
-        key = xxhash.xxh3_128_hexdigest(ascii([what, self._column, facts]).encode())
+        key = xxhash.xxh3_128_hexdigest(ascii([what, self._column, versions]).encode())
         path = Path(self._cache or cache_home()).expanduser() / f"{key}.bin"
         try:
             if not path.exists():
@@ -96,7 +99,7 @@ class Windows:
     """A window of `length + 1` tokens has `length` targets, so neighbours share one token.
 
     For evaluation the windows hold every target once, and the last is padded. For training the
-    tokens form a ring, and each epoch cuts it in new places.
+    tokens wrap around at the end, and each epoch shifts the windows by a new offset.
     """
 
     def __init__(self, tokens: NDArray[Any], length: int, *, training: bool) -> None:
@@ -106,11 +109,11 @@ class Windows:
         self._shift = 0
 
     def __len__(self) -> int:
-        return -((1 - len(self._tokens)) // self._length)
+        return math.ceil((len(self._tokens) - 1) / self._length)
 
     def set_epoch(self, epoch: int) -> None:
         if self._training:
-            # Multiples of the golden ratio keep clear of the earlier ones.
+            # Multiples of the golden ratio spread the epochs' offsets evenly.
             self._shift = int(epoch * 0.6180339887 % 1 * self._length)
 
     def __getitem__(self, index: int) -> Tensor:
@@ -140,7 +143,7 @@ def _stacked(windows: Tensor | list[Tensor]) -> Tensor:
 
 
 def _joined(lines: Iterable[str]) -> Iterator[tuple[str, bool]]:
-    """Cut before a line that starts with a word, where tokenizers cut too."""
+    """Join lines into pieces. Prefer to cut before a word, where a token would end anyway."""
     held: list[str] = []
     size = 0
     for line in lines:
@@ -152,8 +155,8 @@ def _joined(lines: Iterable[str]) -> Iterator[tuple[str, bool]]:
     yield "".join(held), True
 
 
-def _facts(path: str) -> list[dict[str, Any]]:
-    """What changes when a source's content does. A data set on the hub is known by its name."""
+def _file_versions(path: str) -> list[dict[str, Any]]:
+    """The cache key of a source: its files' sizes and versions, or a hub data set's name."""
     if path.startswith("dataset:"):
         return [{"name": path, "size": float("inf")}]
     system, inner = locate(path)
@@ -164,7 +167,7 @@ def _facts(path: str) -> list[dict[str, Any]]:
 
 
 def _write_once(path: Path, write: Callable[[BinaryIO], None]) -> None:
-    """One process writes while the others wait. The file has its name only once it is whole."""
+    """One process writes while the others wait. The file is renamed once it is complete."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_suffix(".partial")
     with FileLock(path.with_suffix(".lock")):

@@ -62,7 +62,7 @@ class Dialogues:
         return samples
 
     def encode_prompts(self, prompts: Sequence[Any]) -> Iterator[list[int]]:
-        """The tokens that each answer follows, just as in training. A prompt may be a chat."""
+        """Tokenize prompts exactly as training does. A prompt may be text or a chat."""
         if self._chat:
             chats = ([{"role": "user", "content": p}] if isinstance(p, str) else p for p in prompts)
             return self._encode(self._render(chat, add_generation_prompt=True) for chat in chats)
@@ -74,7 +74,7 @@ class Dialogues:
     def _pairs(self, source: Sequence[str]) -> Iterator[tuple[list[int], list[int]]]:
         columns, template = self._settings.columns, self._template
         table = files.read_table(source, [columns.prompt, columns.completion], skip_incomplete=True)
-        # Tokenizers join a space to the word after it.
+        # Tokenizers join a space to the next word, so the template's last space starts the answer.
         space = template[len(template.rstrip(" ")) :]
         end = [] if self._tokenizer.eos_token_id is None else [self._tokenizer.eos_token_id]
         prompts = self.encode_prompts(table.text(columns.prompt))
@@ -125,7 +125,7 @@ class Dialogues:
 
 
 def as_chat(value: Any, place: tuple[str, int]) -> Chat:
-    """A list of messages, which a CSV file holds as JSON text."""
+    """Check that a cell is a list of messages. In a CSV file it is JSON text."""
     try:
         chat: Chat = json.loads(value) if isinstance(value, str) else value
         if chat and all(isinstance(turn["role"], str) and "content" in turn for turn in chat):

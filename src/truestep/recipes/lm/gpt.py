@@ -49,7 +49,7 @@ class GPT(nn.Sequential):
         super().__init__(parts)
         if shape.design == "gpt2":
             self.head.weight = self.embed.tokens.weight
-        # Forward and backward, counted as in the PaLM paper.
+        # FLOPs of the forward and backward passes, counted as in the PaLM paper.
         per_layer = 6 * 12 * shape.width**2 + 12 * shape.width * shape.context
         self.flops_per_target = shape.layers * per_layer + 6 * shape.width * vocabulary
 
@@ -106,7 +106,7 @@ class Block(nn.Module):
 
 
 class Rotary(nn.Module):
-    """Normalises each head's vector, and turns its two halves by angles that tell its position."""
+    """Layer-normalises each head's vector, and applies rotary position embeddings to it."""
 
     cos: Tensor
     sin: Tensor

@@ -79,7 +79,7 @@ def build(spec: LmSpec) -> Job:
 
 
 def _read_prompts(inputs: list[str], spec: LmSpec, chats: bool) -> list[Any]:
-    """Text, or chats without the last turn if that is already an answer."""
+    """Read prompts as text or as chats. A chat's final assistant turn is dropped."""
     columns = spec.data.columns
     if not (chats and is_table(files.expand(inputs)[0])):
         return files.read_table(inputs, [columns.prompt]).text(columns.prompt)

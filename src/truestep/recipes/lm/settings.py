@@ -1,6 +1,6 @@
 """The `model` and `data` sections of the `lm` recipe."""
 
-from typing import Literal, Self
+from typing import ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -20,10 +20,20 @@ class LmModel(HubModel, Shape):
     characters: str | None = None
     """The built-in model's vocabulary when it has no tokenizer. The default is the data's."""
     format: Format | None = None
-    """What the model reads. The default goes by the first training file's columns."""
+    """The kind of data. By default it is inferred from the first training file's columns."""
     generation: Generation = Field(default_factory=Generation)
     prompt: str | None = None
-    """What the sample at the end of training starts from. Without it there is no sample."""
+    """If set, training ends by printing the model's continuation of this text."""
+
+    fixed: ClassVar = (
+        *HubModel.fixed,
+        "layers",
+        "heads",
+        "width",
+        "context",
+        "design",
+        "characters",
+    )
 
     @property
     def built_in(self) -> bool:
@@ -69,7 +79,7 @@ class LmData(ts.Settings):
     pack: bool = True
     """Put several short samples in one row, where that gives the model's own result."""
     cache: str | None = None
-    """Where tokens are kept. By default only a large corpus is, under `~/.cache/truestep`."""
+    """A folder to cache tokens in. By default only a large corpus is, in `~/.cache/truestep`."""
 
     @model_validator(mode="after")
     def _possible(self) -> Self:

@@ -24,7 +24,7 @@ def find_format(spec: LmSpec) -> Format:
         "pairs": [names.prompt, names.completion],
         "text": [names.text],
     }
-    # A column that the user has named says which format is meant.
+    # If the user has named a column, try only the formats that read it.
     defaults = type(names)().model_dump().values()
     meant = {kind: need for kind, need in needs.items() if not set(need) <= set(defaults)}
     faults = []

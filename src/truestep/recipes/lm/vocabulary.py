@@ -49,7 +49,7 @@ class Subwords:
 
     @property
     def identity(self) -> str:
-        """Differs between tokenizers that could split a text differently."""
+        """A cache key, which differs between tokenizers that could split a text differently."""
         backend = getattr(self.tokenizer, "backend_tokenizer", None)
         return f"{self.end} {backend.to_str() if backend else self.tokenizer.get_vocab()}"
 

@@ -26,7 +26,7 @@ Scorer = ScalarHead | TwoTowers
 def build(spec: RewardSpec) -> Job:
     comparisons = {} if spec.purpose == "use" else _read_sets(spec)
     scorer = ScalarHead(spec) if spec.model.kind == "scalar" else TwoTowers(spec)
-    # Grouping cannot change an evaluation's result, and saves scoring an answer twice.
+    # Evaluation always groups by prompt: the result is the same, and each answer is scored once.
     sets = {
         name: scorer.samples(rows, f"data.{name}", by_prompt=spec.data.by_prompt or name != "train")
         for name, rows in comparisons.items()

@@ -12,7 +12,7 @@ from truestep.recipes.images import pictures_in
 from truestep.recipes.reward.settings import DataSettings
 
 _ROUNDING = 1e-5
-"""Scores of the same answer may differ by this much, with its place in a batch."""
+"""Scores this close count as equal, since rounding depends on an answer's row in the batch."""
 
 
 class Comparison(NamedTuple):
@@ -30,8 +30,10 @@ def read_comparisons(files: list[str], data: DataSettings, *, images: bool) -> l
         if column not in table and files == data.train:
             raise ts.UsageError(f"data.train has no values in the column {column!r}.")
     weights = table.numbers(weight, default=1.0)
-    for row in (row for row, value in enumerate(weights) if value < 0):
-        raise table.fault(row, f"{weight} is negative. To reverse a preference, swap the answers.")
+    for row, value in enumerate(weights):
+        if value < 0:
+            hint = "To reverse a preference, swap the answers."
+            raise table.fault(row, f"{weight} is negative. {hint}")
     if weight in table and (missing := table[weight].count(None)):
         first = table.place(table[weight].index(None))
         ts.warn(f"{first}: {weight} has no value. {missing:,} such row(s) weigh 1.")

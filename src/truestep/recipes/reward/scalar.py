@@ -13,8 +13,8 @@ from truestep.recipes.pretrained import export_model, load_tokenizer
 from truestep.recipes.reward.comparisons import Comparison, preferences
 from truestep.recipes.reward.settings import RewardSpec
 
-_MOST_IN_A_SAMPLE = 36
-"""Comparisons of one prompt: all those of nine answers. More could exhaust memory."""
+_MAX_COMPARISONS = 36
+"""The most comparisons in one sample, to bound memory. It is every pair of nine answers."""
 
 
 class Group(NamedTuple):
@@ -65,7 +65,7 @@ class ScalarHead:
         latest: dict[str, Group] = {}
         for each in comparisons:
             group = latest.get(each.prompt) if by_prompt else None
-            if group is None or len(group.comparisons) == _MOST_IN_A_SAMPLE:
+            if group is None or len(group.comparisons) == _MAX_COMPARISONS:
                 groups.append(group := Group([], {}))
                 latest[each.prompt] = group
             group.comparisons.append(each)
@@ -74,7 +74,7 @@ class ScalarHead:
 
     @staticmethod
     def scores(model: nn.Module, batch: dict[str, Any]) -> Tensor:
-        # Unlike indexing, an embedding's backward pass adds in a fixed order.
+        # F.embedding has a deterministic backward pass, which indexing does not.
         return F.embedding(batch["pairs"], model(**batch["answers"]).logits.float()).squeeze(2)
 
     def export(self, folder: Path) -> None:

@@ -1,6 +1,6 @@
 """The `model` and `data` sections of the `reward` recipe."""
 
-from typing import Literal, Self
+from typing import ClassVar, Literal, Self
 
 from pydantic import model_validator
 
@@ -13,13 +13,15 @@ from truestep.utils.settings import Period, PositiveFloat, PositiveInt
 
 class ModelSettings(HubModel):
     kind: Literal["scalar", "towers", "clip"] = "scalar"
-    """One encoder over prompt and answer, a text encoder for each, or a text and an image one."""
+    """`scalar` encodes prompt and answer together, `towers` apart, and `clip` takes images."""
     in_batch_negatives: bool = True
-    """With `towers` or `clip`, set each answer against those of the step's other prompts too."""
+    """With `towers` or `clip`, also use the other prompts' answers in the step as negatives."""
     shared: bool = True
     """With `towers`, whether the two have the same weights."""
     scale: PositiveFloat = 20.0
     """With `towers`, what cosine similarity is multiplied by."""
+
+    fixed: ClassVar = (*HubModel.fixed, "kind", "shared")
 
     @model_validator(mode="after")
     def _possible(self) -> Self:
@@ -35,7 +37,7 @@ class DataSettings(ts.Settings):
     hold_out: HeldOutShare | None = None
     """Without `valid`, the share of the training prompts to validate on."""
     out_of_domain: Files | None = None
-    """A second validation set, which has no say in which checkpoint is best."""
+    """A second validation set, which does not affect the choice of the best checkpoint."""
     out_of_domain_every: Period | None = None
     by_prompt: bool = False
     """Make a prompt with all its comparisons one sample, which scores each answer once."""

@@ -1,4 +1,4 @@
-"""Prompts and answers embedded apart, and scored by their scaled cosine similarity."""
+"""Prompts and answers embedded separately, and scored by their scaled cosine similarity."""
 
 import math
 from collections.abc import Callable
@@ -22,11 +22,11 @@ class Pair(NamedTuple):
     prompt: Tokens
     answers: list[Any]
     numbers: list[int]
-    """For the prompt and each answer, a number that equal ones share."""
+    """An id for the prompt and for each answer. Equal texts have equal ids."""
 
 
 class PairCollator:
-    """It has no `length`: a step that was split by length would lose most of its negatives."""
+    """Has no `length` method, because splitting a step by length would lose its negatives."""
 
     def __init__(self, prompts: Callable[[Any], Any], answers: Callable[[Any], Any]) -> None:
         self._prompts, self._answers = prompts, answers
@@ -134,7 +134,7 @@ def _embed(encoder: nn.Module, tokens: dict[str, Tensor]) -> Tensor:
 
 
 def _related(numbers: Tensor) -> Tensor:
-    """The step's answers that are no negatives for a row: its prompt's, and copies of its own."""
+    """Mask the answers that are not a row's negatives: its prompt's, and copies of its own two."""
     everyone = ts.all_gather(numbers)
     same_prompt = numbers[:, :1] == everyone[:, 0].repeat_interleave(2)
     same_answer = (numbers[:, 1:, None] == everyone[:, 1:].flatten()).any(1)

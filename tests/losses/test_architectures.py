@@ -3,8 +3,11 @@
 The suite runs the first few of each list. Run all of them with `pytest -m slow tests/losses`.
 """
 
+import functools
+
 import pytest
 import torch
+import torch.nn.functional as F
 
 import truestep as ts
 from tests.losses.architectures import build, collate_for, samples_for
@@ -145,3 +148,36 @@ def test_a_loss_that_cannot_be_split_is_exact_when_whole_and_says_so(name, chang
     function(model, ts.TokenCollator()(samples_for("tokens")[:1]))
     assert cause in function.split_error
     assert function.keeps_whole
+
+
+def accuracy_then_loss(logits, labels):
+    with torch.no_grad():
+        logits.argmax(-1)
+    return next_token_loss(logits, labels)
+
+
+def next_token_loss(logits, labels, ahead=1, **options):
+    targets = F.pad(labels, (0, ahead), value=-100)[:, ahead:]
+    return F.cross_entropy(logits.view(-1, 32), targets.flatten(), **options)
+
+
+def banned_token(logits, labels):
+    logits[..., 2] = -100
+    return next_token_loss(logits, labels)
+
+
+@pytest.mark.parametrize(
+    ("loss", "adds_up"),
+    [
+        (accuracy_then_loss, True),
+        (banned_token, True),
+        (functools.partial(next_token_loss, label_smoothing=1e-3), True),
+        (functools.partial(next_token_loss, weight=torch.linspace(1, 1.1, 32)), True),
+        (lambda x, y: next_token_loss(x, y) + 1e-3 * next_token_loss(x, y, ahead=4), False),
+    ],
+)
+def test_a_causal_model_with_a_loss_function_of_its_own(loss, adds_up):
+    model = build("LlamaForCausalLM")
+    model.loss_function = lambda logits, labels, **_: loss(logits, labels)
+    function = assert_is_models_own(model, "tokens", SPLIT if adds_up else WHOLE)
+    assert function.keeps_whole != adds_up

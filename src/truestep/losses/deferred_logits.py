@@ -41,7 +41,7 @@ class DeferredLogits(ReductionTracker):
         head = self._head
         nan = hidden.new_full((), torch.nan, dtype=torch.float32)
         placeholder = nan.expand(*hidden.shape[:-1], head.out_features)
-        compute = functools.cache(lambda: F.linear(hidden, head.weight, head.bias))
+        compute = _for_later(lambda: F.linear(hidden, head.weight, head.bias), hidden)
         self._deferred[placeholder] = hidden, compute
         return placeholder
 
@@ -75,7 +75,7 @@ class DeferredLogits(ReductionTracker):
             return func(*args, **kwargs)
         if func in _RESHAPES:
             placeholder = func(logits.detach(), *args[1:], **kwargs)
-            reshape = functools.cache(lambda: func(compute(), *args[1:], **kwargs))
+            reshape = _for_later(lambda: func(compute(), *args[1:], **kwargs), hidden)
             self._deferred[placeholder] = hidden, reshape
             return placeholder
         if func is F.cross_entropy and logits.shape[1:] == (self._head.out_features,):
@@ -96,3 +96,16 @@ class DeferredLogits(ReductionTracker):
         mean = total / max(len(positions), 1)
         self._terms[mean] = (Term("mean", len(positions)),)
         return mean
+
+
+def _for_later(compute: Callable[[], Tensor], hidden: Tensor) -> Callable[[], Tensor]:
+    """`compute`, run at most once, under the present settings of autograd and autocast."""
+    device, needs_grad = hidden.device.type, torch.is_grad_enabled()
+    dtype, enabled = torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
+
+    @functools.cache
+    def result() -> Tensor:
+        with torch.set_grad_enabled(needs_grad), torch.autocast(device, dtype, enabled):
+            return compute()
+
+    return result

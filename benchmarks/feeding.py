@@ -27,10 +27,10 @@ def timed(batches, steps, device):
     return measure
 
 
-def fed(data, device, position):
+def truestep_batches(data, device, position):
     config = ts.Config(batch_size=BATCH)
-    feed = build_loader(data, None, config, Group(), device, training=True, name="data")
-    return feed.steps(position, position.offset // BATCH)
+    loader = build_loader(data, None, config, Group(), device, training=True, name="data")
+    return loader.steps(position, position.offset // BATCH)
 
 
 def loaded(data, device):
@@ -48,7 +48,7 @@ def indexed(data, device):
 
 def first_batch(step):
     began = time.perf_counter()
-    next(fed(range(10**8), torch.device("cpu"), Position(0, step * BATCH)))
+    next(truestep_batches(range(10**8), torch.device("cpu"), Position(0, step * BATCH)))
     return time.perf_counter() - began
 
 
@@ -57,7 +57,7 @@ def main():
     device = torch.device(options.device)
     data = TensorDataset(torch.randn(options.samples, 784), torch.randint(10, (options.samples,)))
     sources = {
-        "truestep": fed(data, device, Position()),
+        "truestep": truestep_batches(data, device, Position()),
         "index_select alone": indexed(data, device),
         "DataLoader": loaded(data, device),
     }

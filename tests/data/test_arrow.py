@@ -3,11 +3,12 @@ import random
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import Subset
+from torch.utils.data import DataLoader, Subset
 
 import truestep as ts
-from tests.data.feeds import feed_of, real, stored, take
-from truestep.data.reading import open_reader
+from tests.data.support import loader_of, real, stored, take
+from truestep.data.batches import Position
+from truestep.data.readers import open_reader
 
 datasets = pytest.importorskip("datasets")
 
@@ -26,7 +27,7 @@ def table(size=9):
 @pytest.mark.parametrize("view", [None, "torch", "numpy"])
 def test_a_batch_is_what_the_librarys_torch_format_gives(view):
     data = table().shuffle(seed=0).with_format(view)
-    for step in take(feed_of(Subset(data, range(1, 9)), batch_size=5), 2):
+    for step in take(loader_of(Subset(data, range(1, 9)), batch_size=5), 2):
         batch = step.micro_batches[0].batch
         expected = data.with_format("torch")[(step.indices + 1).tolist()]
         assert batch.pop("text") == list(expected.pop("text"))
@@ -34,11 +35,11 @@ def test_a_batch_is_what_the_librarys_torch_format_gives(view):
 
 
 def test_chosen_columns_and_decoded_features_are_honoured():
-    (step,) = take(feed_of(table().with_format("torch", columns=["n"])), 1)
+    (step,) = take(loader_of(table().with_format("torch", columns=["n"])), 1)
     assert list(step.micro_batches[0].batch) == ["n"]
     image = pytest.importorskip("PIL.Image").fromarray(np.full((2, 3), 7, np.uint8))
     images = datasets.Dataset.from_dict({"image": [image] * 2}).with_format("torch")
-    (step,) = take(feed_of(images), 1)
+    (step,) = take(loader_of(images), 1)
     assert step.micro_batches[0].batch["image"].tolist() == [[[[7] * 3] * 2]] * 2
 
 
@@ -47,12 +48,12 @@ def test_chosen_columns_and_decoded_features_are_honoured():
 )
 def test_a_column_that_makes_no_tensor_is_named(column, message):
     with pytest.raises(ts.UsageError, match=message):
-        take(feed_of(datasets.Dataset.from_dict({"x": column})), 1)
+        take(loader_of(datasets.Dataset.from_dict({"x": column})), 1)
 
 
 def test_a_transform_gets_whole_batches_unless_it_draws_and_then_is_the_same_on_any_layout():
     def values(transform, limit):
-        steps = take(feed_of(table().with_transform(transform), micro_batch_size=limit), 2)
+        steps = take(loader_of(table().with_transform(transform), micro_batch_size=limit), 2)
         return [x for step in steps for micro in real(step) for x in micro.batch["x"].tolist()]
 
     def augment(rows):
@@ -74,21 +75,41 @@ def test_lengths_come_from_the_offsets_of_a_shuffled_and_sliced_table():
 def test_a_stream_resumes_exactly_even_though_its_state_lacks_the_buffer(
     buffer, workers, monkeypatch
 ):
-    monkeypatch.setattr("truestep.data.cursor._REST", 0)
+    monkeypatch.setattr("truestep.data.resumable._SNAPSHOT_INTERVAL", 0)
 
     def build_loader(workers):
         stream = table(24).select_columns("n").to_iterable_dataset(num_shards=3)
         stream = stream.shuffle(seed=0, buffer_size=buffer) if buffer else stream
-        return feed_of(stream, batch_size=6, num_workers=workers)
+        return loader_of(stream, batch_size=6, num_workers=workers)
 
     def numbers(steps):
         return [step.micro_batches[0].batch["n"].tolist() for step in steps]
 
-    feed = build_loader(0)
-    steps = take(feed, 9)
+    loader = build_loader(0)
+    steps = take(loader, 9)
     assert sorted(np.ravel(numbers(steps[4:8]))) == list(range(24))
     assert not buffer or numbers(steps[:4]) != numbers(steps[4:8])
     for done in (2, 4, 7):
         resumed = build_loader(workers)
-        position = resumed.restore(stored(feed, steps[done - 1].position))
+        position = resumed.load_state_dict(stored(loader, steps[done - 1].position))
         assert numbers(take(resumed, 9 - done, position, done)) == numbers(steps[done:])
+
+
+def test_a_shuffled_stream_has_its_own_order_with_or_without_a_worker():
+    stream = table(24).select_columns("n").to_iterable_dataset(num_shards=4)
+    stream = stream.shuffle(seed=1, buffer_size=6)
+    expected = [row["n"] for row in stream]
+    for workers in (0, 1):
+        (step,) = take(loader_of(stream, batch_size=24, num_workers=workers), 1)
+        assert step.micro_batches[0].batch["n"].tolist() == expected
+
+
+def test_a_checkpoint_whose_stream_saw_its_worker_goes_on_in_that_order():
+    stream = table(24).select_columns("n").to_iterable_dataset(num_shards=4)
+    stream = stream.shuffle(seed=1, buffer_size=6)
+    expected = [int(row["n"]) for row in DataLoader(stream, None, num_workers=1)]
+    loader = loader_of(stream, batch_size=12, num_workers=1)
+    state = stored(loader, Position(0, 12))
+    del state["hides_worker"], state["fingerprints"]
+    (step,) = take(loader, 1, loader.load_state_dict(state), 1)
+    assert step.micro_batches[0].batch["n"].tolist() == expected[12:]

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import truestep as ts
-from tests.data.feeds import Noisy, feed_of, joined, stored, take
+from tests.data.support import Noisy, joined, loader_of, stored, take
 from truestep.data.batches import Position
 
 SMALL, LARGE = torch.arange(4), torch.arange(100, 136)
@@ -16,8 +16,8 @@ def flat(steps):
 
 
 def test_each_epoch_has_the_proportions_and_parts_are_used_evenly():
-    feed = feed_of(ts.Mixture([SMALL, LARGE], [2, 3], size=20), batch_size=20)
-    epochs = joined(take(feed, 3))
+    loader = loader_of(ts.Mixture([SMALL, LARGE], [2, 3], size=20), batch_size=20)
+    epochs = joined(take(loader, 3))
     for epoch in epochs:
         assert sorted(n for n in epoch if n < 100) == [0, 0, 1, 1, 2, 2, 3, 3]
         assert epoch != sorted(epoch, key=lambda n: n >= 100)
@@ -26,18 +26,20 @@ def test_each_epoch_has_the_proportions_and_parts_are_used_evenly():
 
 def test_a_mixture_resumes_on_another_layout_with_the_same_augmentation():
     def build_loader(**layout):
-        return feed_of(ts.Mixture([Noisy(2), Noisy(9)], [1, 1]), batch_size=4, **layout)
+        return loader_of(ts.Mixture([Noisy(2), Noisy(9)], [1, 1]), batch_size=4, **layout)
 
     steps = take(build_loader(), 7)
     assert len({sample[1] for sample in flat(steps)}) == 26
-    feeds = [build_loader(rank=rank, size=3) for rank in range(3)]
+    loaders = [build_loader(rank=rank, size=3) for rank in range(3)]
     state = stored(build_loader(), steps[1].position)
-    assert joined(*(take(feed, 5, feed.restore(state), 2) for feed in feeds)) == joined(steps[2:])
+    assert joined(
+        *(take(loader, 5, loader.load_state_dict(state), 2) for loader in loaders)
+    ) == joined(steps[2:])
 
 
 def test_a_mixture_with_a_stream_has_no_end_and_follows_its_weights():
     steps = take(
-        feed_of(ts.Mixture([itertools.count(100), range(4), [-1]], [3, 1, 0]), batch_size=100), 10
+        loader_of(ts.Mixture([itertools.count(100), range(4), [-1]], [3, 1, 0]), batch_size=100), 10
     )
     assert not any(step.ends_epoch for step in steps)
     streamed = [n for n in flat(steps) if n >= 100]
@@ -51,14 +53,14 @@ def test_a_mixture_with_a_stream_has_no_end_and_follows_its_weights():
 @pytest.mark.parametrize("second", [range(4, 6), {4: None, 5: None}.keys()])
 def test_evaluation_takes_each_sample_once(second):
     mixture = ts.Mixture([range(4), second], [1, 9])
-    assert flat(take(feed_of(mixture, training=False))) == list(range(6))
+    assert flat(take(loader_of(mixture, training=False))) == list(range(6))
 
 
 @pytest.mark.parametrize("part", [SMALL, {1, 2}])
 def test_changed_weights_are_refused(part):
-    old, new = (feed_of(ts.Mixture([part, LARGE], [1, weight])) for weight in (1, 3))
+    old, new = (loader_of(ts.Mixture([part, LARGE], [1, weight])) for weight in (1, 3))
     with pytest.raises(ts.UsageError, match=r"0\.5, 0\.5.*0\.25, 0\.75"):
-        new.restore(stored(old, Position()))
+        new.load_state_dict(stored(old, Position()))
 
 
 @pytest.mark.parametrize(
@@ -74,4 +76,4 @@ def test_changed_weights_are_refused(part):
 )
 def test_a_mixture_that_cannot_work_is_refused(arguments, message):
     with pytest.raises(ts.UsageError, match=message):
-        feed_of(ts.Mixture(*arguments), max_epochs=1)
+        loader_of(ts.Mixture(*arguments), max_epochs=1)

@@ -1,7 +1,11 @@
+from collections import deque
+
 import pytest
 import torch
+import torch.distributed as dist
 
-from tests.data.feeds import Noisy, feed_of, joined, noisy, take
+import truestep as ts
+from tests.data.support import Noisy, joined, loader_of, noisy, take
 from truestep.data.batches import Position
 
 
@@ -30,8 +34,8 @@ class Batched(Noisy):
     ],
 )
 def test_a_probe_has_the_steps_samples_and_changes_nothing(make, workers, after_the_read, training):
-    expected = joined(take(feed_of(make(), batch_size=4, training=training), 3))
-    loader = feed_of(make(), batch_size=4, training=training, num_workers=workers)
+    expected = joined(take(loader_of(make(), batch_size=4, training=training), 3))
+    loader = loader_of(make(), batch_size=4, training=training, num_workers=workers)
     steps = loader.steps(Position(), 0)
     taken = [next(steps)] if after_the_read else []
     generator_state = torch.get_rng_state()
@@ -43,3 +47,23 @@ def test_a_probe_has_the_steps_samples_and_changes_nothing(make, workers, after_
     taken += [next(steps) for _ in range(3 - len(taken))]
     loader.close()
     assert joined(taken) == expected
+
+
+def test_all_ranks_get_the_same_samples_of_sharded_data(ranks):
+    def probe():
+        own = ts.Sharded(range(4 * dist.get_rank()))
+        loader = loader_of(own, size=None, batch_size=4, shuffle=False)
+        return loader.probe(Position(), 0, 3).collate([1, 0]).tolist()
+
+    assert ranks(2, probe) == [[1, 0], [1, 0]]
+
+
+@pytest.mark.parametrize(("convert", "workers"), [(list, 0), (list, 1), (iter, 0), (deque, 1)])
+def test_after_a_probe_the_step_can_still_be_kept_whole(convert, workers):
+    data = convert([{"input_ids": [1] * length} for length in (90, 90, 2)])
+    data = ts.Sharded(data) if convert is deque else data
+    loader = loader_of(data, ts.TokenCollator(pack=True), num_workers=workers)
+    assert loader.splits_by_length
+    assert "position_ids" in loader.probe(Position(), 0, 2).collate([0, 1])
+    loader.keep_whole()
+    assert [m.batch["input_ids"].shape for m in take(loader, 1)[0].micro_batches] == [(3, 90)]

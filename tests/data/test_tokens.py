@@ -7,9 +7,11 @@ import pytest
 import torch
 
 import truestep as ts
-from tests.data.feeds import assert_in_step, feed_of, real, take
+from tests.data.support import CPU, assert_in_step, loader_of, real, take
 from truestep.data.batches import Position, map_tensors
+from truestep.data.build import build_loader
 from truestep.data.splitting import pack_rows, split_by_length
+from truestep.distributed.group import Group
 
 
 def texts(count, longest=40, seed=0):
@@ -97,11 +99,13 @@ def test_any_split_by_length_covers_the_step_once_within_its_limits():
         ranks, limit = generator.randint(1, 4), generator.choice([1, 2, 5, 99])
         least, cost = generator.choice([1, 1, 4]), generator.choice([None, 0, 64, 8192])
         splits = [split_by_length(lengths, r, ranks, limit, least, cost) for r in range(ranks)]
-        rows = [row for split in splits for piece in split.pieces[: split.real] for row in piece]
+        pieces = [[] if split.is_padding else split.rows for split in splits]
+        rows = [row for own in pieces for piece in own for row in piece]
         assert sorted(rows) == list(range(len(lengths)))
-        for split in splits:
-            assert split.real <= splits[0].real <= split.passes == splits[0].passes >= least
-            assert all(0 < len(piece) <= limit for piece in split.pieces)
+        for split, own in zip(splits, pieces, strict=True):
+            count = split.num_micro_batches
+            assert len(own) <= len(pieces[0]) <= count == splits[0].num_micro_batches >= least
+            assert all(0 < len(piece) <= limit for piece in split.rows)
 
 
 def test_cuts_cost_about_what_the_best_possible_do():
@@ -115,7 +119,7 @@ def test_cuts_cost_about_what_the_best_possible_do():
         for stop in range(1, 33):
             cheapest.append(min(cheapest[n] + cost([lengths[n:stop]]) for n in range(stop)))
         split = split_by_length(np.array(lengths), 0, 1, 32, 1, 64)
-        found += cost([lengths[row] for row in piece] for piece in split.pieces)
+        found += cost([lengths[row] for row in piece] for piece in split.rows)
         best += cheapest[-1]
     assert found < 1.03 * best
 
@@ -123,7 +127,7 @@ def test_cuts_cost_about_what_the_best_possible_do():
 def test_ranks_get_about_equal_tokens():
     lengths = np.array([len(sample["input_ids"]) for sample in texts(64)])
     splits = [split_by_length(lengths, rank, 4, 99, 1, None) for rank in range(4)]
-    tokens = [lengths[split.pieces[0]].sum() for split in splits]
+    tokens = [lengths[split.rows[0]].sum() for split in splits]
     assert max(tokens) < 1.05 * min(tokens)
 
 
@@ -146,13 +150,13 @@ class Measured(list):
 def test_steps_keep_their_samples_on_any_layout(kind, budget):
     data, collate = kind(texts(50)), ts.TokenCollator(pass_cost=4)
     settings = {"batch_size": 12, "batch_tokens": budget}
-    feed = feed_of(data, collate, **settings)
-    total = feed.total_steps(3, 0, Position())
-    alone = take(feed, total)
+    loader = loader_of(data, collate, **settings)
+    total = loader.total_steps(3, 0, Position())
+    alone = take(loader, total)
     assert alone[-1].position == Position(3, 0)
     assert len(alone[0].micro_batches) > 1
-    feeds = [feed_of(data, collate, rank=r, size=3, **settings) for r in range(3)]
-    shared = [take(feed, total) for feed in feeds]
+    loaders = [loader_of(data, collate, rank=r, size=3, **settings) for r in range(3)]
+    shared = [take(loader, total) for loader in loaders]
     assert_in_step(*shared)
     for expected, *steps in zip(alone, *shared, strict=True):
         micros = [micro for step in steps for micro in real(step)]
@@ -163,9 +167,9 @@ def test_steps_keep_their_samples_on_any_layout(kind, budget):
 
 def test_with_known_lengths_a_rank_reads_only_its_share():
     data = Measured(texts(24))
-    feed = feed_of(data, ts.TokenCollator(), batch_size=24, batch_tokens=999, size=3)
+    loader = loader_of(data, ts.TokenCollator(), batch_size=24, batch_tokens=999, size=3)
     data.reads = 0
-    take(feed, 1)
+    take(loader, 1)
     assert data.reads == 8
 
 
@@ -173,7 +177,7 @@ def test_with_known_lengths_a_rank_reads_only_its_share():
 def test_a_stream_under_a_token_budget_takes_the_steps_of_its_indexed_form(drop_last):
     def numbers(data, count, *place):
         settings = {"batch_size": 7, "batch_tokens": 50, "shuffle": False, "drop_last": drop_last}
-        steps = take(feed_of(data, ts.TokenCollator(), **settings), count, *place)
+        steps = take(loader_of(data, ts.TokenCollator(), **settings), count, *place)
         return steps, [sorted(int(n) for m in real(s) for n in m.batch["number"]) for s in steps]
 
     stream = dict(enumerate(texts(40))).values()
@@ -213,8 +217,22 @@ def test_a_subclass_measures_samples_of_its_own():
             return super().__call__([{"input_ids": ids} for ids in itertools.chain(*pairs)])
 
     pairs = [([1] * n, [2]) for n in (1, 90, 2, 80)]
-    (step,) = take(feed_of(pairs, Pairs(), shuffle=False), 1)
+    (step,) = take(loader_of(pairs, Pairs(), shuffle=False), 1)
     assert [(m.rows, m.batch["input_ids"].shape) for m in real(step)] == [
         ([1, 3], (4, 90)),
         ([2, 0], (4, 2)),
     ]
+
+
+def test_a_model_can_ask_for_one_row_or_for_no_extra_micro_batches():
+    def shapes(collate, **options):
+        data = [{"input_ids": [1] * length} for length in (900, 900, 900, 2, 2)]
+        loader = build_loader(
+            data, collate, ts.Config(), Group(), CPU, training=True, name="data", **options
+        )
+        return [micro.batch["input_ids"].shape for micro in take(loader, 1)[0].micro_batches]
+
+    assert shapes(ts.TokenCollator(pack=True)) == [(3, 902)]
+    assert shapes(ts.TokenCollator(pack=True), one_row=True) == [(1, 2704)]
+    assert shapes(ts.TokenCollator()) == [(3, 900), (2, 2)]
+    assert shapes(ts.TokenCollator(), may_split=False) == [(5, 900)]

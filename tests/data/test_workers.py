@@ -2,14 +2,16 @@ import multiprocessing
 import os
 import signal
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, get_worker_info
 
 import truestep as ts
-from tests.data.feeds import Noisy, feed_of, joined, take
+from tests.data.support import Noisy, joined, loader_of, stored, take
 from truestep.data.batches import Position
+from truestep.distributed.heartbeat import heartbeat_count
 from truestep.distributed.signals import STOP_SIGNALS
 from truestep.testing import warm_context
 
@@ -51,30 +53,30 @@ def readers(steps):
 
 @pytest.mark.parametrize("training", [True, False])
 def test_the_same_workers_are_already_reading_the_next_pass(training):
-    feed = feed_of(Logged(4), training=training, batch_size=2, shuffle=False, num_workers=2)
+    loader = loader_of(Logged(4), training=training, batch_size=2, shuffle=False, num_workers=2)
     Path("reads").write_text("")
-    steps = feed.steps(Position(), 0)
+    steps = loader.steps(Position(), 0)
     first = readers([next(steps), next(steps)])
     wait_until(lambda: Path("reads").read_text().count("3") >= 2)
-    steps = steps if training else feed.steps(Position(), 0)
+    steps = steps if training else loader.steps(Position(), 0)
     assert readers([next(steps), next(steps)]) == first
     assert len(first - {os.getpid()}) == 2
-    feed.close()
+    loader.close()
     assert not any(map(alive, first))
 
 
 def test_an_abandoned_pass_starts_again_from_the_first_sample():
-    expected = joined(take(feed_of(Noisy(9), training=False, batch_size=2)))
-    feed = feed_of(Noisy(9), training=False, batch_size=2, num_workers=2)
-    next(feed.steps(Position(), 0))
-    assert joined(take(feed)) == expected
-    assert joined(take(feed)) == expected  # after close
+    expected = joined(take(loader_of(Noisy(9), training=False, batch_size=2)))
+    loader = loader_of(Noisy(9), training=False, batch_size=2, num_workers=2)
+    next(loader.steps(Position(), 0))
+    assert joined(take(loader)) == expected
+    assert joined(take(loader)) == expected  # after close
 
 
 @pytest.mark.parametrize("data", [Noisy(5), ts.Sharded(Noisy(5))], ids=["indexed", "stream"])
 def test_workers_need_not_be_forked(data):
     loader = DataLoader(data, 2, num_workers=1, multiprocessing_context=warm_context())
-    assert joined(take(feed_of(loader), 4)) == joined(take(feed_of(DataLoader(data, 2)), 4))
+    assert joined(take(loader_of(loader), 4)) == joined(take(loader_of(DataLoader(data, 2)), 4))
 
 
 def test_the_training_process_reads_nothing_itself():
@@ -86,7 +88,7 @@ def test_the_training_process_reads_nothing_itself():
             return index
 
     data = Lazy(4)
-    take(feed_of(data, num_workers=1), 1)
+    take(loader_of(data, num_workers=1), 1)
     assert not data.opened
 
 
@@ -96,40 +98,40 @@ def test_a_workers_exception_comes_with_its_traceback_and_sample():
             return 1 / (index - 3)
 
     with pytest.raises(ZeroDivisionError, match=r"(?s)1 / \(index - 3\).*reading sample 3"):
-        take(feed_of(Broken(4), num_workers=1), 1)
+        take(loader_of(Broken(4), num_workers=1), 1)
 
 
 def test_workers_outlast_the_signals_that_stop_a_job():
-    feed = feed_of(Logged(4), batch_size=1, num_workers=2)
-    steps = feed.steps(Position(), 0)
+    loader = loader_of(Logged(4), batch_size=1, num_workers=2)
+    steps = loader.steps(Position(), 0)
     workers = readers([next(steps), next(steps)])
     for worker in workers:
         for number in STOP_SIGNALS:
             os.kill(worker, number)
     assert readers(next(steps) for _ in range(20)) == workers
-    feed.close()
+    loader.close()
     assert not set(STOP_SIGNALS) & signal.pthread_sigmask(signal.SIG_BLOCK, [])
 
 
 def get_stuck(method=None):
     if method:
         multiprocessing.set_start_method(method, force=True)
-    feed = feed_of(Stuck(100), batch_size=1, shuffle=False, num_workers=2)
-    steps = feed.steps(Position(), 0)
+    loader = loader_of(Stuck(100), batch_size=1, shuffle=False, num_workers=2)
+    steps = loader.steps(Position(), 0)
     workers = readers([next(steps), next(steps)])
     wait_until(lambda: Path("stuck-4").exists() and Path("stuck-5").exists())
-    return feed, workers
+    return loader, workers
 
 
 def test_close_ends_workers_in_the_middle_of_a_read():
-    feed, workers = get_stuck()
-    feed.close()
+    loader, workers = get_stuck()
+    loader.close()
     assert not any(map(alive, workers))
 
 
 def get_stuck_and_end(folder, how):
     os.chdir(folder)
-    get_stuck_and_end.feed, workers = get_stuck("fork")
+    get_stuck_and_end.loader, workers = get_stuck("fork")
     Path("workers").write_text(" ".join(map(str, workers)))
     if how == "killed":
         os.kill(os.getpid(), signal.SIGKILL)
@@ -143,3 +145,58 @@ def test_workers_end_with_a_parent_that_never_closed_them(how, tmp_path):
     workers = Path("workers").read_text().split()
     assert len(workers) == 2
     wait_until(lambda: not any(map(alive, workers)))
+
+
+def test_workers_run_as_on_windows_and_leave_the_start_method_unset(monkeypatch):
+    monkeypatch.delattr(signal, "pthread_sigmask")
+    monkeypatch.setattr(multiprocessing.context._default_context, "_actual_context", None)
+    loader = DataLoader(range(4), 2, num_workers=1, multiprocessing_context="spawn")
+    assert joined(take(loader_of(loader, training=False))) == [[0, 1], [2, 3]]
+    assert multiprocessing.get_start_method(allow_none=True) is None
+
+
+def test_a_stream_that_needs_its_worker_info_gets_it():
+    class ByWorker:
+        def __iter__(self):
+            return iter(range(get_worker_info().id, 4))
+
+    assert joined(take(loader_of(ByWorker(), num_workers=1), 1)) == [[0, 1, 2, 3]]
+
+
+def test_a_replay_in_a_worker_counts_as_progress():
+    class UntilNoticed:
+        def __iter__(self):
+            while not Path("noticed").exists():
+                time.sleep(0.01)
+                yield 0
+
+    loader = loader_of(UntilNoticed(), batch_size=10**6, num_workers=1)
+    before = heartbeat_count()
+    with ThreadPoolExecutor() as pool:
+        noticed = pool.submit(wait_until, lambda: heartbeat_count() > before)
+        noticed.add_done_callback(lambda _: Path("noticed").touch())
+        take(loader, 1)
+        assert noticed.exception() is None
+
+
+class Failing(Noisy):
+    def __getitem__(self, index):
+        if index == 9 and Path("fail").exists():
+            raise OSError("The disk has gone.")
+        return super().__getitem__(index)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("data", [Failing(12), ts.Sharded(Failing(12))], ids=["indexed", "stream"])
+def test_the_last_finished_step_can_be_saved_after_a_failed_read(data, workers):
+    settings = {"batch_size": 2, "shuffle": False, "num_workers": workers}
+    expected = joined(take(loader_of(data, **settings), 8))
+    loader, steps = loader_of(data, **settings), []
+    Path("fail").touch()
+    with pytest.raises(OSError, match="disk has gone"):
+        steps.extend(loader.steps(Position(), 0))
+    state = stored(loader, steps[-1].position)
+    Path("fail").unlink()
+    for resumed in (loader, loader_of(data, **settings)):
+        rest = take(resumed, 8 - len(steps), resumed.load_state_dict(state), len(steps))
+        assert joined(steps + rest) == expected

@@ -1,4 +1,4 @@
-"""Reading a Hugging Face data set through its Arrow table."""
+"""Reads a Hugging Face data set through its Arrow table."""
 
 from typing import Any
 
@@ -7,23 +7,22 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import torch
 
-from truestep.data.collating import uneven
-from truestep.data.from_dataloader import Collate
-from truestep.data.reading import Reader
+from truestep.data.collate import Collate, shape_error
+from truestep.data.readers import Reader
 from truestep.data.sampler import Indices
 from truestep.data.tokens import TokenCollator
 from truestep.errors import UsageError
 
 
 class ArrowReader(Reader):
-    """One read a batch. Columns of numbers become tensors without passing through Python."""
+    """Reads a batch at once. Columns of numbers become tensors without passing through Python."""
 
     def __init__(self, data: Any, mapping: Indices | None) -> None:
         super().__init__(data, mapping)
         view = data.format
         self._names = data.column_names if view["output_all_columns"] else view["columns"]
         self._table = data.with_format("arrow", columns=self._names)
-        # Other formats' rows are not samples, so those give way to plain ones.
+        # In a format such as pandas a row is a table, so use plain Python values instead.
         if view["type"] not in (None, "torch", "numpy"):
             self.data = data.with_format(None).select_columns(self._names)
         schema = data.features.arrow_schema
@@ -32,7 +31,7 @@ class ArrowReader(Reader):
         )
 
     def samples(
-        self, indices: Indices, seed: int, epoch: int, draws: Indices, device: torch.device
+        self, indices: Indices, seed: int, epoch: int, keys: Indices, device: torch.device
     ) -> Any:
         return self.data.__getitems__(self.resolve(indices).tolist())
 
@@ -48,8 +47,8 @@ class ArrowReader(Reader):
         names = [name for name in names if _is_list(schema.field(name).type)]
         if "input_ids" not in names:
             return None
-        # From the lists' offsets, so the tokens stay on disk. A shuffled or filtered data set
-        # is its table and a list of rows.
+        # Arrow stores each list's length, so no tokens are read. After `shuffle` or `filter`,
+        # `_indices` holds the rows of the table that the data set has.
         lengths = [pc.list_value_length(self.data.data.column(name)).to_numpy() for name in names]
         longest: Indices = np.maximum.reduce(lengths)
         rows = self.data._indices
@@ -81,7 +80,7 @@ def _convert(name: str, column: pa.Array) -> Any:
     while _is_list(column.type) and not column.null_count:
         widths = pc.list_value_length(column).to_numpy()
         if (widths != widths[:1]).any():
-            raise uneven(f"Column {name!r}")
+            raise shape_error(f"Column {name!r}")
         shape.append(int(widths[0]) if len(widths) else 0)
         column = column.flatten()
     if column.null_count:

@@ -1,4 +1,4 @@
-"""What a feed hands to the step, and a walk over the tensors of any batch."""
+"""The batches that a loader yields, and a way to map a function over their tensors."""
 
 import copy
 import dataclasses
@@ -17,8 +17,8 @@ class Position:
     """Epochs finished."""
     offset: int = 0
     """Samples taken from the current epoch, over all ranks."""
-    bookmark: Any = field(default=None, compare=False, repr=False)
-    """What a stream needs to find this place again."""
+    stream_state: Any = field(default=None, compare=False, repr=False)
+    """For a stream, the `StreamState` that it needs to resume here."""
 
 
 @dataclass(slots=True)
@@ -28,9 +28,9 @@ class MicroBatch:
     batch: Any
     size: int
     is_padding: bool
-    """A copy of real samples that keeps this rank in step with the others. It has no weight."""
+    """A copy that only makes this rank run as many passes as the others. Its loss is ignored."""
     rows: Sequence[int]
-    """The places of its samples in the step."""
+    """Its samples' positions among all samples of the step."""
 
 
 @dataclass(slots=True)
@@ -44,7 +44,7 @@ class Batch:
     position: Position
     """The position after this step."""
     indices: Sequence[int]
-    """The samples' indices in the data set; for a stream, their ordinal numbers in the epoch."""
+    """The samples' indices in the data set; for a stream, their positions in the epoch."""
 
 
 def map_tensors(fn: Callable[[torch.Tensor], Any], tree: Any) -> Any:

@@ -1,22 +1,22 @@
-"""Opening the right feed for whatever the user gave as data."""
+"""Builds the right loader for whatever the user gave as data."""
 
 import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
-from torch.utils.data import ConcatDataset, DataLoader, IterableDataset
+from torch.utils.data import DataLoader
 
 from truestep.config import Config
-from truestep.data.assembly import length_function
-from truestep.data.cursor import IndexedStream
-from truestep.data.from_dataloader import Collate, Source, unwrap
+from truestep.data.collate import Collate
+from truestep.data.from_dataloader import Source, unwrap
 from truestep.data.iterable import IterableLoader, Sharded
 from truestep.data.loader import StepLoader
 from truestep.data.map_style import MapStyleLoader
-from truestep.data.mixture import Chained, MixedOrder, MixedStream, Mixture
-from truestep.data.sampler import Order, Shuffled
-from truestep.data.seeding import derive
+from truestep.data.micro_batcher import MicroBatcher, length_function
+from truestep.data.mixture import Mixture
+from truestep.data.readers import is_map_style
+from truestep.data.seeding import fork_rng
 from truestep.data.tokens import TokenCollator
 from truestep.distributed.group import Group
 from truestep.errors import UsageError
@@ -35,52 +35,40 @@ def build_loader(
     name: str,
     min_micro_batches: int = 1,
     may_pack: bool = True,
+    may_split: bool = True,
+    one_row: bool = False,
 ) -> StepLoader:
-    """The feed of `data` over the data-parallel ranks. Collective; bad data is refused here."""
+    """The loader of `data` over the data-parallel ranks. Collective; bad data is refused here.
+
+    Args:
+        may_pack: If false, a `TokenCollator` pads even if it was asked to pack.
+        may_split: If false, nothing is packed, and no micro-batches are added to save padding.
+        one_row: Pack each micro-batch into a single row, as FlashAttention needs.
+    """
     source = unwrap(data, collate, config.seed, name)
-    if not may_pack and isinstance(source.collate, TokenCollator):
-        source.collate = source.collate.unpacked()
+    if isinstance(source.collate, TokenCollator) and source.collate.pack:
+        if not may_pack:
+            source.collate = source.collate.unpacked()
+        elif one_row:
+            source.collate = source.collate.in_one_row()
     if not training:
         config = _for_evaluation(config, source, data, ranks)
-    arguments = (config, ranks, device, training, name, min_micro_batches)
-    sharded = isinstance(source.data, Sharded)
-    if sharded:
-        source.data = source.data.stream
-    data = source.data
-    ranks.run_on_all(lambda: _check(data, name, may_be_empty=sharded))
-    mixture = data if isinstance(data, Mixture) else None
-    if not sharded and all(map(_is_indexed, mixture.parts if mixture else [data])):
-        if mixture:
-            source.data = ConcatDataset(mixture.parts)
-            source.order = MixedOrder(mixture, config.seed, config.shuffle) if training else None
-        return MapStyleLoader(source, *arguments)
-    shard = ranks.rank if sharded else 0
-    if mixture is None:
-        source.data = _as_stream(data, config, shard)
-    else:
-        if training and mixture.size is None and config.max_epochs and not config.max_steps:
-            raise UsageError(
-                f"{name} mixes streams, so its epoch has no end and max_epochs is never reached. "
-                "Give the Mixture a size, or set max_steps."
-            )
-        streams = [_as_stream(part, config, shard, n) for n, part in enumerate(mixture.parts)]
-        mixed = MixedStream(mixture, streams, name, config.seed, shard)
-        source.data = mixed if training else Chained(streams)
-    return IterableLoader(
-        source, sharded, mixture.describe() if mixture else "one stream", *arguments
-    )
-
-
-def _is_indexed(data: Any) -> bool:
-    sized = hasattr(data, "__len__") and hasattr(data, "__getitem__")
-    return sized and not isinstance(data, IterableDataset)
-
-
-def _as_stream(data: Any, config: Config, *keys: int) -> Any:
-    if not _is_indexed(data):
-        return data
-    order = (Shuffled if config.shuffle else Order)(len(data), derive(config.seed, *keys))
-    return IndexedStream(data, order)
+    if config.batch_tokens is not None and length_function(source.collate) is None:
+        raise UsageError(
+            "batch_tokens is set, but the collate cannot tell a sample's length. Use "
+            "ts.TokenCollator, or give your collate a `length(sample)` method."
+        )
+    if isinstance(source.data, Sharded):
+        source.data, source.sharded = source.data.stream, True
+    batcher = MicroBatcher(source.collate, config.seed, ranks, device, min_micro_batches)
+    if not may_split:
+        batcher.keep_whole()
+    parts = source.data.parts if isinstance(source.data, Mixture) else [source.data]
+    is_stream = source.sharded or not all(map(is_map_style, parts))
+    with fork_rng(device):  # Even a data set's `__len__` may draw random numbers.
+        ranks.run_on_all(lambda: _check(source.data, name, may_be_empty=source.sharded))
+        kind = IterableLoader if is_stream else MapStyleLoader
+        return kind(source, batcher, config, ranks, training, name)
 
 
 def _check(data: Any, name: str, may_be_empty: bool = False) -> None:
@@ -108,7 +96,7 @@ def _check(data: Any, name: str, may_be_empty: bool = False) -> None:
             f"{name} is a tuple of {len(data)} tensors, which would be {len(data)} samples. If "
             "they are inputs and targets, write TensorDataset(inputs, targets); if not, a list."
         )
-    elif _is_indexed(data):
+    elif is_map_style(data):
         if len(data) == 0 and not may_be_empty:
             raise UsageError(f"{name} is empty.")
     elif not isinstance(data, Iterable):

@@ -1,8 +1,12 @@
-"""Cheap evidence that two data sets are the same, on any machine and in any process."""
+"""Tells whether two data sets are the same, across processes and machines.
+
+A fingerprint is a dict of plain values: the data set's `size`, hashes of a few `samples`, and
+hashes of all `contents` that it holds in memory or maps from disk.
+"""
 
 import math
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import PurePath
 from typing import Any
 
@@ -11,24 +15,30 @@ import torch
 import xxhash
 
 from truestep.data.batches import is_record, record_fields
-from truestep.data.sampler import Indices
+from truestep.data.content_hash import QUICK_BUDGET, hash_contents
 from truestep.errors import UsageError
 
 _TOLERANCE = 1e-3
-"""Floats and pixels may round differently on another machine."""
+"""Decoded images and transformed floats may round differently on another machine."""
+_MAX_FIELDS = 128
 
-Sketch = dict[str, Any]
+SampleHash = dict[str, Any]
+Fingerprint = dict[str, Any]
 
 
-def sketch(sample: Any) -> Sketch:
-    """A hash of what is exact in a sample, and a few sums of what may be rounded."""
+def sample_hash(sample: Any) -> SampleHash:
+    """A hash of a sample's integers and text, and sums of its floats and pixels.
+
+    `fields` has two sums for each array, or for each number of a small one. `sums` is their
+    total, which is all that older checkpoints hold.
+    """
     digest = xxhash.xxh3_64()
-    sums = [0.0, 0.0]
+    sums = np.zeros(2)
+    fields: list[list[float]] = []
 
     def visit(value: Any) -> None:
         if isinstance(value, torch.Tensor):
-            plain = value.layout == torch.strided and not value.is_nested and not value.is_meta
-            if plain:
+            if value.layout == torch.strided and not value.is_nested and not value.is_meta:
                 value = value.detach().cpu()
                 visit((value.double() if value.is_floating_point() else value).numpy(force=True))
         elif isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
@@ -36,9 +46,10 @@ def sketch(sample: Any) -> Sketch:
             is_image = value.dtype == np.uint8 and value.ndim > 1
             if value.dtype.kind in "fc" or is_image:
                 numbers = np.nan_to_num(value.real.astype(np.float64).ravel(), posinf=0, neginf=0)
-                # Weighted by place, so that two one-hot vectors differ.
-                sums[0] += float((numbers * np.linspace(1, 2, numbers.size)).sum())
-                sums[1] += float(np.abs(numbers).sum())
+                # Weighted by position, so that two one-hot vectors differ.
+                terms = np.stack([numbers * np.linspace(1, 2, numbers.size), np.abs(numbers)], 1)
+                sums[:] += terms.sum(0)
+                fields.extend(terms.tolist() if numbers.size <= 32 else [terms.sum(0).tolist()])
             else:
                 digest.update(value.astype("<i8").tobytes())
         elif isinstance(value, float | np.floating) or hasattr(value, "__array_interface__"):
@@ -47,7 +58,7 @@ def sketch(sample: Any) -> Sketch:
         elif isinstance(value, int | bytes | None):
             digest.update(repr(value).encode())
         elif isinstance(value, str | PurePath):
-            # The same files may be mounted elsewhere.
+            # Only a path's file name counts, since the same files may be mounted elsewhere.
             is_path = isinstance(value, PurePath) or (os.path.isabs(value) and "\n" not in value)  # noqa: PTH117
             digest.update(ascii(PurePath(value).name if is_path else value).encode())
         elif isinstance(value, Mapping):
@@ -63,47 +74,74 @@ def sketch(sample: Any) -> Sketch:
         digest.update(b";")
 
     visit(sample)
-    return {"hash": digest.hexdigest(), "sums": sums}
+    del fields[_MAX_FIELDS // 2 : -_MAX_FIELDS // 2]  # Keep both ends, where labels usually are.
+    return {"hash": digest.hexdigest(), "sums": sums.tolist(), "fields": fields}
 
 
-def alike(one: Sketch | None, other: Sketch | None) -> bool:
-    """Whether two sketches could be of one sample. A missing sketch is like any."""
+def same_sample(one: SampleHash | None, other: SampleHash | None) -> bool:
+    """Whether two hashes could be of the same sample. A missing hash matches any."""
     if one is None or other is None:
         return True
-    slack = _TOLERANCE * max(one["sums"][1], other["sums"][1])
-    return one["hash"] == other["hash"] and all(
-        math.isclose(a, b, abs_tol=slack) for a, b in zip(one["sums"], other["sums"], strict=True)
-    )
+    fields = zip(one.get("fields", []), other.get("fields", []), strict=False)
+    for sums, other_sums in [(one["sums"], other["sums"]), *fields]:
+        tolerance = _TOLERANCE * max(sums[1], other_sums[1], 0.01)
+        if math.dist(sums, other_sums) > tolerance:
+            return False
+    return bool(one["hash"] == other["hash"])
 
 
-def fingerprint(read: Callable[[Indices], Any], size: int, probes: int) -> dict[str, Any]:
-    """A data set's size and sketches of a few samples. `read` reads under fixed seeds."""
-    indices = sorted({(size - 1) * probe // (probes - 1) for probe in range(probes)})
+def hash_samples(data: Any, read: Callable[[int], Any], indices: list[int]) -> Fingerprint:
+    """Read a few samples twice. Then hash the contents, to show which of them reading changes."""
 
-    def look(index: int) -> Sketch | None:
+    def hash_one(index: int) -> SampleHash | None:
         try:
-            return sketch(read(np.array([index])))
+            return sample_hash(read(index))
         except Exception:
-            return None  # The step that needs this sample reports the fault.
+            return None  # The step that needs this sample will report the error.
 
-    sketches = [look(index) for index in indices]
-    repeatable = all(map(alike, sketches, map(look, indices)))
-    samples = dict(zip(map(str, indices), sketches, strict=True)) if repeatable else {}
-    return {"size": size, "samples": samples, "repeatable": repeatable}
+    samples = {str(index): hash_one(index) for index in indices}
+    repeatable = all(same_sample(samples[str(index)], hash_one(index)) for index in indices)
+    quick = hash_contents(data, QUICK_BUDGET)
+    return {"samples": samples if repeatable else {}, "repeatable": repeatable, "quick_hash": quick}
 
 
-def difference(old: dict[str, Any], new: dict[str, Any]) -> str | None:
-    """How two fingerprints differ, in words."""
-    if old["size"] != new["size"]:
+def difference(old: Fingerprint | None, new: Fingerprint | None) -> str | None:
+    """How two fingerprints differ, in words. Only what both of them hold is compared."""
+    if old is None or new is None:
+        return None
+    if old["size"] != new["size"] and None not in (old["size"], new["size"]):
         return f"{old['size']} samples against {new['size']}"
-    for index, known in old["samples"].items():
-        if not alike(known, new["samples"].get(index)):
-            return f"sample {index} is different"
+    index = changed_sample(old["samples"], new["samples"])
+    # A data set that a hook changed may be given again as it was at first, or as it is now.
+    edited_samples = old.get("edited_samples") or old["samples"]
+    if index and changed_sample(edited_samples, new["samples"]):
+        return f"sample {index} is different"
+    for name, is_rounding in changed_fields(old, new):
+        if not is_rounding:
+            return f"the values in data{name} are different"
     return None
 
 
-def changed(name: str, difference: str) -> UsageError:
+def changed_fields(old: Fingerprint, new: Fingerprint) -> Iterator[tuple[str, bool]]:
+    """Each field whose hash differs, and whether float rounding alone explains that."""
+    new_contents = new.get("contents") or {}
+    for attribute, fields in (old.get("contents") or {}).items():
+        for name, was in fields.items():
+            now = new_contents.get(attribute, {}).get(name, was)
+            if (was["hash"], was.get("floats")) == (now["hash"], now.get("floats")):
+                continue
+            is_rounding = was["hash"] == now["hash"] and "sums" in was and "sums" in now
+            if is_rounding:
+                is_rounding = np.allclose(was["sums"], now["sums"], rtol=0, atol=was["tolerance"])
+            yield attribute + name, is_rounding
+
+
+def changed_sample(old: dict[str, Any], new: dict[str, Any]) -> str | None:
+    return next((index for index in old if not same_sample(old[index], new.get(index))), None)
+
+
+def data_changed(name: str, how: str) -> UsageError:
     return UsageError(
-        f"{name} is not the data that this run was saved with: {difference}. Go back to that "
+        f"{name} is not the data that this run was saved with: {how}. Go back to that "
         "data, or start a new run_dir with init_from set to this run."
     )

@@ -1,4 +1,4 @@
-"""A DataLoader taken apart into its data set and its settings."""
+"""Takes the data set and the settings out of a user's DataLoader, which itself never runs."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -9,10 +9,9 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, Subset, default_collate
 
 from truestep.config import Config
-from truestep.data.sampler import Drawn, Order
+from truestep.data.collate import Collate as Collate
+from truestep.data.sampler import WeightedSampler
 from truestep.errors import UsageError
-
-Collate = Callable[[Any], Any]
 
 
 @dataclass
@@ -21,8 +20,9 @@ class Source:
 
     data: Any
     collate: Collate | None = None
-    order: Order | None = None
-    """A sampler's order, where that is more than shuffling."""
+    sharded: bool = False
+    make_sampler: Callable[[], WeightedSampler] | None = None
+    """Set if the DataLoader's sampler does more than shuffle."""
     settings: dict[str, Any] = field(default_factory=dict)
     """Values for the Config."""
     worker_options: dict[str, Any] = field(default_factory=dict)
@@ -34,22 +34,23 @@ def adopt_settings(data: Any, config: Config) -> Config:
     settings = unwrap(data, None, config.seed, "train_data").settings
     both = {"batch_size", "micro_batch_size"} <= config.model_fields_set
     if settings and both and config.micro_batch_size == data.batch_sampler.batch_size:
-        del settings["batch_size"]  # the loader of a script that accumulates
+        del settings["batch_size"]  # The loader's batches are the micro-batches.
     for key, value in settings.items():
         if key in config.model_fields_set and getattr(config, key) != value:
-            per_rank = key == "batch_size" and value != data.batch_sampler.batch_size
-            note = " over the ranks of its DistributedSampler" if per_rank else ""
+            note = hint = ""
+            if key == "batch_size":
+                hint = " To accumulate, set micro_batch_size to the loader's."
+                if value != data.batch_sampler.batch_size:
+                    note = " over the ranks of its DistributedSampler"
             raise UsageError(
                 f"The config has {key}={getattr(config, key)}, but the DataLoader has "
-                f"{key}={value}{note}. Set it in one place, or pass the loader's `.dataset`."
-                + " To accumulate, set micro_batch_size to the loader's."
-                * (key == "batch_size")
+                f"{key}={value}{note}. Set it in one place, or pass the loader's `.dataset`.{hint}"
             )
     return config.model_copy(update=settings) if settings else config
 
 
 def unwrap(data: Any, collate: Collate | None, seed: int, name: str) -> Source:
-    """Take a DataLoader apart, refusing what cannot be honoured. Other data passes through."""
+    """Split a DataLoader into data and settings, or refuse it. Other data passes through."""
     if not isinstance(data, DataLoader):
         return Source(data, collate)
     if not _is_torchs(type(data).__iter__):
@@ -94,15 +95,15 @@ def _adopt_sampler(source: Source, sampler: Any, seed: int, name: str) -> None:
     elif kind == "RandomSampler":
         population = len(sampler.data_source)
         if sampler.replacement or sampler.num_samples != population:
-            source.order = Drawn(sampler.num_samples, seed, population, sampler.replacement)
+            source.make_sampler = lambda: WeightedSampler(
+                sampler.num_samples, seed, population, sampler.replacement
+            )
     elif kind == "WeightedRandomSampler":
-        weights = sampler.weights.cpu().numpy()
-        _check_weights(weights, sampler, len(source.data), name)
-        source.order = Drawn(sampler.num_samples, seed, len(weights), sampler.replacement, weights)
+        source.make_sampler = lambda: _weighted_sampler(sampler, seed, len(source.data), name)
     elif kind == "SubsetRandomSampler":
         source.data = Subset(source.data, sampler.indices)
     elif kind in ("DistributedSampler", "StatefulDistributedSampler"):
-        # Its loader counts one rank's samples. Its padding with repeated samples is left out.
+        # Such a loader's batch_size is per rank. We do not repeat samples to even out the ranks.
         shuffle = sampler.shuffle
         source.settings["batch_size"] *= sampler.num_replicas
     elif isinstance(sampler, list | tuple | range | np.ndarray | torch.Tensor):
@@ -117,7 +118,8 @@ def _adopt_sampler(source: Source, sampler: Any, seed: int, name: str) -> None:
     source.settings["shuffle"] = shuffle
 
 
-def _check_weights(weights: Any, sampler: Any, samples: int, name: str) -> None:
+def _weighted_sampler(sampler: Any, seed: int, samples: int, name: str) -> WeightedSampler:
+    weights = sampler.weights.cpu().numpy()
     needed = 1 if sampler.replacement else sampler.num_samples
     if len(weights) != samples:
         fault = f"has {len(weights)} weights for {samples} samples. Give one for each sample"
@@ -126,7 +128,7 @@ def _check_weights(weights: Any, sampler: Any, samples: int, name: str) -> None:
     elif np.count_nonzero(weights) < needed:
         fault = f"has {np.count_nonzero(weights)} weights above zero, and needs {needed}"
     else:
-        return
+        return WeightedSampler(sampler.num_samples, seed, samples, sampler.replacement, weights)
     raise UsageError(f"The WeightedRandomSampler of {name} {fault}.")
 
 
@@ -135,6 +137,6 @@ def _is_torchs(definition: Any) -> bool:
 
 
 def _torch_name(sampler: Any) -> str | None:
-    """The name of the torch class whose iteration this sampler uses, if it uses one."""
+    """The name of the class that defines this sampler's `__iter__`, if that is torch's own."""
     owner = next((kind for kind in type(sampler).__mro__ if "__iter__" in vars(kind)), None)
     return owner.__name__ if owner is not None and _is_torchs(owner) else None

@@ -1,29 +1,27 @@
-"""The feed of a stream: data that can be iterated, but not indexed."""
+"""The loader of a stream: data that can be iterated, but not indexed."""
 
 import itertools
 from collections.abc import Iterable, Iterator
-from dataclasses import asdict
 from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
 
-from truestep.data.assembly import Share
 from truestep.data.batches import Batch, MicroBatch, Position
-from truestep.data.chunks import Chunk, Chunker, Quota
-from truestep.data.cursor import Bookmark, Cursor, is_one_shot, used_up
-from truestep.data.fingerprint import alike, changed
-from truestep.data.from_dataloader import Source
+from truestep.data.fingerprint import Fingerprint, data_changed, same_sample
 from truestep.data.loader import Probe, StepLoader
+from truestep.data.mixture import Mixture, as_stream
+from truestep.data.resumable import ResumableIterator, StreamState, is_one_shot, used_up
 from truestep.data.seeding import fork_rng
 from truestep.data.splitting import even_parts
-from truestep.data.transfer import deliver
+from truestep.data.stream_reader import StreamBatch, StreamJob, StreamReader
+from truestep.data.transfer import move_and_pad
 from truestep.data.workers import Workers
 from truestep.errors import UsageError
 from truestep.utils.messages import say
 
 
 class Sharded(IterableDataset[Any]):
-    """Says that each rank already holds its own part of the data, so none is dealt out.
+    """Says that each rank already holds its own part of the data, so the trainer splits nothing.
 
     The parts may differ in length. A run on sharded data resumes only on as many ranks.
     """
@@ -41,211 +39,254 @@ class Sharded(IterableDataset[Any]):
 
 
 class IterableLoader(StepLoader):
-    """Every rank reads a whole stream and keeps its share, or reads its own if that is sharded."""
+    """Every rank reads the whole stream and keeps its part of each step, unless it is `Sharded`."""
 
-    def __init__(self, source: Source, sharded: bool, layout: str, *arguments: Any) -> None:
-        super().__init__(source, *arguments)
-        config, ranks, stream = self.config, self.ranks, source.data
-        self._own = sharded and ranks.size > 1
-        self._shards = ranks.size if sharded else None
-        self._layout = layout
-        self._quota = self._divide()
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        config, ranks, data = self.config, self.ranks, self._source.data
+        self._num_shards = ranks.size if self._source.sharded else None
+        self._sharded = self._source.sharded and ranks.size > 1
+        self._order = self._describe()
+        shard = ranks.rank if self._sharded else 0
+        self._stream = stream = as_stream(data, config, shard, self.training, self.name)
         many_epochs = config.max_steps is None and (config.max_epochs or 1) > 1
         if self.training and many_epochs and is_one_shot(stream):
             raise used_up(self.name)
-        cursor = Cursor(stream, self.name, (config.seed,), ranks.rank if self._own else 0)
-        self._chunker = Chunker(cursor, self._assembler, self._quota, self.training)
-        self._in_worker = config.num_workers > 0 and not is_one_shot(stream)
-        if self._in_worker and config.num_workers > 1 and self.training:
+        self._reader = StreamReader(
+            ResumableIterator(stream, self.name, (config.seed,), shard),
+            self._batcher,
+            *self._local_batch_size(),
+            config.drop_last,
+            self._sharded,
+            self.training,
+        )
+        self._uses_worker = config.num_workers > 0 and not is_one_shot(stream)
+        if self._uses_worker and config.num_workers > 1 and self.training:
             say(f"{self.name} is a stream, so one worker reads it: more would change its order.")
-        self._workers: Workers | None = None
-        self._ready: tuple[Bookmark, int] | None = None
-        """The place and micro-batch size at which reading would go on."""
-        self._before = Position()
-        self._has_read = False
-        self._peeked: tuple[Bookmark, int, Chunk] | None = None
-        self._first: tuple[Bookmark, list[Any]] | None = None
+        self._step_start = Position()
+        self._kept: tuple[Position, StreamBatch] | None = None
+        """The step that was read last and its start, if its samples were kept for `probe`."""
+        self._probed = False
+        """Whether that step came from the worker for `probe`, and training has yet to use it."""
         self._size = None if config.batch_tokens else _length(stream)
         self.steps_per_epoch = self._steps_after(0)
-
-    def steps(self, position: Position, step: int) -> Iterator[Batch]:
-        if not self.training:
-            position = Position()
-        while True:
-            self._before = position
-            data = self._finish(self._read())
-            position = data.position
-            yield data
-            if data.ends_epoch and not self.training:
-                return
+        if self.training:
+            self._monitor.gather(wait=False)
 
     def total_steps(self, max_epochs: int | None, step: int, position: Position) -> int | None:
         if max_epochs is None or self.steps_per_epoch is None:
             return None
         if position.epoch >= max_epochs:
             return step
-        mark = _bookmark(position)
-        left = self._steps_after(mark.count if mark.epoch == position.epoch else self._size or 0)
+        state = _stream_state(position)
+        left = self._steps_after(state.count if state.epoch == position.epoch else self._size or 0)
         return step + (left or 0) + (max_epochs - position.epoch - 1) * self.steps_per_epoch
-
-    def _state(self, position: Position) -> dict[str, Any]:
-        mark = asdict(_bookmark(position))
-        return {
-            "order": self._layout,
-            "shards": self._shards,
-            "bookmarks": self.ranks.all_gather_object(mark)
-            if self._own
-            else [self.ranks.broadcast(mark)],
-        }
-
-    def _restore(self, state: dict[str, Any]) -> Position:
-        if "bookmarks" not in state:
-            raise changed(self.name, "that had indices, and this is a stream")
-        if state["order"] != self._layout:
-            raise changed(self.name, f"that was {state['order']}, and this is {self._layout}")
-        if (state["shards"] is None) != (self._shards is None):
-            raise changed(self.name, "only one of them is ts.Sharded")
-        if state["shards"] != self._shards:
-            raise UsageError(
-                f"{self.name} is ts.Sharded over {self._shards} ranks, but the run was saved with "
-                f"{state['shards']}, so its place in each part is lost. Resume on "
-                f"{state['shards']}, or start a new run_dir with init_from set to this run."
-            )
-        mark = Bookmark.from_dict(state["bookmarks"][self.ranks.rank if self._own else 0])
-        return Position(state["epoch"], state["offset"], mark)
-
-    def close(self) -> None:
-        if self._workers is not None:
-            self._workers.close()
-            self._workers = self._ready = self._peeked = None
-
-    def reload(self) -> None:
-        self.close()
 
     def probe(self, position: Position, step: int, num_samples: int) -> Probe:
         position = position if self.training else Position()
-        mark = _bookmark(position)
-        if self._first is None or not _same_place(self._first[0], mark):
-            before, self._before = self._before, position
-            with fork_rng(self._assembler.device):
-                self._peeked = (mark, self.micro_batch_size, self._read(keep_samples=True))
-            self._before = before
-        return self._probe_of(self._first[1][:num_samples] if self._first else [])
+        if self._kept is None or self._kept[0] != position:
+            with fork_rng(self._device):
+                self._read(position, keep_samples=True)
+            self._probed = True
+        samples = (self._kept and self._kept[1].samples) or []
+        if self._sharded:
+            samples = max(self.ranks.all_gather_object(samples[:num_samples]), key=len)
+        return self._probe_of(samples[:num_samples])
 
-    def _divide(self) -> Quota:
+    def reload(self) -> None:
+        super().reload()
+        if self.training and self._describe() != self._order:
+            raise UsageError(
+                f"{self.name} has changed during the run, from {self._order} to "
+                f"{self._describe()}. Train in stages with init_from."
+            )
+        if not is_one_shot(self._stream):
+            self._kept = None
+
+    @property
+    def fingerprint(self) -> Fingerprint | None:
+        """None if nothing can be known of the stream without reading it."""
+        if self._sharded:
+            return None
+        own = self._monitor.fingerprint(wait=True)
+        return own if own["contents"] or own["size"] is not None else None
+
+    def _hash_samples(self) -> Fingerprint:
+        # Reading could use up a stream, so its samples are checked when it is reopened.
+        return {"size": None if self.training else _length(self._stream), "samples": {}}
+
+    def _describe(self) -> str:
+        data = self._source.data
+        return data.describe() if isinstance(data, Mixture) else "one stream"
+
+    def _steps(self, position: Position, step: int) -> Iterator[Batch]:
+        while True:
+            self._step_start = position
+            batch = self._agree_on_step(self._read(position))
+            position = batch.position
+            yield batch
+
+    def _repeat_step(self) -> Batch:
+        return self._agree_on_step(self._read(self._step_start, again=True))
+
+    def _state_dict(self, position: Position, prints: list[Fingerprint]) -> dict[str, Any]:
+        states = self.ranks.all_gather_object(_stream_state(position).state_dict())
+        count = self._num_shards or 1
+        return {
+            "order": self._order,
+            "shards": self._num_shards,
+            "bookmarks": states[:count],
+            "fingerprints": prints[:count],
+            "hides_worker": self._reader.hides_worker,
+        }
+
+    def _load_state_dict(self, state: dict[str, Any]) -> tuple[Position, Fingerprint | None]:
+        if "bookmarks" not in state:
+            raise data_changed(self.name, "that had indices, and this is a stream")
+        if state["order"] != self._order:
+            raise data_changed(self.name, f"that was {state['order']}, and this is {self._order}")
+        if (state["shards"] is None) != (self._num_shards is None):
+            raise data_changed(self.name, "only one of them is ts.Sharded")
+        if state["shards"] != self._num_shards:
+            raise UsageError(
+                f"{self.name} is ts.Sharded over {self._num_shards} ranks, but the run was saved "
+                f"with {state['shards']}, so its position in each part is lost. Resume on "
+                f"{state['shards']}, or start a new run_dir with init_from set to this run."
+            )
+        # A run whose stream could see its worker must go on in the order that this gave.
+        self._reader.hides_worker = state.get("hides_worker", False)
+        shard = self.ranks.rank if self._sharded else 0
+        stream_state = StreamState.from_state_dict(state["bookmarks"][shard])
+        fingerprint = state["fingerprints"][shard] if "fingerprints" in state else None
+        return Position(state["epoch"], state["offset"], stream_state), fingerprint
+
+    def _local_batch_size(self) -> tuple[int, int | None]:
+        """The most samples and tokens that this rank reads for a step."""
         config, ranks = self.config, self.ranks
-        if not self._own:
-            return Quota(config.batch_size, config.batch_tokens, config.drop_last, own=False)
+        if not self._sharded:
+            return config.batch_size, config.batch_tokens
         if self.training and config.batch_size < ranks.size:
             raise UsageError(
                 f"batch_size={config.batch_size} leaves some of the {ranks.size} ranks no sample "
                 f"of their part of {self.name}. With ts.Sharded, make it {ranks.size} or more."
             )
         samples = len(even_parts(range(config.batch_size), ranks.size)[ranks.rank])
-        tokens = config.batch_tokens and max(config.batch_tokens // ranks.size, 1)
-        return Quota(max(samples, 1), tokens, config.drop_last, own=True)
+        return max(samples, 1), config.batch_tokens and max(config.batch_tokens // ranks.size, 1)
 
     def _steps_after(self, count: int) -> int | None:
         """The steps left in an epoch once this rank has read `count` samples, if known."""
         steps = None
         if self._size is not None:
-            whole, rest = divmod(max(self._size - count, 0), self._quota.samples)
-            steps = whole + (rest > 0 and not self._quota.drop_last)
-        counts = self.ranks.all_gather_object(steps) if self._own else [steps]
+            steps, rest = divmod(max(self._size - count, 0), self._reader.batch_size)
+            if rest and not self.config.drop_last:
+                steps += 1
+        counts = self.ranks.all_gather_object(steps) if self._sharded else [steps]
         return None if None in counts else max(count or 0 for count in counts)
 
-    def _read(self, again: bool = False, keep_samples: bool = False) -> Chunk:
-        mark, limit = _bookmark(self._before), self.micro_batch_size
-        if mark.epoch > self._before.epoch:  # This rank's part has ended, and another's has not.
-            return Chunk(Share([], 0), 0, True, mark, None)
-        peeked, self._peeked = self._peeked, None
-        if peeked is not None and _same_place(peeked[0], mark):
-            if peeked[1] == limit:
-                return peeked[2]
-            again = True
-        ready, self._ready = self._ready, None
-        if not self._in_worker:
-            in_place = ready is not None and _same_place(ready[0], mark)
-            job = (None if in_place else mark, limit, keep_samples or not self._has_read)
-            chunk = self._chunker.again(limit) if again else self._chunker[job]
+    def _read_key(self, state: StreamState) -> tuple[int, ...]:
+        # A worker has already collated its prefetched steps, so their size is part of the key.
+        return state.epoch, state.count, self.micro_batch_size if self._uses_worker else 0
+
+    def _key_after(self, batch: StreamBatch) -> tuple[int, ...]:
+        restarts = batch.ends_epoch and not self.training
+        return self._read_key(StreamState() if restarts else batch.state)
+
+    def _read(
+        self, start: Position, again: bool = False, keep_samples: bool = False
+    ) -> StreamBatch:
+        """This rank's samples of the step at `start`. With `again`, that was the latest step."""
+        state, size = _stream_state(start), self.micro_batch_size
+        if state.epoch > start.epoch:  # This rank's shard has ended, and another rank's has not.
+            return StreamBatch([], 0, 0, True, state)
+        # Hooks may have changed the samples since the stream's snapshots were taken.
+        edited = self._monitor.edits.changes or (self._reloaded and start.offset == 0)
+        strict = not edited or (start.offset > 0 and self._monitor.edits.has_objects())
+        # A generator cannot be read twice, so the first step is kept in case of a later `probe`.
+        keep_samples = keep_samples or not (self._has_read or self._uses_worker)
+        job = StreamJob(size, state, strict, keep_samples)
+        kept = self._kept[1] if self._kept and self._kept[0] == start else None
+        probed, self._probed = self._probed, False
+        if not self._uses_worker and (again or kept):
+            return self._reader.collate_current(job)
+        if kept and probed and self._next_read == self._key_after(kept):
+            return kept
+        in_position, self._next_read = self._next_read == self._read_key(state), None
+        if not self._uses_worker:
+            job.seek_to = None if in_position else state
+            batch = self._reader.read_step(job)
         else:
             if self._workers is None:
-                self._workers = Workers(self._chunker, self._data, 1, self._worker_options)
-            if (
-                keep_samples
-                or ready is None
-                or not _same_place(ready[0], mark)
-                or ready[1] != limit
-            ):
-                later = itertools.repeat((None, limit, False))
-                self._workers.start(itertools.chain([(mark, limit, keep_samples)], later))
-            chunk = self._workers.take()
-        self._first = None if chunk.raw_samples is None else (mark, chunk.raw_samples)
-        self._ready = (Bookmark() if chunk.last and not self.training else chunk.bookmark, limit)
-        return chunk
+                work, options = self._reader.read_step, self._worker_options
+                self._workers = Workers(work, self._stream, 1, options)
+            if keep_samples or not in_position:
+                self._workers.start(itertools.chain([job], itertools.repeat(StreamJob(size))))
+            batch = self._workers.next_result()
+        self._next_read = self._key_after(batch)
+        self._kept = (start, batch) if keep_samples else None
+        return batch
 
-    def _repeat(self) -> Batch:
-        return self._finish(self._read(again=True))
-
-    def _finish(self, chunk: Chunk) -> Batch:
-        """Agree with the other ranks on what the step holds."""
-        before, micro_batches = self._before, chunk.share.micro_batches
-        counts, passes, lasts = self._exchange(chunk.samples, len(micro_batches), chunk.last)
-        samples = sum(counts) if self._own else chunk.samples
-        if not self._own:
-            self._check_same(chunk, counts, lasts)
-        if samples == 0:
-            raise self._nothing()
-        if self._own:
-            first = sum(counts[: self.ranks.rank])
+    def _agree_on_step(self, local: StreamBatch) -> Batch:
+        """Find out from the other ranks how large the step is, and whether it ends the epoch."""
+        start, micro_batches = self._step_start, local.micro_batches
+        sizes, counts, ends = self._all_gather(local.size, len(micro_batches), local.ends_epoch)
+        if not self._sharded:
+            self._check_same_stream(local, sizes, ends)
+        size = sum(sizes) if self._sharded else local.size
+        if size == 0:
+            raise self._no_step_error()
+        num_micro_batches = local.num_micro_batches
+        if self._sharded:
+            first_row = sum(sizes[: self.ranks.rank])
             for micro in micro_batches:
-                micro.rows = [first + row for row in micro.rows]
-            micro_batches = self._lend(micro_batches, passes)
-        wanted = max(*passes, self._assembler.min_passes) if self._own else chunk.share.passes
-        deliver(micro_batches, wanted, self._target)
-        self._has_read = True
-        end = before.offset + samples
-        place = (before.epoch + 1, 0) if all(lasts) else (before.epoch, end)
-        after = Position(*place, chunk.bookmark)
-        return Batch(micro_batches, samples, all(lasts), after, range(before.offset, end))
+                micro.rows = [first_row + row for row in micro.rows]
+            micro_batches = self._rebalance(micro_batches, counts)
+            num_micro_batches = max(*counts, self._batcher.min_micro_batches)
+        move_and_pad(micro_batches, num_micro_batches, self._device)
+        end = start.offset + size
+        epoch, offset = (start.epoch + 1, 0) if all(ends) else (start.epoch, end)
+        after = Position(epoch, offset, local.state)
+        return Batch(micro_batches, size, all(ends), after, range(start.offset, end))
 
-    def _exchange(self, *numbers: int) -> list[list[int]]:
-        """For each number, every rank's."""
+    def _all_gather(self, *numbers: int) -> list[list[int]]:
+        """For each number, a list of every rank's. One all-reduce is quicker than pickling."""
         rank, size = self.ranks.rank, self.ranks.size
-        spread = [0] * (size * len(numbers))
-        spread[rank::size] = map(int, numbers)
-        sums = self.ranks.all_reduce_ints(spread)
+        slots = [0] * (size * len(numbers))
+        slots[rank::size] = map(int, numbers)
+        sums = self.ranks.all_reduce_ints(slots)
         return [sums[start : start + size] for start in range(0, len(sums), size)]
 
-    def _check_same(self, chunk: Chunk, counts: list[int], lasts: list[int]) -> None:
-        same = len(set(counts)) == len(set(lasts)) == 1
-        if same and chunk.witness is not None:
-            witnesses = self.ranks.all_gather_object(chunk.witness)
-            same = all(alike(witnesses[0], witness) for witness in witnesses)
+    def _check_same_stream(self, local: StreamBatch, sizes: list[int], ends: list[int]) -> None:
+        same = len(set(sizes)) == len(set(ends)) == 1
+        if same and local.sample_hash is not None:
+            hashes = self.ranks.all_gather_object(local.sample_hash)
+            same = all(same_sample(hashes[0], other) for other in hashes)
         if not same:
             raise UsageError(
                 f"{self.name} differs between ranks, but a stream is taken to be the whole data "
-                "set and dealt out. If each rank reads its own part, wrap it in ts.Sharded; if "
-                "not, make every rank read the same samples in the same order."
+                "set. If each rank reads its own part, wrap it in ts.Sharded; if not, make every "
+                "rank read the same samples in the same order."
             )
 
-    def _lend(self, own: list[MicroBatch], passes: list[int]) -> list[MicroBatch]:
-        """Give rank 0 the most real micro-batches, and a rank with none one to make filler of."""
-        most, rank = max(passes), self.ranks.rank
-        if passes[0] == most and min(passes) > 0:
-            return own
-        fullest = passes.index(most)
-        lent = self.ranks.broadcast(own[min(passes[0], most - 1) :], fullest)
-        if passes[0] < most:
-            if rank == 0:
-                own = own + lent
-            elif rank == fullest:
-                own = own[: passes[0]]
-        return own or [MicroBatch(lent[0].batch, lent[0].size, True, lent[0].rows)]
+    def _rebalance(self, own: list[MicroBatch], counts: list[int]) -> list[MicroBatch]:
+        """Move micro-batches between ranks when shards run out unevenly.
 
-    def _nothing(self) -> UsageError:
-        if self._before.offset > 0:
-            return changed(self.name, f"it has no step left after {self._before.offset} samples")
+        The engines need rank 0 to have the most real micro-batches, since its buffers are the
+        ones that are kept. A rank that has none gets a copy to use as padding.
+        """
+        most, rank = max(counts), self.ranks.rank
+        if counts[0] == most and min(counts) > 0:
+            return own
+        fullest = counts.index(most)
+        moved = self.ranks.broadcast(own[min(counts[0], most - 1) :], fullest)
+        if counts[0] < most and rank == 0:
+            own = own + moved
+        elif counts[0] < most and rank == fullest:
+            own = own[: counts[0]]
+        return own or [MicroBatch(moved[0].batch, moved[0].size, True, moved[0].rows)]
+
+    def _no_step_error(self) -> UsageError:
+        if offset := self._step_start.offset:
+            return data_changed(self.name, f"it has no step left after {offset} samples")
         if self._has_read:
             return used_up(self.name)
         if self.config.drop_last:
@@ -256,13 +297,9 @@ class IterableLoader(StepLoader):
         return UsageError(f"{self.name} is empty.")
 
 
-def _bookmark(position: Position) -> Bookmark:
-    mark: Bookmark = position.bookmark or Bookmark(position.epoch, position.offset)
-    return mark
-
-
-def _same_place(one: Bookmark, other: Bookmark) -> bool:
-    return (one.epoch, one.count) == (other.epoch, other.count)
+def _stream_state(position: Position) -> StreamState:
+    state: StreamState = position.stream_state or StreamState(position.epoch, position.offset)
+    return state
 
 
 def _length(stream: Iterable[Any]) -> int | None:

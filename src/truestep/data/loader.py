@@ -1,5 +1,6 @@
-"""What the trainer asks of its data."""
+"""`StepLoader`: what the trainer asks of its data, and what both kinds of loader share."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -8,12 +9,16 @@ from typing import Any
 import torch
 
 from truestep.config import Config
-from truestep.data.assembly import Assembler
 from truestep.data.batches import Batch, MicroBatch, Position, map_tensors
+from truestep.data.fingerprint import (
+    Fingerprint,
+)
 from truestep.data.from_dataloader import Source
-from truestep.data.transfer import deliver
+from truestep.data.micro_batcher import MicroBatcher
+from truestep.data.monitor import DataMonitor
+from truestep.data.transfer import move_and_pad
+from truestep.data.workers import Workers
 from truestep.distributed.group import Group
-from truestep.errors import UsageError
 
 
 @dataclass(frozen=True)
@@ -22,7 +27,7 @@ class Probe:
 
     size: int
     collate_on_host: Callable[[Sequence[int]], Any]
-    device: torch.device | None
+    device: torch.device
 
     def __len__(self) -> int:
         return self.size
@@ -31,7 +36,7 @@ class Probe:
         """A new batch of these rows on the device. The collate draws from the global generators."""
         batch = map_tensors(torch.clone, self.collate_on_host(rows))
         micro_batch = MicroBatch(batch, len(rows), False, rows)
-        deliver([micro_batch], 1, self.device)
+        move_and_pad([micro_batch], 1, self.device)
         return micro_batch.batch
 
 
@@ -39,105 +44,159 @@ class StepLoader(ABC):
     """A data set as a sequence of steps, each split into this rank's micro-batches."""
 
     steps_per_epoch: int | None = None
-    """Unknown for a stream with no length. Under `batch_tokens`, that of the first epoch."""
+    """None for a stream with no length. Under `batch_tokens`, that of the first epoch."""
 
     def __init__(
         self,
         source: Source,
+        batcher: MicroBatcher,
         config: Config,
         ranks: Group,
-        device: torch.device,
         training: bool,
         name: str,
-        min_micro_batches: int,
     ) -> None:
         self.config = config
         self.ranks = ranks
         self.training = training
         self.name = name
-        limit = config.micro_batch_size
-        self.micro_batch_size = (
-            limit if isinstance(limit, int) else -(-config.batch_size // ranks.size)
-        )
-        """The most samples in a forward pass."""
+        self.micro_batch_size = math.ceil(config.batch_size / ranks.size)
+        if isinstance(config.micro_batch_size, int):
+            self.micro_batch_size = config.micro_batch_size
         self._halved: int | None = None
-        self._data = source.data
-        self._target = None if device.type == "cpu" else device
-        self._worker_options = {**source.worker_options, "pin_memory": device.type == "cuda"}
-        self._assembler = Assembler(
-            source.collate, config.seed, ranks.rank, ranks.size, min_micro_batches, device
-        )
-        if config.batch_tokens is not None and self._assembler.length is None:
-            raise UsageError(
-                "batch_tokens is set, but the collate cannot tell a sample's length. Use "
-                "ts.TokenCollator, or give your collate a `length(sample)` method."
-            )
-
-    @abstractmethod
-    def steps(self, position: Position, step: int) -> Iterator[Batch]:
-        """Training steps from `position` without end, or one evaluation pass from the start.
-
-        `step` counts the steps already finished.
-        """
+        self._source = source
+        self._batcher = batcher
+        self._device = batcher.device
+        self._worker_options = {**source.worker_options, "pin_memory": self._device.type == "cuda"}
+        self._workers: Workers | None = None
+        self._next_read: tuple[int, ...] | None = None
+        """Identifies the step that reading would reach next, without being restarted."""
+        self._monitor = DataMonitor(source, ranks, name, self._hash_samples)
+        self._reloaded = False
+        """Whether `reload` was ever called, which means that hooks may change the data."""
+        self._resumed_edits = False
+        """Set from a resume that restored hooks' edits until the next `reload`."""
+        self._has_read = False
 
     @abstractmethod
     def total_steps(self, max_epochs: int | None, step: int, position: Position) -> int | None:
         """The step at which `max_epochs` epochs are done, if that can be known."""
 
     @abstractmethod
-    def close(self) -> None:
-        """End the workers. A later `steps` starts new ones."""
+    def probe(self, position: Position, step: int, num_samples: int) -> Probe:
+        """Up to `num_samples` samples of the step at `position`, without changing what follows.
 
-    @abstractmethod
+        They are the same on every rank. For `Sharded` data that makes this collective.
+        """
+
+    def steps(self, position: Position, step: int) -> Iterator[Batch]:
+        """Training steps from `position` without end, or one evaluation pass from the start.
+
+        `step` counts the steps already finished.
+        """
+        if not self.training:
+            position, step = Position(), 0
+        monitor = self._monitor
+        if not self._has_read and self.training and monitor.edits.changes:
+            monitor.check_edits_restored()
+        if not self._has_read and not self.training and self.ranks.size > 1:
+            monitor.gather(wait=True)
+        for batch in self._steps(position, step):
+            self._has_read, self._resumed_edits = True, False
+            monitor.between_epochs = batch.ends_epoch and self._reloaded
+            if monitor.between_epochs:
+                monitor.edits.ignore_changes()
+            yield batch
+            if batch.ends_epoch and not self.training:
+                return
+
+    def halve(self, batch: Batch) -> Batch | None:
+        """The latest step again, and all later ones, in micro-batches half the size. Collective."""
+        sizes = self.ranks.all_gather_object(max(micro.size for micro in batch.micro_batches))
+        if max(sizes) == 1:
+            return None
+        self.micro_batch_size = self._halved = math.ceil(max(sizes) / 2)
+        return self._repeat_step()
+
     def reload(self) -> None:
         """Drop all that was read ahead, so that the next step sees the data set as it is now."""
-
-    @abstractmethod
-    def probe(self, position: Position, step: int, num_samples: int) -> Probe:
-        """Up to `num_samples` samples of the step at `position`, without changing what follows."""
-
-    def _probe_of(self, samples: list[Any]) -> Probe:
-        def collate(rows: Sequence[int]) -> Any:
-            # A collate may change its samples in place, so it gets copies.
-            copies = [map_tensors(torch.clone, samples[row]) for row in rows]
-            return self._assembler.collate_group(copies)
-
-        return Probe(len(samples), collate, self._target)
+        self.close()
+        self._reloaded = True
+        if self._resumed_edits:
+            self._monitor.edits.apply()  # `on_fit_start` has run again, and may have reset one.
+        self._resumed_edits = False
+        self._monitor.record_edits()
 
     @property
-    def fingerprint(self) -> dict[str, Any] | None:
-        """What tells this data from other data, where that can be known without a pass over it."""
-        return None
+    def splits_by_length(self) -> bool:
+        """Whether steps are split or packed by length, even without a `micro_batch_size`."""
+        return self._batcher.length is not None
+
+    def keep_whole(self) -> None:
+        """From the next step on, neither pack samples nor add micro-batches to save padding."""
+        self.close()
+        self._batcher.keep_whole()
+
+    def close(self) -> None:
+        """End the workers. The next step starts new ones."""
+        if self._workers is not None:
+            self._workers.close()
+            self._workers = self._next_read = None
+
+    @property
+    def fingerprint(self) -> Fingerprint | None:
+        """What tells this data from other data. Waits until the data has been hashed."""
+        return self._monitor.fingerprint(wait=True)
 
     def state_dict(self, position: Position) -> dict[str, Any]:
-        """What to save with a checkpoint. Collective, and the same on every rank."""
-        place = {"epoch": position.epoch, "offset": position.offset}
-        return {**place, "ranks": self.ranks.size, "halved": self._halved, **self._state(position)}
+        """What to save with a checkpoint. Collective, and the same on every rank.
+
+        Except at the very start of a run, this waits until all of the data has been hashed. It
+        refuses data that differs from the checkpoint's, or between ranks.
+        """
+        fingerprints = self._monitor.gather(wait=position != Position())
+        return {
+            "epoch": position.epoch,
+            "offset": position.offset,
+            "ranks": self.ranks.size,
+            "halved": self._halved,
+            **self._state_dict(position, fingerprints),
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> Position:
         """The position to continue from. Data that cannot continue the run is refused."""
         automatic = self.config.micro_batch_size == "auto"
         if automatic and state["halved"] and state["ranks"] == self.ranks.size:
             self.micro_batch_size = self._halved = state["halved"]
-        return self._restore(state)
+        position, fingerprint = self._load_state_dict(state)
+        self._monitor.resume(fingerprint)
+        if self._monitor.edits.changes:
+            self.reload()
+            self._resumed_edits = True
+        return position
 
     state = state_dict
     restore = load_state_dict
 
-    def halve(self, data: Batch) -> Batch | None:
-        """The latest step again, and all later ones, in micro-batches half the size. Collective."""
-        largest = max(self.ranks.all_gather_object(max(micro.size for micro in data.micro_batches)))
-        if largest == 1:
-            return None
-        self.micro_batch_size = self._halved = -(-largest // 2)
-        return self._repeat()
+    @abstractmethod
+    def _steps(self, position: Position, step: int) -> Iterator[Batch]: ...
 
     @abstractmethod
-    def _state(self, position: Position) -> dict[str, Any]: ...
+    def _repeat_step(self) -> Batch:
+        """The latest step, split again with the present `micro_batch_size`."""
 
     @abstractmethod
-    def _restore(self, state: dict[str, Any]) -> Position: ...
+    def _state_dict(self, position: Position, prints: list[Fingerprint]) -> dict[str, Any]: ...
 
     @abstractmethod
-    def _repeat(self) -> Batch:
-        """The latest step, split anew."""
+    def _load_state_dict(self, state: dict[str, Any]) -> tuple[Position, Fingerprint | None]: ...
+
+    @abstractmethod
+    def _hash_samples(self) -> Fingerprint:
+        """The fingerprint's `size` and `samples`, for the data as it is now."""
+
+    def _probe_of(self, samples: list[Any]) -> Probe:
+        def collate(rows: Sequence[int]) -> Any:
+            # A collate may change its samples in place, so it gets copies.
+            return self._batcher.collate([map_tensors(torch.clone, samples[row]) for row in rows])
+
+        return Probe(len(samples), collate, self._device)

@@ -1,25 +1,28 @@
-"""The feed of a data set that has `__len__` and `__getitem__`."""
+"""The loader of a map-style data set: one that has `__len__` and `__getitem__`."""
 
 import functools
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.data import ConcatDataset
 
-from truestep.data.assembly import Assembler, Share, share_of
-from truestep.data.batch_sampler import Schedule
-from truestep.data.batches import Batch, MicroBatch, Position, map_tensors
-from truestep.data.fingerprint import changed, difference, fingerprint
-from truestep.data.from_dataloader import Source
+from truestep.data.batch_sampler import BatchSampler
+from truestep.data.batches import Batch, Position, map_tensors
+from truestep.data.fingerprint import Fingerprint, data_changed, hash_samples
 from truestep.data.loader import Probe, StepLoader
-from truestep.data.reading import Reader, TensorReader, open_reader
-from truestep.data.sampler import Indices, Order, Shuffled
+from truestep.data.micro_batcher import LocalBatch, MicroBatcher, local_batch
+from truestep.data.mixture import Mixture, MixtureSampler
+from truestep.data.readers import TensorReader, open_reader
+from truestep.data.sampler import Indices, RandomSampler, SequentialSampler
 from truestep.data.seeding import SAMPLE, fork_rng, seed_generators
 from truestep.data.splitting import Rows
-from truestep.data.transfer import deliver
+from truestep.data.transfer import move_and_pad
 from truestep.data.workers import Workers, run_in_worker
+from truestep.distributed.heartbeat import heartbeat
 from truestep.errors import UsageError
 from truestep.utils.messages import say, warn
 
@@ -33,73 +36,71 @@ class Job:
     offset: int
     indices: Indices
     ends_epoch: bool
-    limit: int
-    """The micro-batch size."""
+    micro_batch_size: int
 
 
-class Loader:
-    """Turns a job into this rank's micro-batches. Each worker has a copy."""
+class StepReader:
+    """Reads this rank's micro-batches of a step. Each worker has a copy."""
 
-    def __init__(self, reader: Reader, assembler: Assembler, repeats: bool) -> None:
-        self.reader = reader
-        self.assembler = assembler
+    def __init__(self, data: Any, batcher: MicroBatcher, repeats: bool) -> None:
+        self.reader = open_reader(data)
+        self.reads_batches = self.reader.collates and batcher.collate_fn is None
         self.lengths: Indices | None = None
+        self._batcher = batcher
         self._repeats = repeats
-        self._direct = reader.collates and assembler.collate is None
 
-    def __getitem__(self, job: Job) -> Share:
-        assembler, indices = self.assembler, job.indices
-        if self._direct:
-            split = assembler.split(len(indices), None, job.limit)
-            if len(split.pieces[0]) == len(indices):
-                rows = split.pieces[0]
-                whole = MicroBatch(self.reader.batch(indices), len(rows), not split.real, rows)
-                return Share([whole], split.passes)
-            return share_of(
-                split, [self.reader.batch(_take(indices, rows)) for rows in split.pieces]
-            )
-        self.reader.set_epoch(assembler.seed, job.epoch)
-        if self.reader.batched:
-            assembler.seed_batches(job.step)
-        if assembler.length is not None and self.lengths is None:
+    def read_step(self, job: Job) -> LocalBatch:
+        batcher, indices, limit = self._batcher, job.indices, job.micro_batch_size
+        if self.reads_batches:
+            split = batcher.split(len(indices), None, limit)
+            return local_batch(split, [self.reader.batch(_take(indices, r)) for r in split.rows])
+        self._begin(job)
+        if batcher.length is not None and self.lengths is None:
+            # The split depends on all lengths in the step, so this rank reads all of its samples.
             samples = self._read(job, range(len(indices)))
-            split = assembler.split(len(indices), assembler.measure(samples), job.limit)
-            groups = [[samples[row] for row in rows] for rows in split.pieces]
+            split = batcher.split(len(indices), batcher.lengths_of(samples), limit)
+            groups = [[samples[row] for row in rows] for rows in split.rows]
         else:
             lengths = None if self.lengths is None else self.lengths[indices].astype(np.int64)
-            split = assembler.split(len(indices), lengths, job.limit)
-            groups = [self._read(job, rows) for rows in split.pieces]
-        if self.reader.batched:
-            # Reseeding would make the collate repeat the draws of the fetch.
-            return share_of(split, [assembler.collate_group(group) for group in groups])
-        return assembler.assemble(split, groups, job.step)
+            split = batcher.split(len(indices), lengths, limit)
+            groups = [self._read(job, rows) for rows in split.rows]
+        # After a batched read, reseeding would give the collate the same draws as that read.
+        if batcher.collate_fn is not None and not self.reader.batched:
+            batcher.seed_step(job.step)
+        return local_batch(split, [batcher.collate(group) for group in groups])
 
-    def measure_all(self, size: int) -> Indices:
-        """Every sample's length, by reading them all."""
-        blocks = np.array_split(np.arange(size), -(-size // 1024))
-        return np.concatenate([self.assembler.measure(self.probe(block)) for block in blocks])
+    def read_rows(self, job: Job, rows: Rows) -> Any:
+        """Some samples of a step, not collated."""
+        self._begin(job)
+        # Cloned, since a worker that sends a view sends the whole tensor behind it.
+        return map_tensors(torch.clone, self._read(job, rows))
 
-    def probe(self, indices: Indices) -> Any:
-        """Samples as they are under fixed seeds, whatever the run's."""
-        device = self.assembler.device
+    def read_lengths(self, size: int) -> Indices:
+        """Every sample's length, found by reading them all."""
+        lengths: list[Any] = []
+        for block in np.array_split(np.arange(size), math.ceil(size / 1024)):
+            lengths.append(self._batcher.lengths_of(self.read_unseeded(block)))
+            heartbeat()
+        return np.concatenate(lengths)
+
+    def read_unseeded(self, indices: Sequence[int] | Indices | int) -> Any:
+        """Samples under fixed seeds, so that the run's seed and epoch do not affect them."""
+        indices, device = np.atleast_1d(indices), self._batcher.device
         self.reader.set_epoch(0, 0)
         seed_generators(device, SAMPLE)
         return self.reader.samples(indices, 0, 0, indices, device)
 
-    def read_rows(self, job: Job, rows: Rows) -> Any:
-        """Samples of a step, under the seeds that the step itself uses."""
-        self.reader.set_epoch(self.assembler.seed, job.epoch)
-        self.assembler.seed_batches(job.step)
-        samples = self._read(job, rows)
-        return map_tensors(torch.clone, samples)  # Sending a view would send its whole storage.
+    def _begin(self, job: Job) -> None:
+        self.reader.set_epoch(self._batcher.seed, job.epoch)
+        if self.reader.batched:
+            self._batcher.seed_step(job.step)
 
     def _read(self, job: Job, rows: Rows) -> Any:
-        indices = draws = _take(job.indices, rows)
-        if self._repeats:
-            # A sample that is drawn twice should not be augmented twice in the same way.
-            draws = job.offset + np.asarray(rows)
-        assembler = self.assembler
-        return self.reader.samples(indices, assembler.seed, job.epoch, draws, assembler.device)
+        indices = _take(job.indices, rows)
+        # Seeded by its position in the epoch, a sample that comes twice is augmented differently.
+        keys = job.offset + np.asarray(rows) if self._repeats else indices
+        batcher = self._batcher
+        return self.reader.samples(indices, batcher.seed, job.epoch, keys, batcher.device)
 
 
 def _take(indices: Indices, rows: Rows) -> Indices:
@@ -107,180 +108,180 @@ def _take(indices: Indices, rows: Rows) -> Indices:
 
 
 class MapStyleLoader(StepLoader):
-    """Its position is a number: resuming seeks, on any layout."""
+    """A position is just an epoch and an offset, so resuming reads no earlier sample."""
 
-    def __init__(self, source: Source, *arguments: Any) -> None:
-        super().__init__(source, *arguments)
-        config, size = self.config, len(source.data)
-        self._size = size
-        order = source.order if self.training else None
-        if order is None:
-            order = (Shuffled if config.shuffle else Order)(size, config.seed)
-        reader = open_reader(source.data)
-        self._loader = Loader(reader, self._assembler, order.repeats)
-        # Handing a batch over from a worker costs more than this reader takes to make it.
-        in_process = isinstance(reader, TensorReader) and source.collate is None
-        self._worker_count = 0 if in_process else config.num_workers
-        self._workers: Workers | None = None
-        self._prefetched: tuple[int, int, int, int] | None = None
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
         self._job: Job | None = None
-        self._fingerprint = self._identify() if self.training or self.ranks.size > 1 else None
-        lengths = self._find_lengths()
-        self._schedule = Schedule(
-            order, config.batch_size, config.drop_last, config.batch_tokens, lengths
-        )
-        if next(self._schedule.epoch(0, 0), None) is None:
-            raise UsageError(
-                f"drop_last leaves nothing of {self.name}: its {order.size} samples do not fill "
-                f"one step of batch_size={config.batch_size}. Lower that, or turn drop_last off."
-            )
-        self.steps_per_epoch = self._schedule.count(0, 0)
-
-    def steps(self, position: Position, step: int) -> Iterator[Batch]:
-        if not self.training:
-            position, step = Position(), 0
-        for job in self._jobs(position.epoch, position.offset, step):
-            self._job = job
-            yield self._finish(job, self._load(job))
-            if job.ends_epoch and not self.training:
-                return
-
-    def total_steps(self, max_epochs: int | None, step: int, position: Position) -> int | None:
-        if max_epochs is None:
-            return None
-        return step + self._schedule.count_until(max_epochs, position.epoch, position.offset)
-
-    @property
-    def fingerprint(self) -> dict[str, Any]:
-        self._fingerprint = self._fingerprint or self._identify()
-        return self._fingerprint
-
-    def _state(self, position: Position) -> dict[str, Any]:
-        return {
-            "order": self._schedule.order.describe(),
-            "fingerprint": self.fingerprint,
-        }
-
-    def _restore(self, state: dict[str, Any]) -> Position:
-        if "fingerprint" not in state:
-            raise changed(self.name, "that was a stream, and this has indices")
-        if change := difference(state["fingerprint"], self.fingerprint):
-            raise changed(self.name, change)
-        if state["order"] != (order := self._schedule.order.describe()):
-            raise changed(self.name, f"an epoch was {state['order']}, and is now {order}")
-        epoch, offset = state["epoch"], state["offset"]
-        if next(self._schedule.epoch(epoch, offset), None) is None:
-            # Under a new batch_size, drop_last may leave nothing of this epoch.
-            return Position(epoch + 1)
-        return Position(epoch, offset)
-
-    def close(self) -> None:
-        if self._workers is not None:
-            self._workers.close()
-        self._workers = self._prefetched = None
-
-    def reload(self) -> None:
-        self.close()
-        self._loader.reader = open_reader(self._data)
-
-    def probe(self, position: Position, step: int, num_samples: int) -> Probe:
-        if not self.training:
-            position, step = Position(), 0
-        job = next(self._jobs(position.epoch, position.offset, step))
-        size, loader = min(num_samples, len(job.indices)), self._loader
-        if loader._direct:
-            return Probe(
-                size, lambda rows: loader.reader.batch(job.indices[list(rows)]), self._target
-            )
-        samples = self._away(loader.read_rows, job, range(size))
-        if isinstance(samples, list) and len(samples) == size:
-            return self._probe_of(samples)
-
-        # `__getitems__` returned a finished batch, which cannot be taken apart.
-        def read_again(rows: Sequence[int]) -> Any:
-            return self._assembler.collate_group(self._away(loader.read_rows, job, list(rows)))
-
-        return Probe(size, read_again, self._target)
-
-    def _jobs(self, epoch: int, offset: int, step: int) -> Iterator[Job]:
-        """Steps without end. Evaluation repeats its one pass, so workers can read into the next."""
-        while True:
-            for start, indices, last in self._schedule.epoch(epoch, offset):
-                yield Job(step, epoch, start, indices, last, self.micro_batch_size)
-                step += 1
-            epoch, offset, step = (epoch + 1, 0, step) if self.training else (0, 0, 0)
-
-    def _load(self, job: Job) -> Share:
-        if self._worker_count == 0:
-            return self._loader[job]
-        if self._workers is None:
-            self._workers = Workers(
-                self._loader, self._data, self._worker_count, self._worker_options
-            )
-        if self._prefetched != (job.epoch, job.offset, job.step, job.limit):
-            self._workers.start(self._jobs(job.epoch, job.offset, job.step))
-        self._prefetched = None
-        share: Share = self._workers.take()
-        if job.ends_epoch and not self.training:
-            self._prefetched = (0, 0, 0, job.limit)
-        else:
-            after = _position_after(job)
-            self._prefetched = (after.epoch, after.offset, job.step + 1, job.limit)
-        return share
-
-    def _finish(self, job: Job, share: Share) -> Batch:
-        deliver(share.micro_batches, share.passes, self._target)
-        indices: Any = job.indices
-        return Batch(
-            share.micro_batches, len(indices), job.ends_epoch, _position_after(job), indices
-        )
-
-    def _repeat(self) -> Batch:
-        assert self._job is not None
-        job = replace(self._job, limit=self.micro_batch_size)
-        return self._finish(job, self._load(job))
-
-    def _identify(self) -> dict[str, Any]:
-        """The data's fingerprint, which must be the same on every rank."""
-        probes = 16 if self._loader.reader.collates else 4  # The user's own reads may be slow.
-        own: dict[str, Any] = self._away(fingerprint, self._loader.probe, self._size, probes)
-        prints = self.ranks.all_gather_object(own)
-        for rank, other in enumerate(prints):
-            if change := difference(prints[0], other):
-                raise UsageError(
-                    f"{self.name} differs between rank 0 and rank {rank}: {change}. Give every "
-                    "rank the whole data set, built with the same seed, and truestep will deal it "
-                    "out; or wrap each rank's own part in ts.Sharded."
-                )
-        if self.training and not own["repeatable"]:
+        self._open()
+        if self.training and not self._monitor.fingerprint(wait=False)["repeatable"]:
             warn(
                 f"{self.name} gave two different samples for one index under the same seeds, so "
                 "a resumed run will not match an unbroken one. Draw from the global generators of "
                 "torch, NumPy or `random`, which are seeded for each sample."
             )
-        return prints[0]
+        if self.training or self.ranks.size > 1:
+            self._monitor.gather(wait=False)
+        self._plan_steps(self._find_lengths())
+        self._monitor.edits.ignore_changes()
+
+    def total_steps(self, max_epochs: int | None, step: int, position: Position) -> int | None:
+        if max_epochs is None:
+            return None
+        return step + self._batch_sampler.count_until(max_epochs, position.epoch, position.offset)
+
+    def probe(self, position: Position, step: int, num_samples: int) -> Probe:
+        job = next(self._jobs(position, step) if self.training else self._jobs(Position(), 0))
+        size, reader = min(num_samples, len(job.indices)), self._reader
+
+        def read(rows: Sequence[int]) -> Any:
+            if reader.reads_batches:
+                return reader.reader.batch(job.indices[list(rows)])
+            return self._run_where_samples_are_read(reader.read_rows, job, list(rows))
+
+        if reader.reads_batches:
+            return Probe(size, read, self._device)
+        samples = read(range(size))
+        if isinstance(samples, list) and len(samples) == size:
+            return self._probe_of(samples)
+        # `__getitems__` returned a collated batch, so each grouping needs a read of its own.
+        return Probe(size, lambda rows: self._batcher.collate(read(rows)), self._device)
+
+    def reload(self) -> None:
+        super().reload()
+        size, lengths = self._size, self._batch_sampler.lengths
+        self._open()
+        if self._monitor.edits.changes or self._size != size:
+            lengths = self._find_lengths()
+        if not self.training:
+            self._plan_steps(lengths)
+            return
+        if self._size != size:
+            change = f"from {size} samples to {self._size}"
+        elif self._sampler.describe() != self._order:
+            change = f"from {self._order} to {self._sampler.describe()}"
+        elif not np.array_equal(lengths, self._batch_sampler.lengths):  # type: ignore[arg-type]
+            change = "in the lengths of its samples, which batch_tokens counts"
+        else:
+            return
+        raise UsageError(
+            f"{self.name} has changed during the run, {change}. The steps of all epochs are fixed "
+            "at the start. Use a stream, or train in stages with init_from."
+        )
+
+    def _open(self) -> None:
+        source, config = self._source, self.config
+        mixture = source.data if isinstance(source.data, Mixture) else None
+        self._data = ConcatDataset(mixture.parts) if mixture else source.data
+        self._sampler: SequentialSampler
+        if self.training and mixture:
+            self._sampler = MixtureSampler(mixture, config.seed, config.shuffle)
+        elif self.training and source.make_sampler:
+            self._sampler = source.make_sampler()
+        else:
+            kind = RandomSampler if config.shuffle else SequentialSampler
+            self._sampler = kind(len(self._data), config.seed)
+        self._size = len(self._data)
+        self._reader = StepReader(self._data, self._batcher, self._sampler.repeats)
+        # With the lengths known, a rank need not read the samples that it does not train on.
+        if self._batcher.length is not None and (config.batch_tokens or self.ranks.size > 1):
+            self._reader.lengths = self._reader.reader.lengths(self._batcher.collate_fn)
+        # Indexing a tensor costs less than receiving the result from a worker.
+        in_process = isinstance(self._reader.reader, TensorReader) and source.collate is None
+        self._num_workers = 0 if in_process else config.num_workers
+
+    def _plan_steps(self, lengths: Indices | None) -> None:
+        config = self.config
+        self._order = self._sampler.describe()
+        self._batch_sampler = BatchSampler(
+            self._sampler, config.batch_size, config.drop_last, config.batch_tokens, lengths
+        )
+        if next(self._batch_sampler.steps(0, 0), None) is None:
+            raise UsageError(
+                f"drop_last leaves nothing of {self.name}: its {self._sampler.size} samples do not "
+                f"fill one step of batch_size={config.batch_size}. Lower that, or turn drop_last "
+                "off."
+            )
+        self.steps_per_epoch = self._batch_sampler.count(0, 0)
+
+    def _steps(self, position: Position, step: int) -> Iterator[Batch]:
+        return map(self._load, self._jobs(position, step))
+
+    def _jobs(self, position: Position, step: int) -> Iterator[Job]:
+        """Steps without end. Evaluation repeats epoch 0, so workers can prefetch the next pass."""
+        epoch, offset = position.epoch, position.offset
+        while True:
+            for start, indices, is_last in self._batch_sampler.steps(epoch, offset):
+                yield Job(step, epoch, start, indices, is_last, self.micro_batch_size)
+                step += 1
+            epoch, offset, step = (epoch + 1, 0, step) if self.training else (0, 0, 0)
+
+    def _load(self, job: Job) -> Batch:
+        self._job = job
+        size = len(job.indices)
+        after = (
+            Position(job.epoch + 1) if job.ends_epoch else Position(job.epoch, job.offset + size)
+        )
+        local = self._from_workers(job, after) if self._num_workers else self._reader.read_step(job)
+        move_and_pad(local.micro_batches, local.num_micro_batches, self._device)
+        indices: Any = job.indices
+        return Batch(local.micro_batches, size, job.ends_epoch, after, indices)
+
+    def _from_workers(self, job: Job, after: Position) -> LocalBatch:
+        if self._workers is None:
+            work, options = self._reader.read_step, self._worker_options
+            self._workers = Workers(work, self._data, self._num_workers, options)
+        prefetched, self._next_read = self._next_read, None  # It stays None if the read fails.
+        if prefetched != (job.epoch, job.offset, job.step, job.micro_batch_size):
+            self._workers.start(self._jobs(Position(job.epoch, job.offset), job.step))
+        local: LocalBatch = self._workers.next_result()
+        if job.ends_epoch and not self.training:
+            self._next_read = (0, 0, 0, job.micro_batch_size)
+        else:
+            self._next_read = (after.epoch, after.offset, job.step + 1, job.micro_batch_size)
+        return local
+
+    def _repeat_step(self) -> Batch:
+        assert self._job is not None
+        return self._load(replace(self._job, micro_batch_size=self.micro_batch_size))
+
+    def _state_dict(self, position: Position, prints: list[Fingerprint]) -> dict[str, Any]:
+        return {"order": self._order, "fingerprint": prints[0]}
+
+    def _load_state_dict(self, state: dict[str, Any]) -> tuple[Position, Fingerprint]:
+        if "bookmarks" in state:
+            raise data_changed(self.name, "that was a stream, and this has indices")
+        if state["order"] != self._order:
+            raise data_changed(
+                self.name, f"an epoch was {state['order']}, and is now {self._order}"
+            )
+        position = Position(state["epoch"], state["offset"])
+        if next(self._batch_sampler.steps(position.epoch, position.offset), None) is None:
+            # With a larger batch_size, drop_last may leave nothing of this epoch.
+            position = Position(position.epoch + 1)
+        return position, state["fingerprint"]
+
+    def _hash_samples(self) -> Fingerprint:
+        count = 16 if self._reader.reader.collates else 4  # The user's own reads may be slow.
+        indices = sorted({(self._size - 1) * number // (count - 1) for number in range(count)})
+        arguments = (self._source.data, self._reader.read_unseeded, indices)
+        result = self._run_where_samples_are_read(hash_samples, *arguments)
+        return {"size": self._size, **result}
 
     def _find_lengths(self) -> Indices | None:
-        """All lengths, where a rank needs those of samples that it does not train on."""
-        budgeted = self.config.batch_tokens is not None
-        if self._assembler.length is None or not (budgeted or self.ranks.size > 1):
+        """Every sample's length, if a token budget needs them."""
+        if self.config.batch_tokens is None:
             return None
-        lengths = self._loader.lengths = self._loader.reader.lengths(self._assembler.collate)
-        if lengths is None and budgeted:
+        lengths = self._reader.lengths
+        if lengths is None:
             if self._size > 100_000:
                 say(f"Measuring all of {self.name}. A `lengths` attribute on it would save this.")
-            lengths = self._away(self._loader.measure_all, self._size)
+            lengths = self._run_where_samples_are_read(self._reader.read_lengths, self._size)
         return lengths
 
-    def _away(self, work: Any, *arguments: Any) -> Any:
-        """Run `work` where samples are read: a file that a data set opens must not be forked."""
-        if self._worker_count == 0:
-            with fork_rng(self._assembler.device):
+    def _run_where_samples_are_read(self, work: Callable[..., Any], *arguments: Any) -> Any:
+        """With workers, this process never reads: they would inherit the files that it opens."""
+        if self._num_workers == 0:
+            with fork_rng(self._device):
                 return work(*arguments)
         return run_in_worker(functools.partial(work, *arguments), self._data, self._worker_options)
-
-
-def _position_after(job: Job) -> Position:
-    if job.ends_epoch:
-        return Position(job.epoch + 1)
-    return Position(job.epoch, job.offset + len(job.indices))

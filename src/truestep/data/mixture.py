@@ -1,15 +1,24 @@
-"""A weighted mixture of data sets."""
+"""A weighted mixture of data sets, and the streams that are built from other data."""
 
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from truestep.data.cursor import Bookmark, Cursor, set_aside
-from truestep.data.sampler import Indices, Order, choose, permute, permute_endlessly
+from truestep.config import Config
+from truestep.data.readers import is_map_style
+from truestep.data.resumable import ResumableIterator, StreamState
+from truestep.data.sampler import (
+    Indices,
+    RandomSampler,
+    SequentialSampler,
+    choose,
+    permute,
+    permute_endlessly,
+)
 from truestep.data.seeding import CPU, ORDER, derive
 from truestep.errors import UsageError
 
@@ -17,11 +26,11 @@ from truestep.errors import UsageError
 class Mixture:
     """Trains on several data sets in given proportions. Evaluation takes each sample once.
 
-    Each epoch reads on in a part from where the last one stopped, so that its samples are used
-    equally often.
+    In each part, an epoch continues where the previous one stopped, so that the part's samples
+    are used equally often.
 
     Args:
-        parts: Indexed data sets or streams.
+        parts: Map-style data sets or streams.
         weights: Each part's share of the samples. They need not add up to 1.
         size: Samples in an epoch. The default is the parts' total; with a stream among them,
             the mixture has no end.
@@ -47,19 +56,20 @@ class Mixture:
         self.size = size
 
     def describe(self) -> str:
-        shares = ", ".join(f"{weight:.6g}" for weight in self.weights)
-        return f"a mixture in shares of {shares}" + (f", {self.size} samples" if self.size else "")
+        """Checkpoints store this text and resuming compares it, so its wording must stay."""
+        text = "a mixture in shares of " + ", ".join(f"{weight:.6g}" for weight in self.weights)
+        return f"{text}, {self.size} samples" if self.size else text
 
 
-class MixedOrder(Order):
-    """An order over indexed parts laid end to end. Each epoch has the exact proportions."""
+class MixtureSampler(SequentialSampler):
+    """Samples the concatenated parts of a mixture. Each epoch has the exact proportions."""
 
     repeats = True
 
     def __init__(self, mixture: Mixture, seed: int, shuffle: bool) -> None:
         self._sizes = [len(part) for part in mixture.parts]
         super().__init__(mixture.size or sum(self._sizes), seed)
-        self._mixture = mixture
+        self._description = f"{mixture.describe()}, from parts of {self._sizes}"
         self._shuffle = shuffle
         self._bounds = np.rint(np.cumsum([0, *mixture.weights]) * self.size).astype(np.int64)
         for part, quota in enumerate(np.diff(self._bounds)):
@@ -69,9 +79,10 @@ class MixedOrder(Order):
                     "Raise its weight, or the Mixture's size."
                 )
 
-    def at(self, epoch: int, places: Indices) -> Indices:
-        # Each part owns a range of slots, and reads on from where the last epoch left it.
-        slots = permute(self.key(epoch), self.size, places)
+    def at(self, epoch: int, positions: Indices) -> Indices:
+        # Each part owns a range of an epoch's slots, and shuffling the slots mixes the parts.
+        # `reads` counts a part's samples over all epochs, so that each epoch takes the next ones.
+        slots = permute(self.key(epoch), self.size, positions)
         indices = np.empty_like(slots)
         first = 0
         for part, (start, stop) in enumerate(itertools.pairwise(self._bounds)):
@@ -84,11 +95,14 @@ class MixedOrder(Order):
         return indices
 
     def describe(self) -> str:
-        return f"{self._mixture.describe()}, from parts of {self._sizes}"
+        return self._description
 
 
-class MixedStream:
+class MixtureStream:
     """Draws each sample's part by weight. A part that ends starts its next epoch."""
+
+    strict_parts = True
+    """Whether `load_state_dict` refuses a part whose samples have changed."""
 
     def __init__(
         self, mixture: Mixture, streams: list[Any], name: str, seed: int, shard: int
@@ -99,7 +113,7 @@ class MixedStream:
         self._name = name
         self._seed = seed
         self._shard = shard
-        self._cursors: list[Cursor] = []
+        self._iterators: list[ResumableIterator] = []
         self._epoch = self._start = self._count = 0
 
     def __len__(self) -> int:
@@ -108,10 +122,12 @@ class MixedStream:
         return self._size
 
     def __iter__(self) -> Iterator[Any]:
-        self._cursors = self._cursors or self._open()
+        self._iterators = self._iterators or self._open()
+        for iterator in self._iterators:
+            iterator.copy_changed_attributes()
         self._count, self._start = self._start, 0
         key = derive(ORDER, self._seed, self._epoch, self._shard)
-        readers = [self._endless(part) for part in range(len(self._cursors))]
+        readers = [self._endless(part) for part in range(len(self._iterators))]
         while (stop := min(self._count + 1024, self._size or math.inf)) > self._count:
             for part in choose(key, np.arange(self._count, int(stop)), self._bounds).tolist():
                 self._count += 1
@@ -121,34 +137,89 @@ class MixedStream:
         self._epoch = epoch
 
     def state_dict(self) -> dict[str, Any]:
-        return {"count": self._count, "parts": [asdict(each.bookmark()) for each in self._cursors]}
+        parts = [iterator.state().state_dict() for iterator in self._iterators]
+        return {"count": self._count, "parts": parts}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._start = state["count"]
-        self._cursors = self._cursors or self._open()
-        for cursor, saved in zip(self._cursors, state["parts"], strict=True):
-            cursor.seek(Bookmark.from_dict(saved), CPU)
+        self._iterators = self._iterators or self._open()
+        for iterator, saved in zip(self._iterators, state["parts"], strict=True):
+            iterator.seek(StreamState.from_state_dict(saved), CPU, self.strict_parts)
 
-    def _open(self) -> list[Cursor]:
+    def _open(self) -> list[ResumableIterator]:
         return [
-            Cursor(stream, f"part {part} of {self._name}", (self._seed, -1, part), self._shard)
-            for part, stream in enumerate(map(set_aside, self._streams))
+            ResumableIterator(stream, f"part {n} of {self._name}", (self._seed, -1, n), self._shard)
+            for n, stream in enumerate(self._streams)
         ]
 
     def _endless(self, part: int) -> Iterator[Any]:
-        cursor = self._cursors[part]
+        iterator = self._iterators[part]
         while True:
-            yield from cursor.read(CPU)
-            if cursor.count == 0:
+            yield from iterator.read(CPU)
+            if iterator.count == 0:
                 raise UsageError(f"Part {part} of {self._name} is empty, or cannot be read again.")
-            cursor.next_epoch()
+            iterator.next_epoch()
 
 
-class Chained:
-    """The parts of a mixture one after another, for evaluation."""
+class MapStyleStream:
+    """A map-style data set as a stream, for use in a mixture of streams or in `Sharded`."""
 
-    def __init__(self, streams: list[Any]) -> None:
-        self._streams = streams
+    def __init__(self, data: Any, shuffle: bool, seed: int) -> None:
+        self._data = data
+        self._sampler = RandomSampler if shuffle else SequentialSampler
+        self._seed = seed
+        self._epoch = self._start = self._count = 0
+
+    def __len__(self) -> int:
+        return len(self._data)
 
     def __iter__(self) -> Iterator[Any]:
-        return itertools.chain.from_iterable(self._streams)
+        sampler = self._sampler(len(self), self._seed)
+        self._count, self._start = self._start, 0
+        while self._count < sampler.size:
+            positions = np.arange(self._count, min(self._count + 4096, sampler.size))
+            for index in sampler.at(self._epoch, positions).tolist():
+                self._count += 1
+                yield self._data[index]
+
+    def set_epoch(self, epoch: int) -> None:
+        self._epoch = epoch
+        if hasattr(self._data, "set_epoch"):
+            self._data.set_epoch(epoch)
+
+    def state_dict(self) -> dict[str, int]:
+        return {"count": self._count}
+
+    def load_state_dict(self, state: dict[str, int]) -> None:
+        self._start = state["count"]
+
+
+def as_stream(data: Any, config: Config, shard: int, training: bool, name: str) -> Any:
+    """A stream, a map-style data set or a mixture of both as one stream."""
+
+    def convert(part: Any, *keys: int) -> Any:
+        if not is_map_style(part):
+            return part
+        return MapStyleStream(part, config.shuffle, derive(config.seed, shard, *keys))
+
+    if not isinstance(data, Mixture):
+        return convert(data)
+    streams = [convert(part, number) for number, part in enumerate(data.parts)]
+    if not training:
+        return _Chain(streams)
+    if data.size is None and config.max_epochs and not config.max_steps:
+        raise UsageError(
+            f"{name} mixes streams, so its epoch has no end and max_epochs is never reached. "
+            "Give the Mixture a size, or set max_steps."
+        )
+    return MixtureStream(data, streams, name, config.seed, shard)
+
+
+@dataclass
+class _Chain:
+    """The parts of a mixture one after another, for evaluation."""
+
+    streams: list[Any]
+
+    def __iter__(self) -> Iterator[Any]:
+        return itertools.chain.from_iterable(self.streams)

@@ -1,7 +1,7 @@
-"""Which sample comes at each place of an epoch.
+"""Which sample comes at each position of an epoch.
 
-Stored runs resume by these functions, so they use integer arithmetic of their own, and no
-library's generator, whose draws may change between versions.
+Saved runs must find the same order again, so this uses its own integer arithmetic. A library's
+generator may change its draws between versions.
 """
 
 import functools
@@ -21,9 +21,8 @@ _ROUNDS = 8
 
 def random_bits(key: int, counters: Indices) -> NDArray[np.uint64]:
     """64 random bits for each counter: the SplitMix64 sequence that starts at `key`."""
-    bits: NDArray[np.uint64] = counters.astype(np.uint64) * np.uint64(
-        0x9E3779B97F4A7C15
-    ) + np.uint64(key)
+    bits: NDArray[np.uint64] = counters.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+    bits += np.uint64(key)
     bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     bits ^= bits >> np.uint64(31)
@@ -41,13 +40,14 @@ def choose(key: int, counters: Indices, bounds: NDArray[np.float64]) -> Indices:
     return chosen
 
 
-def permute(key: int, size: int, places: Indices) -> Indices:
-    """The values at `places` of the permutation of `range(size)` that `key` selects."""
+def permute(key: int, size: int, positions: Indices) -> Indices:
+    """Part of a random permutation of `range(size)`, computed without building all of it."""
     if size <= _SORTED_UP_TO:
-        # A Feistel network mixes a few bits poorly; sorting random keys is exactly uniform.
-        return np.argsort(random_bits(key, np.arange(size)))[places]
-    values = _feistel(key, size, places)
-    # The network permutes up to the next power of two. Values past the end go round again.
+        # A Feistel network shuffles a small range unevenly, so sort random numbers instead.
+        return np.argsort(random_bits(key, np.arange(size)))[positions]
+    values = _feistel(key, size, positions)
+    # The network permutes up to the next power of two. Applying it again to the values that
+    # are too large, until they fit, gives a permutation of `range(size)` (cycle walking).
     outside = np.flatnonzero(values >= size)
     while len(outside):
         values[outside] = again = _feistel(key, size, values[outside])
@@ -66,7 +66,7 @@ def _feistel(key: int, size: int, values: Indices) -> Indices:
 
 @functools.lru_cache(maxsize=16)
 def _round_tables(key: int, size: int) -> tuple[int, Indices]:
-    """The round functions as tables of about sqrt(size) entries: a look-up beats a hash."""
+    """The Feistel rounds as tables of about sqrt(size) entries, which are quicker than hashing."""
     bits = (size - 1).bit_length()
     high_bits = bits // 2
     low_bits = bits - high_bits
@@ -75,16 +75,17 @@ def _round_tables(key: int, size: int) -> tuple[int, Indices]:
     return low_bits, (noise >> widths).astype(np.int64)
 
 
-def permute_endlessly(key: int, size: int, places: Indices) -> Indices:
-    """Like `permute`, with a new permutation after every `size` places."""
-    laps, places = np.divmod(places, size)
-    # A shift between two fixed permutations, so that any number of laps costs the same.
-    shifts = (uniform(derive(key, 0), laps) * size).astype(np.int64)
-    return permute(key, size, (permute(derive(key, 1), size, places) + shifts) % size)
+def permute_endlessly(key: int, size: int, positions: Indices) -> Indices:
+    """Like `permute`, with a new permutation after every `size` positions."""
+    passes, positions = np.divmod(positions, size)
+    # Each pass adds its own random shift between two fixed permutations. That handles positions
+    # from many passes in one vectorized call.
+    shifts = (uniform(derive(key, 0), passes) * size).astype(np.int64)
+    return permute(key, size, (permute(derive(key, 1), size, positions) + shifts) % size)
 
 
-class Order:
-    """The data's own order, and the base of the others."""
+class SequentialSampler:
+    """The data's own order. Also the base class: any position can be looked up directly."""
 
     repeats = False
     """Whether a sample can come more than once in an epoch."""
@@ -94,27 +95,27 @@ class Order:
         """Samples in an epoch."""
         self.seed = seed
 
-    def at(self, epoch: int, places: Indices) -> Indices:
-        """The indices of the samples at these places of an epoch."""
-        return places
+    def at(self, epoch: int, positions: Indices) -> Indices:
+        """The indices of the samples at these positions of an epoch."""
+        return positions
 
     def describe(self) -> str:
-        """Equal for two orders if one can continue the other, the seed aside."""
+        """Checkpoints store this text and resuming compares it, so its wording must stay."""
         return "each sample once"
 
     def key(self, epoch: int) -> int:
         return derive(ORDER, self.seed, epoch)
 
 
-class Shuffled(Order):
+class RandomSampler(SequentialSampler):
     """Each sample once, in a new order every epoch."""
 
-    def at(self, epoch: int, places: Indices) -> Indices:
-        return permute(self.key(epoch), self.size, places)
+    def at(self, epoch: int, positions: Indices) -> Indices:
+        return permute(self.key(epoch), self.size, positions)
 
 
-class Drawn(Order):
-    """`size` draws an epoch from `population` samples, as torch's random samplers make them."""
+class WeightedSampler(SequentialSampler):
+    """`size` draws an epoch from `population` samples. Without weights, all are equally likely."""
 
     repeats = True
 
@@ -128,25 +129,26 @@ class Drawn(Order):
         self._bounds: NDArray[np.float64] | None = None if weights is None else np.cumsum(weights)
         self._ranking: tuple[int, Indices] | None = None
 
-    def at(self, epoch: int, places: Indices) -> Indices:
+    def at(self, epoch: int, positions: Indices) -> Indices:
         key = self.key(epoch)
         if self._bounds is None:
             if self._replace:
-                return (uniform(key, places) * self._population).astype(np.int64)
-            return permute_endlessly(key, self._population, places)
+                return (uniform(key, positions) * self._population).astype(np.int64)
+            return permute_endlessly(key, self._population, positions)
         if self._replace:
-            return choose(key, places, self._bounds)
+            return choose(key, positions, self._bounds)
         if self._ranking is None or self._ranking[0] != epoch:
-            # Exponential clocks that run at the weights' rates ring in the order of the draws.
+            # Weighted sampling without replacement, by Efraimidis and Spirakis: sort by
+            # exponential random numbers that are divided by the weights.
             with np.errstate(divide="ignore"):
-                rings = -np.log1p(-uniform(key, np.arange(self._population))) / self._weights
-            self._ranking = epoch, np.argsort(rings, kind="stable")
-        return self._ranking[1][places]
+                times = -np.log1p(-uniform(key, np.arange(self._population))) / self._weights
+            self._ranking = epoch, np.argsort(times, kind="stable")
+        return self._ranking[1][positions]
 
     def describe(self) -> str:
         text = f"{self.size} draws {'with' if self._replace else 'without'} replacement"
         if self._weights is None:
             return text
-        # Half precision, so that weights computed on another machine give the same name.
+        # Half precision, so that weights computed on another machine give the same hash.
         shares = (self._weights / self._weights.max()).astype(np.float16)
         return f"{text}, by weights {xxh3_64_hexdigest(shares.tobytes())[:8]}"

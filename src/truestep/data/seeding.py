@@ -1,4 +1,4 @@
-"""Randomness derived from keys, so that there is no generator state to save or lose."""
+"""Seeds the global generators from keys such as the step, so their state need not be saved."""
 
 import random
 from collections.abc import Iterator
@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from xxhash import xxh3_64_intdigest, xxh3_128_intdigest
 
-# The data layer's keys start with one of these. A run's seed is never negative, so none of its
-# draws repeats one whose keys start with the seed.
+# The first key of every seed in this package. The trainer's own keys start with the run's seed,
+# which is never negative, so the two never collide.
 ORDER, SAMPLE, BATCH, STREAM = -1, -2, -3, -4
 
 CPU = torch.device("cpu")
@@ -25,7 +25,7 @@ def derive(*keys: int) -> int:
 def seed_generators(device: torch.device, *keys: int) -> None:
     """Reseed torch's CPU generator, the device's, NumPy's and `random` from the keys."""
     bits = xxh3_128_intdigest(b"%d," * len(keys) % keys)
-    # The three on the host are all Mersenne Twisters: equal seeds would give them equal draws.
+    # All three are Mersenne Twisters, so each gets other bits, or they would draw the same numbers.
     torch.default_generator.manual_seed(bits & _64_BITS)
     np.random.seed(bits >> 96)
     random.seed(bits)
@@ -40,10 +40,11 @@ def seed_generators(device: torch.device, *keys: int) -> None:
 
 @contextmanager
 def fork_rng(device: torch.device) -> Iterator[None]:
-    """Afterwards the global generators are as they were."""
+    """Restore the generators of torch, the device, NumPy and `random` on the way out."""
+    devices = [] if device.type in ("cpu", "meta") else [device]
     states = random.getstate(), np.random.get_state()
     try:
-        with torch.random.fork_rng([device] if device.type == "cuda" else []):
+        with torch.random.fork_rng(devices, device_type=device.type if devices else "cpu"):
             yield
     finally:
         random.setstate(states[0])
@@ -51,7 +52,7 @@ def fork_rng(device: torch.device) -> Iterator[None]:
 
 
 def next_draws() -> tuple[float, ...]:
-    """A draw from each host generator. Equal draws mean equal states, and cost less to get."""
+    """A draw from each CPU generator: a cheaper way to compare their states than `get_state`."""
     return (
         torch.rand((), dtype=torch.float64, device="cpu").item(),
         np.random.rand(),

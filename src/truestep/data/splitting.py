@@ -2,6 +2,7 @@
 
 import functools
 import heapq
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -20,12 +21,12 @@ _ATTENTION_WIDTH = 1024
 class Split:
     """One rank's part of a step."""
 
-    pieces: Sequence[Rows]
-    """The rows of each micro-batch. A rank with no share has one piece, to make filler from."""
-    real: int
-    """How many of the pieces count."""
-    passes: int
-    """How many micro-batches every rank runs."""
+    rows: Sequence[Rows]
+    """For each micro-batch, the positions of its samples in the step."""
+    num_micro_batches: int
+    """How many every rank runs."""
+    is_padding: bool = False
+    """This rank has no sample of the step, so `rows` borrows some of rank 0's for padding."""
 
 
 def even_parts(rows: range, parts: int) -> list[range]:
@@ -36,44 +37,47 @@ def even_parts(rows: range, parts: int) -> list[range]:
 
 
 @functools.lru_cache(maxsize=256)
-def split_evenly(samples: int, rank: int, ranks: int, limit: int, min_passes: int) -> Split:
-    """Consecutive shares, in as few micro-batches of at most `limit` samples as will do."""
+def split_evenly(samples: int, rank: int, ranks: int, limit: int, min_count: int) -> Split:
+    """Give each rank consecutive samples, in the fewest micro-batches of at most `limit`."""
     shares = even_parts(range(samples), ranks)
-    passes = max(min_passes, -(-len(shares[0]) // limit))
+    count = max(min_count, math.ceil(len(shares[0]) / limit))
     if not shares[rank]:
-        return Split(even_parts(shares[0], passes)[:1], 0, passes)
-    pieces = [piece for piece in even_parts(shares[rank], passes) if piece]
-    return Split(pieces, len(pieces), passes)
+        return Split(even_parts(shares[0], count)[:1], count, is_padding=True)
+    return Split([piece for piece in even_parts(shares[rank], count) if piece], count)
 
 
 def split_by_length(
-    lengths: Indices, rank: int, ranks: int, limit: int, min_passes: int, pass_cost: float | None
+    lengths: Indices, rank: int, ranks: int, limit: int, min_count: int, pass_cost: float | None
 ) -> Split:
     """Balance tokens over ranks, then cut micro-batches that need little padding.
 
-    A further pass is made where it saves more than `pass_cost` tokens of padding. With None,
-    micro-batches are packed, not padded, so they are as few as possible and balanced.
+    One more micro-batch is made wherever it saves more than `pass_cost` tokens of padding.
+    None means that samples are packed and need no padding, so none is added.
     """
-    shares = balance(lengths, ranks, -(-len(lengths) // ranks))
-    passes = max(min_passes, -(-len(shares[0]) // limit))
+    shares = balance(lengths, ranks, math.ceil(len(lengths) / ranks))
+    count = max(min_count, math.ceil(len(shares[0]) / limit))
     share = shares[rank]
     if pass_cost is None:
-        groups = balance(lengths[share], passes, limit)
+        groups = balance(lengths[share], count, limit)
         pieces = [share[group] for group in groups if len(group)]
     else:
-        # Shares are alike, so all ranks take the number of passes that suits the first.
-        cuts = _cut(lengths[shares[0]], passes, limit, pass_cost)
-        passes = max(passes, len(cuts) - 1)
+        # All ranks must run as many micro-batches. Their samples have similar lengths, so
+        # they take the number that is best for rank 0.
+        cuts = _cut(lengths[shares[0]], count, limit, pass_cost)
+        count = max(count, len(cuts) - 1)
         if rank > 0:
-            cuts = _cut(lengths[share], -(-len(share) // limit), limit, -1, passes)
+            cuts = _cut(lengths[share], math.ceil(len(share) / limit), limit, -1, count)
         pieces = [share[start:stop] for start, stop in pairwise(cuts)]
     if not pieces:
-        return Split([shares[0][-1:].tolist()], 0, passes)
-    return Split([piece.tolist() for piece in pieces], len(pieces), passes)
+        return Split([shares[0][-1:].tolist()], count, is_padding=True)
+    return Split([piece.tolist() for piece in pieces], count)
 
 
 def balance(lengths: Indices, groups: int, limit: int) -> list[Indices]:
-    """Groups of at most `limit` rows with about equal tokens: fuller groups, longer rows first."""
+    """Divide samples into groups of at most `limit`, with about equal numbers of tokens.
+
+    The group with the most samples comes first, and each group is sorted longest first.
+    """
     longest_first = np.argsort(-lengths, kind="stable")
     if groups == 1:
         return [longest_first]
@@ -97,30 +101,33 @@ def pack_rows(lengths: list[int]) -> tuple[list[tuple[int, int]], int, int]:
     def width(rows: list[Indices]) -> int:
         return max(int(sizes[row].sum()) for row in rows)
 
-    # Rows narrower than the longest sample cannot be had, so more than this only adds padding.
-    most = -(-sum(lengths) // max(*lengths, 1))
+    # A row is at least as wide as the longest sample, so more rows than this only add padding.
+    most = math.ceil(sum(lengths) / max(*lengths, 1))
     counts = {max(1, round(most * part)) for part in (1, 0.9, 0.75, 0.5, 0.33, 0.25, 0.12)}
     rows = min(
         (balance(sizes, count, len(lengths)) for count in sorted(counts)),
         key=lambda rows: len(rows) * width(rows) * (_ATTENTION_WIDTH + width(rows)),
     )
-    places = [(0, 0)] * len(lengths)
+    positions = [(0, 0)] * len(lengths)
     for number, row in enumerate(rows):
         start = 0
         for sample in sorted(row.tolist()):
-            places[sample] = (number, start)
+            positions[sample] = (number, start)
             start += lengths[sample]
-    return places, len(rows), width(rows)
+    return positions, len(rows), width(rows)
 
 
 def _cut(
     lengths: Indices, pieces: int, limit: int, pass_cost: float, most: int | None = None
 ) -> list[int]:
-    """Bounds that cut falling lengths into `pieces`, and into more while a cut pays for itself."""
+    """The bounds that cut samples, sorted longest first, into at least `pieces` micro-batches.
+
+    More cuts are added while one saves over `pass_cost` tokens of padding, up to `most` pieces.
+    """
     if len(lengths) == 0:
         return []
     parts = [part for part in even_parts(range(len(lengths)), pieces) if part]
-    cuts = _settle(lengths, [0, *(part.stop for part in parts)], limit)
+    cuts = _refine_cuts(lengths, [0, *(part.stop for part in parts)], limit)
 
     @functools.cache
     def best_cut(start: int, stop: int) -> tuple[int, int]:
@@ -131,19 +138,19 @@ def _cut(
         if saving <= pass_cost:
             break
         cuts = sorted([*cuts, cut])
-    return _settle(lengths, cuts, limit)
+    return _refine_cuts(lengths, cuts, limit)
 
 
-def _settle(lengths: Indices, cuts: list[int], limit: int) -> list[int]:
-    """Move each cut to the best place between its neighbours."""
+def _refine_cuts(lengths: Indices, cuts: list[int], limit: int) -> list[int]:
+    """Move each cut to where it saves the most padding between its two neighbours."""
     for _ in range(2):
-        for place in range(1, len(cuts) - 1):
-            cuts[place] = _best_cut(lengths, cuts[place - 1], cuts[place + 1], limit)[1]
+        for index in range(1, len(cuts) - 1):
+            cuts[index] = _best_cut(lengths, cuts[index - 1], cuts[index + 1], limit)[1]
     return cuts
 
 
 def _best_cut(lengths: Indices, start: int, stop: int, limit: int) -> tuple[int, int]:
-    """The most padding that one cut of this run saves, and where it goes."""
+    """The most padding that one cut of `lengths[start:stop]` can save, and that cut's index."""
     cuts = np.arange(max(start + 1, stop - limit), min(stop - 1, start + limit) + 1)
     savings = (lengths[start] - lengths[cuts]) * (stop - cuts)
     best = savings.argmax()

@@ -1,6 +1,8 @@
 """A collate for lists of tokens, which pads or packs them."""
 
 import copy
+import itertools
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, Self
 
@@ -8,7 +10,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from truestep.data.collating import collate_samples
+from truestep.data.collate import collate_samples
 from truestep.data.splitting import pack_rows
 from truestep.errors import UsageError
 
@@ -19,7 +21,7 @@ Sample = Mapping[str, Any]
 
 
 class TokenCollator:
-    """Collates dicts that hold `input_ids`, and has each step split by length.
+    """Collates dicts that hold `input_ids`, and makes the trainer split steps by length.
 
     Every field that is a sequence of numbers is padded to its own longest, so `labels` may be
     per token, a sequence of another length, or one number. Text and objects stay lists.
@@ -35,6 +37,8 @@ class TokenCollator:
         pass_cost: The tokens of padding that a further micro-batch must save. The default
             suits a transformer on the training device.
     """
+
+    _one_row = False
 
     def __init__(
         self,
@@ -77,6 +81,12 @@ class TokenCollator:
         clone.pack, clone.causal = False, self.causal or self.pack
         return clone
 
+    def in_one_row(self) -> Self:
+        """This collator with all samples of a micro-batch packed into a single row."""
+        clone = copy.copy(self)
+        clone._one_row = True
+        return clone
+
     def _padded(self, columns: dict[str, list[Any]], lengths: list[int]) -> dict[str, Any]:
         if "attention_mask" not in columns:
             columns["attention_mask"] = [np.ones(length, np.int64) for length in lengths]
@@ -92,20 +102,24 @@ class TokenCollator:
             if sizes == lengths or (is_target and arrays[0].dtype.kind != "f"):
                 width = self._round_up(width)
             left = self.side == "left" and sizes == lengths
-            places = [(row, width - size if left else 0) for row, size in enumerate(sizes)]
-            batch[name] = self._lay_out(name, arrays, places, len(arrays), width)
+            positions = [(row, width - size if left else 0) for row, size in enumerate(sizes)]
+            batch[name] = self._lay_out(name, arrays, positions, len(arrays), width)
         return batch
 
     def _packed(self, columns: dict[str, list[Any]], lengths: list[int]) -> dict[str, Any]:
         if not all(np.all(np.asarray(mask)) for mask in columns.pop("attention_mask", [])):
             raise UsageError("pack=True needs samples with no padding. Tokenize without it.")
         columns["position_ids"] = [np.arange(length) for length in lengths]
-        places, rows, width = pack_rows(lengths)
+        if self._one_row:
+            starts = list(itertools.accumulate(lengths, initial=0))
+            positions, rows, width = [(0, start) for start in starts[:-1]], 1, starts[-1]
+        else:
+            positions, rows, width = pack_rows(lengths)
         batch: dict[str, Any] = {}
         for name, column in columns.items():
             arrays = _as_arrays(column)
             if arrays is not None and [len(array) for array in arrays] == lengths:
-                batch[name] = self._lay_out(name, arrays, places, rows, self._round_up(width))
+                batch[name] = self._lay_out(name, arrays, positions, rows, self._round_up(width))
             elif name == "labels":
                 raise UsageError("pack=True needs one label for each token. Turn it off.")
             else:
@@ -120,23 +134,23 @@ class TokenCollator:
         self,
         name: str,
         arrays: list[NDArray[Any]],
-        places: list[tuple[int, int]],
+        positions: list[tuple[int, int]],
         rows: int,
         width: int,
     ) -> torch.Tensor:
         padding = self.pad_values.get(name, self.pad_id if name.endswith("input_ids") else 0)
-        # An empty list has no type of its own.
+        # An empty list has no dtype or shape, so take those from the other samples.
         typed = next((array for array in arrays if array.size), np.empty(0, np.int64))
         kinds = {array.dtype.kind for array in arrays if array.size}
         dtype = np.float32 if "f" in kinds else np.bool_ if kinds == {"b"} else np.int64
         table: NDArray[Any] = np.full((rows, width, *typed.shape[1:]), padding, dtype=dtype)
-        for array, (row, start) in zip(arrays, places, strict=True):
+        for array, (row, start) in zip(arrays, positions, strict=True):
             if array.size:
                 table[row, start : start + len(array)] = array
         return torch.from_numpy(table)
 
     def _round_up(self, width: int) -> int:
-        return -(-max(width, 1) // self.multiple) * self.multiple
+        return math.ceil(max(width, 1) / self.multiple) * self.multiple
 
 
 def _pad_id(pad: Any) -> int:
@@ -147,7 +161,7 @@ def _pad_id(pad: Any) -> int:
             f"ts.TokenCollator pads with a token's number, not {pad!r:.60}. Pass one, or the "
             "tokenizer itself."
         )
-    # Padding is masked, so any token will do for a tokenizer that has none set aside.
+    # Padding is masked, so any token will do if the tokenizer has no padding token.
     known = (pad.pad_token_id, getattr(pad, "eos_token_id", None), 0)
     return int(next(token for token in known if token is not None))
 

@@ -1,4 +1,4 @@
-"""Moving batches to the training device without making the host wait."""
+"""Moves batches to the training device without making the host wait."""
 
 import functools
 from collections.abc import Callable
@@ -7,19 +7,20 @@ from typing import Any
 import torch
 
 from truestep.data.batches import MicroBatch, map_tensors
+from truestep.data.seeding import CPU
 
-# Below this, changing streams costs the host more than the copy costs the device.
+# For a smaller tensor, switching to a side stream takes longer than the copy that it would hide.
 _OVERLAP_FROM_BYTES = 1 << 20
 
 
 def pin(tensor: torch.Tensor) -> torch.Tensor:
     if not tensor.is_cpu or tensor.layout != torch.strided:
         return tensor
-    # Pinning copies with the same strides, which an expanded tensor's would not allow.
+    # `pin_memory` keeps the strides, and cannot write to an expanded tensor's overlapping memory.
     return (tensor.contiguous() if 0 in tensor.stride() else tensor).pin_memory()
 
 
-def send(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     """The tensor on `device`, ready for work on the current stream."""
     if device.type != "cuda" or not tensor.is_cpu or tensor.layout != torch.strided:
         return tensor.to(device)
@@ -40,16 +41,16 @@ def _side_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
-def deliver(micro_batches: list[MicroBatch], passes: int, device: torch.device | None) -> None:
-    """Move micro-batches to `device`, if there is one, and add filler up to `passes`."""
-    if device is not None:
-        move: Callable[[torch.Tensor], Any] = functools.partial(send, device=device)
+def move_and_pad(micro_batches: list[MicroBatch], count: int, device: torch.device) -> None:
+    """Move micro-batches to `device`, and add padding micro-batches until there are `count`."""
+    if device != CPU:
+        move: Callable[[torch.Tensor], Any] = functools.partial(to_device, device=device)
         for micro in micro_batches:
             moved = map_tensors(move, micro.batch)
-            # A batch of the user's own class, such as a graph, moves itself.
+            # A batch of the user's own class, such as a graph, is moved by its `to` method.
             opaque = moved is micro.batch and not isinstance(moved, torch.Tensor)
             micro.batch = moved.to(device) if opaque and hasattr(moved, "to") else moved
-    while len(micro_batches) < passes:
+    while len(micro_batches) < count:
         last = micro_batches[-1]
         # Copied, since a loss function may pop a key or change a tensor in place.
         micro_batches.append(

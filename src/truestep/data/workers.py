@@ -1,5 +1,6 @@
-"""Loader processes, on torch's DataLoader, that last as long as the feed that uses them."""
+"""Worker processes that read steps ahead of training. They run on torch's DataLoader."""
 
+import atexit
 import ctypes
 import functools
 import multiprocessing
@@ -9,114 +10,162 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, get_worker_info
+from torch.utils.data import DataLoader, Dataset, get_worker_info
+from torch.utils.data._utils import worker as torch_worker
 
+from truestep.distributed.heartbeat import heartbeat, heartbeat_count
 from truestep.distributed.signals import STOP_SIGNALS
 
 _POLL_SECONDS = 0.1
 
 
-class _Jobs:
-    """A sampler whose jobs can be replaced."""
+class _Shared(ctypes.Structure):
+    """Memory that the training process shares with its workers."""
 
-    jobs: Iterator[Any]
+    _fields_ = (("closed", ctypes.c_bool), ("heartbeats", ctypes.c_int64))
+
+
+class _Jobs(Dataset[Any]):
+    """The DataLoader's sampler and data set in one: it yields jobs, and `self[job]` runs one."""
+
+    def __init__(self, work: Callable[[Any], Any]) -> None:
+        self.work = work
+        self.jobs: Iterator[Any] = iter(())
 
     def __iter__(self) -> Iterator[Any]:
         return self.jobs
 
+    def __getitem__(self, job: Any) -> Any:
+        return self.work(job)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Jobs, (self.work,)  # A spawned worker needs no jobs, and they cannot be pickled.
+
 
 class Workers:
-    """Processes that compute `loader[job]` for a sequence of jobs, ahead of need and in order."""
+    """Processes that compute `work(job)` for a sequence of jobs, ahead of time and in order."""
 
-    def __init__(self, loader: Any, data: Any, count: int, options: dict[str, Any]) -> None:
-        closing = multiprocessing.RawValue(ctypes.c_bool, False)
-        # Also runs when this object is collected, and before exit waits for child processes.
-        self._announce_close = multiprocessing.util.Finalize(
-            self, setattr, (closing, "value", True), exitpriority=0
+    def __init__(
+        self, work: Callable[[Any], Any], data: Any, count: int, options: dict[str, Any]
+    ) -> None:
+        shared, closed = multiprocessing.RawValue(_Shared), threading.Event()
+        # Finalize also runs when this object is collected, and before exit joins child processes.
+        self._mark_closed = multiprocessing.util.Finalize(
+            self, _mark_closed, (shared, closed), exitpriority=0
         )
-        prepare = functools.partial(_prepare, closing, data, options.get("worker_init_fn"))
-        self._sampler = _Jobs()
+        threading.Thread(target=_relay_heartbeats, args=(shared, closed), daemon=True).start()
+        init_worker = functools.partial(_init_worker, shared, data, options.get("worker_init_fn"))
+        self._jobs = _Jobs(work)
         self._results: Any = None
-        self._loader = DataLoader(
-            loader,
+        self._loader: Any = DataLoader(
+            self._jobs,
             batch_size=None,
-            sampler=self._sampler,
-            collate_fn=_unchanged,
+            sampler=self._jobs,
+            collate_fn=_identity,
             num_workers=count,
             persistent_workers=True,
-            generator=torch.Generator(),  # It would draw from the global one.
-            **{**options, "worker_init_fn": prepare},
+            generator=torch.Generator(),  # Without one, it draws from the global generator.
+            **{**options, "worker_init_fn": init_worker},
         )
 
     def start(self, jobs: Iterator[Any]) -> None:
         """Work on these jobs, dropping any earlier ones."""
-        self._sampler.jobs = jobs
-        # New workers inherit the mask, which covers them until they ignore the signals. A fork
-        # server would pass it on to every process that it ever starts.
-        method = (self._loader.multiprocessing_context or multiprocessing).get_start_method()
-        blocked = STOP_SIGNALS if self._results is None and method != "forkserver" else ()
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, blocked)
-        try:
+        self._jobs.jobs = jobs
+        with ExitStack() as undo:
+            if multiprocessing.get_start_method(allow_none=True) is None:
+                # Starting a process fixes the start method. The user may still want to set it.
+                undo.callback(multiprocessing.set_start_method, None, force=True)
+            # A new worker inherits blocked signals, which protects it until `_init_worker` runs.
+            # A fork server would pass them on to every later process, and Windows has no mask.
+            method = (self._loader.multiprocessing_context or multiprocessing).get_start_method()
+            if method != "forkserver" and hasattr(signal, "pthread_sigmask"):
+                mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+                undo.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
             self._results = iter(self._loader)
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
-    def take(self) -> Any:
-        """The next job's result. A worker's exception is raised here, with its traceback."""
+    def next_result(self) -> Any:
+        """A worker's exception is raised here, with its traceback."""
         return next(self._results)
 
     def close(self) -> None:
-        self._announce_close()
+        self._mark_closed()
         if self._results is not None:
             self._results._shutdown_workers()
-            for worker in self._results._workers:  # One that is stuck with the GIL is still there.
-                worker.kill()
+            for worker in self._results._workers:
+                worker.kill()  # A worker that is stuck holding the GIL cannot exit by itself.
 
 
 def run_in_worker(work: Callable[[], Any], data: Any, options: dict[str, Any]) -> Any:
-    """The result of one call, made in a process of its own."""
-    workers = Workers(_Call(work), data, 1, {**options, "pin_memory": False, "timeout": 0})
-    try:
+    """The result of `work()`, computed in a new worker process."""
+    options = {**options, "pin_memory": False, "timeout": 0}
+    with closing(Workers(functools.partial(_call, work), data, 1, options)) as workers:
         workers.start(iter([0]))
-        return workers.take()
+        return workers.next_result()
+
+
+@contextmanager
+def hide_worker_info() -> Iterator[None]:
+    """Make `get_worker_info()` return None, as it does in the training process."""
+    info, torch_worker._worker_info = torch_worker._worker_info, None
+    try:
+        yield
     finally:
-        workers.close()
+        torch_worker._worker_info = info
 
 
-class _Call:
-    def __init__(self, work: Callable[[], Any]) -> None:
-        self._work = work
-
-    def __getitem__(self, job: int) -> Any:
-        return self._work()
+def _call(work: Callable[[], Any], job: int) -> Any:
+    return work()
 
 
-def _unchanged(result: Any) -> Any:
+def _identity(result: Any) -> Any:
     return result
 
 
-def _prepare(
-    closing: Any, data: Any, users_init: Callable[[int], None] | None, worker: int
+def _mark_closed(shared: _Shared, closed: threading.Event) -> None:
+    shared.closed = True
+    closed.set()
+
+
+def _relay_heartbeats(shared: _Shared, closed: threading.Event) -> None:
+    """Tell this process's watchdog about progress in its workers, such as a long replay."""
+    seen = 0
+    while not closed.wait(5 * _POLL_SECONDS):
+        if shared.heartbeats != seen:
+            seen = shared.heartbeats
+            heartbeat()
+
+
+def _init_worker(
+    shared: _Shared, data: Any, worker_init_fn: Callable[[int], None] | None, worker_id: int
 ) -> None:
     # A terminal or a scheduler signals every process of a job. The training process then
     # finishes its step and saves, which it cannot do if its workers have died.
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
-    threading.Thread(target=_exit_with_parent, args=(os.getppid(), closing), daemon=True).start()
-    # The user's code looks for its own data set there, not for our loader.
+    threading.Thread(target=_watch_parent, args=(os.getppid(), shared), daemon=True).start()
+    # A spawned worker aborts if Python shuts down while its queue is still sending a tensor.
+    # So exit at once, as a forked worker does.
+    atexit.register(os._exit, 0)
+    # User code expects `get_worker_info().dataset` to be the user's own data set.
     object.__setattr__(get_worker_info(), "dataset", data)
-    if users_init is not None:
-        users_init(worker)
+    if worker_init_fn is not None:
+        worker_init_fn(worker_id)
 
 
-def _exit_with_parent(parent_id: int, closing: Any) -> None:
-    """End this worker, even in the middle of a slow read, once it is of no more use."""
-    # Either sign can fail: a fork server outlives the parent, and siblings hold the parent's pipe.
+def _watch_parent(parent_pid: int, shared: _Shared) -> None:
+    """Report heartbeats, and end this worker, even in mid-read, once its parent is done with it."""
     parent: Any = multiprocessing.parent_process()
-    while os.getppid() == parent_id and parent.is_alive() and not closing.value:
+    reported = heartbeat_count()
+    # Both tests of the parent are needed. `getppid` misses its death under a fork server, and
+    # `is_alive` misses it while other forked workers hold the parent's end of a pipe.
+    while os.getppid() == parent_pid and parent.is_alive() and not shared.closed:
         time.sleep(_POLL_SECONDS)
-    time.sleep(2 * _POLL_SECONDS)  # An orderly exit comes first, if the worker is free to make it.
+        if heartbeat_count() != reported:
+            reported = heartbeat_count()
+            shared.heartbeats += 1
+    time.sleep(2 * _POLL_SECONDS)  # Give the DataLoader's normal shutdown a chance first.
     os._exit(0)

@@ -8,7 +8,7 @@ import torch
 from torch.utils.data import ConcatDataset, Subset, TensorDataset, default_collate
 
 import truestep as ts
-from tests.data.feeds import Noisy, assert_in_step, feed_of, joined, noisy, real, stored, take
+from tests.data.support import Noisy, assert_in_step, joined, loader_of, noisy, real, stored, take
 from truestep.data.batches import Position, map_tensors
 from truestep.data.seeding import next_draws
 
@@ -22,7 +22,7 @@ def test_any_layout_takes_the_steps_that_slicing_the_order_gives():
         drop_last = samples >= batch_size and generator.random() < 0.3
         data = generator.choice([torch.arange(samples), list(range(samples))])
 
-        epochs = joined(take(feed_of(data, batch_size=samples, shuffle=shuffle), 2))
+        epochs = joined(take(loader_of(data, batch_size=samples, shuffle=shuffle), 2))
         assert all(sorted(epoch) == list(range(samples)) for epoch in epochs)
         assert shuffle or epochs[0] == list(range(samples))
         starts = range(0, samples - batch_size + 1 if drop_last else samples, batch_size)
@@ -30,48 +30,48 @@ def test_any_layout_takes_the_steps_that_slicing_the_order_gives():
 
         settings = {"batch_size": batch_size, "shuffle": shuffle, "drop_last": drop_last}
         settings |= {"size": size, "micro_batch_size": limit, "passes": passes}
-        feeds = [feed_of(data, rank=rank, **settings) for rank in range(size)]
-        steps = [take(feed, len(expected)) for feed in feeds]
+        loaders = [loader_of(data, rank=rank, **settings) for rank in range(size)]
+        steps = [take(loader, len(expected)) for loader in loaders]
         assert joined(*steps) == expected == [list(step.indices) for step in steps[0]]
         assert_in_step(*steps)
-        assert feeds[0].steps_per_epoch == len(starts)
+        assert loaders[0].steps_per_epoch == len(starts)
         for done, step in enumerate(steps[-1], 1):
             assert step.ends_epoch == (done % len(starts) == 0)
             assert len(step.micro_batches) >= passes
             assert all(0 < len(m.batch) == m.size <= (limit or 99) for m in step.micro_batches)
-            assert feeds[0].total_steps(2, done, step.position) == len(expected)
+            assert loaders[0].total_steps(2, done, step.position) == len(expected)
 
 
 def test_another_batch_size_continues_from_the_same_sample():
     data = torch.arange(20)
-    (order,) = joined(take(feed_of(data, batch_size=20), 1))
-    old, new = feed_of(data, batch_size=3), feed_of(data, batch_size=8)
-    position = new.restore(stored(old, take(old, 2)[-1].position))
+    (order,) = joined(take(loader_of(data, batch_size=20), 1))
+    old, new = loader_of(data, batch_size=3), loader_of(data, batch_size=8)
+    position = new.load_state_dict(stored(old, take(old, 2)[-1].position))
     assert joined(take(new, 2, position, 2)) == [order[6:14], order[14:]]
     assert new.total_steps(2, 2, position) == 2 + 2 + 3
 
 
 def test_an_epoch_whose_rest_is_now_dropped_is_over():
-    old, new = (feed_of(torch.arange(10), batch_size=n, drop_last=True) for n in (2, 8))
-    assert new.restore(stored(old, Position(0, 4))) == Position(1, 0)
+    old, new = (loader_of(torch.arange(10), batch_size=n, drop_last=True) for n in (2, 8))
+    assert new.load_state_dict(stored(old, Position(0, 4))) == Position(1, 0)
 
 
 def test_augmentation_is_the_same_on_any_layout_and_new_for_every_sample_and_epoch():
-    expected = joined(take(feed_of(Noisy(9), batch_size=4), 6))
+    expected = joined(take(loader_of(Noisy(9), batch_size=4), 6))
     draws = [draw for step in expected for sample in step for draw in sample[1:]]
     assert len(set(draws)) == len(draws) == 18 * 3
     layout = {"batch_size": 4, "size": 3, "micro_batch_size": 1}
-    ranks = [take(feed_of(Noisy(9), rank=r, num_workers=r, **layout), 6) for r in range(3)]
+    ranks = [take(loader_of(Noisy(9), rank=r, num_workers=r, **layout), 6) for r in range(3)]
     assert joined(*ranks) == expected
 
 
 def test_a_collate_draws_by_step_and_rank_whatever_the_workers():
     def draws(rank, workers, position=None, step=0):
-        feed = feed_of(
+        loader = loader_of(
             range(8), lambda _: noisy(0), batch_size=4, size=2, rank=rank, num_workers=workers
         )
         return [
-            tuple(s.micro_batches[0].batch.tolist()) for s in take(feed, 4 - step, position, step)
+            tuple(s.micro_batches[0].batch.tolist()) for s in take(loader, 4 - step, position, step)
         ]
 
     assert draws(0, 0) == draws(0, 2)
@@ -80,30 +80,30 @@ def test_a_collate_draws_by_step_and_rank_whatever_the_workers():
 
 
 def test_evaluation_is_one_pass_in_order_with_the_same_draws_each_time():
-    feed = feed_of(Noisy(7), training=False, batch_size=3, drop_last=True)
-    first = joined(take(feed))
+    loader = loader_of(Noisy(7), training=False, batch_size=3, drop_last=True)
+    first = joined(take(loader))
     assert [[sample[0] for sample in step] for step in first] == [[0, 1, 2], [3, 4, 5], [6]]
-    assert joined(take(feed, None, Position(5, 2), 99)) == first
+    assert joined(take(loader, None, Position(5, 2), 99)) == first
 
 
-def test_opening_a_feed_leaves_the_generators_alone():
+def test_opening_a_loader_leaves_the_generators_alone():
     def draws_after(work):
         torch.manual_seed(1), np.random.seed(1), random.seed(1)
         work()
         return next_draws()
 
     expected = draws_after(lambda: None)
-    assert draws_after(lambda: feed_of(Noisy(5))) == expected
-    assert draws_after(lambda: take(feed_of(Noisy(5), num_workers=1), 1)) == expected
+    assert draws_after(lambda: loader_of(Noisy(5))) == expected
+    assert draws_after(lambda: take(loader_of(Noisy(5), num_workers=1), 1)) == expected
 
 
 def test_tensors_are_read_a_batch_at_a_time_through_any_subsets(monkeypatch):
     base = TensorDataset(torch.randn(12, 3), torch.arange(12))
     data = Subset(Subset(base, [11, 3, 5, 7, -3, 1]), torch.tensor([4, 0, 2, 1]))
-    feed = feed_of(data, batch_size=3)
+    loader = loader_of(data, batch_size=3)
     with monkeypatch.context() as patch:
         patch.setattr(TensorDataset, "__getitem__", None)
-        steps = take(feed, 2)
+        steps = take(loader, 2)
     for step in steps:
         expected = default_collate([data[index] for index in step.indices])
         torch.testing.assert_close(step.micro_batches[0].batch, expected)
@@ -121,7 +121,7 @@ def test_an_overridden_getitem_is_never_bypassed(base):
     if base is TensorDataset:
         del Own.__getitems__
     data = Own(torch.arange(3)) if base is TensorDataset else Own(torch.arange(3), range(3))
-    assert joined(take(feed_of(data, shuffle=False), 1)) == [[100, 101, 102]]
+    assert joined(take(loader_of(data, shuffle=False), 1)) == [[100, 101, 102]]
 
 
 def test_getitems_is_called_once_a_micro_batch_and_may_return_a_batch():
@@ -130,7 +130,7 @@ def test_getitems_is_called_once_a_micro_batch_and_may_return_a_batch():
             return torch.stack([noisy(len(indices)) for _ in indices])
 
     def read():
-        return joined(take(feed_of(Batched(6), batch_size=6, micro_batch_size=3), 2))
+        return joined(take(loader_of(Batched(6), batch_size=6, micro_batch_size=3), 2))
 
     steps = read()
     assert {sample[0] for step in steps for sample in step} == {3}
@@ -148,33 +148,33 @@ def test_set_epoch_comes_before_an_epochs_reads_also_after_an_evaluation(workers
             return self.epoch
 
     data = ByEpoch(4)
-    feed = feed_of(ConcatDataset([data]), batch_size=2, num_workers=workers)
-    valid = feed_of(Subset(data, [0]), training=False)
-    for epoch, step in zip([0, 0, 1, 1, 2], feed.steps(Position(), 0), strict=False):
+    loader = loader_of(ConcatDataset([data]), batch_size=2, num_workers=workers)
+    valid = loader_of(Subset(data, [0]), training=False)
+    for epoch, step in zip([0, 0, 1, 1, 2], loader.steps(Position(), 0), strict=False):
         assert joined([step]) == [[epoch, epoch]]
         assert joined(take(valid)) == [[0]]
-    feed.close()
+    loader.close()
 
 
 @pytest.mark.parametrize("workers", [0, 1])
 def test_halving_keeps_the_samples_and_lasts_through_a_resume(workers):
     settings = {"batch_size": 5, "micro_batch_size": "auto", "num_workers": workers}
-    expected = joined(take(feed_of(Noisy(20), batch_size=5), 3))
-    feed = feed_of(Noisy(20), **settings)
-    steps = feed.steps(Position(), 0)
+    expected = joined(take(loader_of(Noisy(20), batch_size=5), 3))
+    loader = loader_of(Noisy(20), **settings)
+    steps = loader.steps(Position(), 0)
     next(steps)
     step = next(steps)
     for sizes in ([3, 2], [2, 2, 1], [1] * 5):
-        step = feed.halve(step)
+        step = loader.halve(step)
         assert [micro.size for micro in real(step)] == sizes
-    assert feed.halve(step) is None
+    assert loader.halve(step) is None
     later = next(steps)
-    feed.close()
+    loader.close()
     assert joined([step, later]) == expected[1:]
     assert len(later.micro_batches) == 5
     for size, limit in [(1, 1), (2, 3)]:
-        resumed = feed_of(Noisy(20), size=size, **settings)
-        resumed.restore(stored(feed, later.position))
+        resumed = loader_of(Noisy(20), size=size, **settings)
+        resumed.load_state_dict(stored(loader, later.position))
         assert resumed.micro_batch_size == limit
 
 
@@ -188,7 +188,7 @@ Pair = collections.namedtuple("Pair", "left right")
 
 
 def batch_of(samples):
-    return take(feed_of(samples, shuffle=False), 1)[0].micro_batches[0].batch
+    return take(loader_of(samples, shuffle=False), 1)[0].micro_batches[0].batch
 
 
 def test_tuples_collate_as_torch_does():
@@ -239,11 +239,11 @@ def test_mapping_tensors_keeps_the_types_of_containers():
 )
 def test_data_that_cannot_work_is_refused_with_the_cure(data, settings, message):
     with pytest.raises(ts.UsageError, match=message):
-        take(feed_of(data, **settings), 1)
+        take(loader_of(data, **settings), 1)
 
 
 def resume(old, new):
-    return feed_of(new).restore(stored(feed_of(old), Position(0, 2)))
+    return loader_of(new).load_state_dict(stored(loader_of(old), Position(0, 2)))
 
 
 @pytest.mark.parametrize(
@@ -282,7 +282,7 @@ def test_a_private_generator_is_warned_of_and_does_not_block_a_resume(caplog):
 def test_ranks_that_hold_different_data_sets_are_refused(ranks):
     def open_own():
         with pytest.raises(ts.UsageError, match=r"between rank 0 and rank 1.*ts\.Sharded"):
-            feed_of(torch.arange(8) + torch.distributed.get_rank(), size=None)
+            loader_of(torch.arange(8) + torch.distributed.get_rank(), size=None)
 
     ranks(2, open_own)
 
@@ -293,10 +293,10 @@ def test_ranks_that_hold_different_data_sets_are_refused(ranks):
 def test_batches_reach_the_gpu_without_a_wait(home, width):
     values = torch.randn(40, width)
     data = list(values) if home == "workers" else values.to(home)
-    feed = feed_of(data, batch_size=8, device="cuda", num_workers=2 * (home == "workers"))
+    loader = loader_of(data, batch_size=8, device="cuda", num_workers=2 * (home == "workers"))
     torch.cuda.set_sync_debug_mode("error")
     try:
-        steps = take(feed, 12)
+        steps = take(loader, 12)
     finally:
         torch.cuda.set_sync_debug_mode("default")
     for step in steps:

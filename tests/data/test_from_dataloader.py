@@ -12,7 +12,7 @@ from torch.utils.data import (
 )
 
 import truestep as ts
-from tests.data.feeds import Noisy, feed_of, joined, stored, take
+from tests.data.support import Noisy, joined, loader_of, stored, take
 from truestep.data.batches import Position
 from truestep.data.from_dataloader import adopt_settings
 
@@ -33,7 +33,7 @@ def test_a_loaders_settings_become_the_configs():
 
 def test_a_distributed_samplers_batch_size_is_one_ranks_and_its_padding_is_left_out():
     loader = DataLoader(DATA, 2, sampler=DistributedSampler(DATA, 3, rank=1, shuffle=False))
-    assert joined(take(feed_of(loader), 2)) == [DATA[:6], DATA[6:]]
+    assert joined(take(loader_of(loader), 2)) == [DATA[:6], DATA[6:]]
     with pytest.raises(ts.UsageError, match="batch_size=6 over the ranks of its Distributed"):
         adopted(loader, batch_size=2)
 
@@ -55,27 +55,27 @@ def test_its_collate_and_worker_init_are_used():
         return -torch.tensor(samples)
 
     loader = DataLoader(Offset(2), 2, collate_fn=collate, num_workers=1, worker_init_fn=prepare)
-    assert joined(take(feed_of(loader), 1)) == [[-100, -101]]
+    assert joined(take(loader_of(loader), 1)) == [[-100, -101]]
 
 
 def test_for_evaluation_its_batch_size_is_one_forward_pass():
     loader = DataLoader(DATA, 3, shuffle=True, drop_last=True)
-    steps = [take(feed_of(loader, training=False, rank=rank, size=2)) for rank in range(2)]
+    steps = [take(loader_of(loader, training=False, rank=rank, size=2)) for rank in range(2)]
     assert joined(*steps) == [DATA[:6], DATA[6:]]
     assert [micro.size for micro in steps[1][0].micro_batches] == [3]
 
 
 def test_subset_samplers_choose_their_samples():
     loader = DataLoader(DATA, 9, sampler=SubsetRandomSampler([1, 3, 5, 7, 9]))
-    first, second = joined(take(feed_of(loader), 2))
+    first, second = joined(take(loader_of(loader), 2))
     assert sorted(first) == sorted(second) == [1, 3, 5, 7, 9]
     assert first != second
-    assert joined(take(feed_of(DataLoader(DATA, 9, sampler=[4, 2])), 1)) == [[4, 2]]
+    assert joined(take(loader_of(DataLoader(DATA, 9, sampler=[4, 2])), 1)) == [[4, 2]]
 
 
 def test_a_random_sampler_keeps_its_number_of_samples():
     loader = DataLoader(DATA, 99, sampler=RandomSampler(DATA, num_samples=20))
-    assert sorted(joined(take(feed_of(loader), 1))[0]) == sorted(DATA * 2)
+    assert sorted(joined(take(loader_of(loader), 1))[0]) == sorted(DATA * 2)
 
 
 def weighted(weights, samples=200):
@@ -83,14 +83,14 @@ def weighted(weights, samples=200):
 
 
 def test_weighted_draws_are_the_same_on_any_layout_and_augmented_apart():
-    steps = joined(take(feed_of(weighted([1, 0, 9])), 2))
+    steps = joined(take(loader_of(weighted([1, 0, 9])), 2))
     counts = collections.Counter(sample[0] for step in steps for sample in step)
     assert counts[1] == 0 < counts[0] < 40
     assert len({sample[1] for step in steps for sample in step}) == 200
-    feeds = [feed_of(weighted([1, 0, 9]), rank=rank, size=2) for rank in range(2)]
-    assert joined(*(take(feed, 1, Position(0, 100), 1) for feed in feeds)) == steps[1:]
+    loaders = [loader_of(weighted([1, 0, 9]), rank=rank, size=2) for rank in range(2)]
+    assert joined(*(take(loader, 1, Position(0, 100), 1) for loader in loaders)) == steps[1:]
     with pytest.raises(ts.UsageError, match="by weights"):
-        feed_of(weighted([9, 0, 1])).restore(stored(feeds[0], Position(0, 100)))
+        loader_of(weighted([9, 0, 1])).load_state_dict(stored(loaders[0], Position(0, 100)))
 
 
 class OwnSampler(RandomSampler):
@@ -123,7 +123,7 @@ class OwnLoader(DataLoader):
 )
 def test_what_cannot_be_honoured_is_refused_by_name(loader, settings, message):
     with pytest.raises(ts.UsageError, match=message):
-        feed_of(loader, **settings)
+        loader_of(loader, **settings)
 
 
 def test_a_loader_of_micro_batches_is_accumulated():

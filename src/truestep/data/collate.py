@@ -1,7 +1,7 @@
 """The default collate: torch's, with dataclasses, plain objects and lists of numbers as well."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,8 @@ from torch.utils.data import default_collate
 from truestep.data.batches import is_record, record_fields
 from truestep.errors import UsageError
 
+Collate = Callable[[Any], Any]
+
 
 def collate_samples(samples: Sequence[Any], path: str = "sample") -> Any:
     """Stack samples of any nesting into one batch. What is not a number stays a list."""
@@ -19,7 +21,7 @@ def collate_samples(samples: Sequence[Any], path: str = "sample") -> Any:
         if isinstance(first, np.ndarray) and first.dtype.kind not in "biufc":
             return list(samples)
         if any(np.shape(sample) != first.shape for sample in samples):
-            raise uneven(path)
+            raise shape_error(path)
         return default_collate(list(samples))
     if isinstance(first, int | float | np.number | np.bool_):
         if any(sample is None for sample in samples):
@@ -48,7 +50,7 @@ def collate_samples(samples: Sequence[Any], path: str = "sample") -> Any:
 
 
 def _collate_sequences(samples: Sequence[Any], path: str) -> Any:
-    """A tuple is a record of fields. A list of numbers is a vector, and one of strings is text."""
+    """Lists of numbers become one tensor, and lists of text stay. Others collate by position."""
     first = samples[0]
     leaf = next((sample for sample in samples if sample), None)
     while isinstance(leaf, list) and leaf:
@@ -57,18 +59,18 @@ def _collate_sequences(samples: Sequence[Any], path: str) -> Any:
     if is_field and isinstance(leaf, str | Mapping):
         return list(samples)
     if any(len(sample) != len(first) for sample in samples):
-        raise uneven(path)
+        raise shape_error(path)
     if isinstance(leaf, int | float) and all(isinstance(x, int | float | list) for x in first):
         try:
             return torch.tensor(samples, device="cpu")
         except ValueError:
-            raise uneven(path) from None
+            raise shape_error(path) from None
     columns = enumerate(zip(*samples, strict=True))
     fields = [collate_samples(column, f"{path}[{place}]") for place, column in columns]
     return type(first)(*fields) if hasattr(first, "_fields") else fields
 
 
-def uneven(path: str) -> UsageError:
+def shape_error(path: str) -> UsageError:
     return UsageError(
         f"{path} differs in shape between the samples of a batch. Pass a `collate` that pads, "
         "such as ts.TokenCollator for lists of tokens."

@@ -1,4 +1,4 @@
-"""Reading samples from an indexed data set, by the quickest way that gives the same batch."""
+"""Reads samples from a map-style data set, in the quickest way that gives the same batch."""
 
 import sys
 from collections.abc import Callable, Sequence
@@ -6,12 +6,13 @@ from typing import Any, ClassVar
 
 import numpy as np
 import torch
-from torch.utils.data import ConcatDataset, Subset, TensorDataset
+from torch.utils.data import ConcatDataset, IterableDataset, Subset, TensorDataset
 
-from truestep.data.from_dataloader import Collate
+from truestep.data.collate import Collate
 from truestep.data.sampler import Indices
 from truestep.data.seeding import CPU, ORDER, SAMPLE, next_draws, seed_generators
-from truestep.data.transfer import send
+from truestep.data.transfer import to_device
+from truestep.distributed.heartbeat import heartbeat
 
 
 class Reader:
@@ -20,10 +21,10 @@ class Reader:
     batched = False
     """Whether `samples` runs the user's code on several samples at once."""
     collates = False
-    """Whether `batch` can stand in for `samples` and the default collate."""
+    """Whether `batch` gives the same result as `samples` followed by the default collate."""
 
     _latest: ClassVar[tuple[object, int, int] | None] = None
-    """Which reader set which epoch last. Two may share a data set, through Subsets."""
+    """The last `set_epoch` call. Training and validation may read Subsets of one data set."""
 
     def __init__(self, data: Any, mapping: Indices | None) -> None:
         self.data = data
@@ -40,12 +41,13 @@ class Reader:
                 set_epoch(epoch)
 
     def samples(
-        self, indices: Indices, seed: int, epoch: int, draws: Indices, device: torch.device
+        self, indices: Indices, seed: int, epoch: int, keys: Indices, device: torch.device
     ) -> Any:
-        """The samples at `indices`. Each draws from the seed, the epoch and its one of `draws`."""
+        """The samples at `indices`, each seeded by the seed, the epoch and its entry in `keys`."""
         samples = []
-        for index, draw in zip(self.resolve(indices).tolist(), draws.tolist(), strict=True):
-            seed_generators(device, SAMPLE, seed, epoch, draw)
+        for index, key in zip(self.resolve(indices).tolist(), keys.tolist(), strict=True):
+            seed_generators(device, SAMPLE, seed, epoch, key)
+            heartbeat()
             try:
                 samples.append(self.data[index])
             except Exception as error:
@@ -72,7 +74,7 @@ class Reader:
         return np.asarray(lengths)
 
     def resolve(self, indices: Indices) -> Indices:
-        """Indices of the data set that lies under any Subsets."""
+        """Translate indices of a Subset into those of the data set that it wraps."""
         return indices if self._mapping is None else self._mapping[indices]
 
 
@@ -82,7 +84,7 @@ class BatchReader(Reader):
     batched = True
 
     def samples(
-        self, indices: Indices, seed: int, epoch: int, draws: Indices, device: torch.device
+        self, indices: Indices, seed: int, epoch: int, keys: Indices, device: torch.device
     ) -> Any:
         return self.data.__getitems__(self.resolve(indices).tolist())
 
@@ -94,20 +96,20 @@ class TransformReader(Reader):
     gets one sample at a time, so that its draws do not depend on how a step is split.
     """
 
-    _draws = False
+    _is_random = False
 
     def samples(
-        self, indices: Indices, seed: int, epoch: int, draws: Indices, device: torch.device
+        self, indices: Indices, seed: int, epoch: int, keys: Indices, device: torch.device
     ) -> Any:
-        if not self._draws:
+        if not self._is_random:
             seed_generators(device, SAMPLE)
             untouched = next_draws()
             seed_generators(device, SAMPLE)
             samples = self.data.__getitems__(self.resolve(indices).tolist())
             if next_draws() == untouched:
                 return samples
-            self._draws = True
-        return super().samples(indices, seed, epoch, draws, device)
+            self._is_random = True
+        return super().samples(indices, seed, epoch, keys, device)
 
 
 class TensorReader(Reader):
@@ -122,14 +124,25 @@ class TensorReader(Reader):
         self._device = None if tensors[0].is_cpu else tensors[0].device
 
     def batch(self, indices: Indices) -> Any:
-        index = torch.from_numpy(indices if self._mapping is None else self._mapping[indices])
+        index = torch.from_numpy(self.resolve(indices))
         if self._device is not None:
-            index = send(index, self._device)
+            index = to_device(index, self._device)
         batch = [tensor.index_select(0, index) for tensor in self._tensors]
         return batch[0] if self._bare else batch
 
 
-def open_reader(data: Any) -> Reader:
+def is_map_style(data: Any) -> bool:
+    sized = hasattr(data, "__len__") and hasattr(data, "__getitem__")
+    return sized and not isinstance(data, IterableDataset)
+
+
+def is_hugging_face(data: Any) -> bool:
+    datasets = sys.modules.get("datasets")
+    return datasets is not None and isinstance(data, datasets.Dataset)
+
+
+def unwrap_subsets(data: Any) -> tuple[Any, Indices | None]:
+    """The data set inside any Subsets, and the indices that they select from it."""
     mapping = None
     while isinstance(data, Subset) and _inherits_reads(data, Subset):
         chosen = torch.as_tensor(data.indices, dtype=torch.int64, device="cpu").numpy()
@@ -137,16 +150,21 @@ def open_reader(data: Any) -> Reader:
         if len(chosen) and chosen.min() < 0:
             chosen = np.where(chosen < 0, chosen + len(data), chosen)
         mapping = chosen if mapping is None else chosen[mapping]
+    return data, mapping
+
+
+def open_reader(data: Any) -> Reader:
+    data, mapping = unwrap_subsets(data)
     if tensors := _plain_tensors(data):
         return TensorReader(data, mapping, tensors)
-    datasets = sys.modules.get("datasets")
-    if datasets is not None and isinstance(data, datasets.Dataset):
-        if data.format["type"] == "custom" or not _inherits_reads(data, datasets.Dataset):
+    if is_hugging_face(data):
+        base = sys.modules["datasets"].Dataset
+        if data.format["type"] == "custom" or not _inherits_reads(data, base):
             return TransformReader(data, mapping)
         from truestep.data.arrow import ArrowReader
 
         return ArrowReader(data, mapping)
-    # Those of torch's own data sets only loop over `__getitem__`, or bypass a subclass's.
+    # torch's own `__getitems__` is no quicker, and would bypass a subclass's `__getitem__`.
     fetch = getattr(type(data), "__getitems__", None)
     if fetch is not None and not fetch.__module__.startswith("torch."):
         return BatchReader(data, mapping)
@@ -180,6 +198,7 @@ def _plain_tensors(data: Any) -> Sequence[torch.Tensor]:
 
 
 def _inherits_reads(data: Any, base: type) -> bool:
+    """Whether no subclass of `base` has changed how samples are read."""
     return all(
         getattr(type(data), method, None) is getattr(base, method, None)
         for method in ("__getitem__", "__getitems__")

@@ -1,4 +1,4 @@
-"""Feeds opened as any rank of any layout would open them, and plain views of their steps."""
+"""Loaders opened as any rank of any layout would open them, and plain views of their steps."""
 
 import itertools
 import json
@@ -27,7 +27,7 @@ class AmongEquals(Group):
         return [value] * self.size
 
 
-def feed_of(data, collate=None, *, rank=0, size=1, training=True, passes=1, **settings):
+def loader_of(data, collate=None, *, rank=0, size=1, training=True, passes=1, **settings):
     """With `size=None`, on the real ranks of this process."""
     ranks = connect("cpu")[0] if size is None else AmongEquals(rank, size)
     device = torch.device(settings.pop("device", "cpu"))
@@ -45,14 +45,14 @@ def feed_of(data, collate=None, *, rank=0, size=1, training=True, passes=1, **se
     )
 
 
-def take(feed, count=None, position=None, step=0):
-    with closing(feed):
-        return list(itertools.islice(feed.steps(position or Position(), step), count))
+def take(loader, count=None, position=None, step=0):
+    with closing(loader):
+        return list(itertools.islice(loader.steps(position or Position(), step), count))
 
 
-def stored(feed, position):
-    """The feed's state, after a trip through a file."""
-    return json.loads(json.dumps(feed.state(position)))
+def stored(loader, position):
+    """The loader's state, after a trip through a file."""
+    return json.loads(json.dumps(loader.state_dict(position)))
 
 
 def real(step):
@@ -75,7 +75,7 @@ def joined(*steps_of_ranks):
 
 
 def assert_in_step(*steps_of_ranks):
-    """All ranks run as many passes, and rank 0 is the last to be given filler."""
+    """All ranks run as many passes, and rank 0 is the last to be given padding."""
     for steps in zip(*steps_of_ranks, strict=True):
         assert len({(len(s.micro_batches), s.samples, s.ends_epoch) for s in steps}) == 1
         for slot in zip(*(step.micro_batches for step in steps), strict=True):

@@ -1,0 +1,115 @@
+"""Splits a step's samples into this rank's micro-batches, and collates them."""
+
+import math
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+import torch
+
+from truestep.data.batches import MicroBatch, map_tensors
+from truestep.data.collate import Collate, collate_samples
+from truestep.data.sampler import Indices
+from truestep.data.seeding import BATCH, CPU, seed_generators
+from truestep.data.splitting import Split, split_by_length, split_evenly
+from truestep.data.tokens import TokenCollator
+from truestep.data.transfer import pin
+from truestep.distributed.group import Group
+
+# The fixed cost of one more micro-batch, in tokens. A CPU must read all weights and gradients
+# again, and a GPU sits idle while the host launches the kernels.
+_CPU_PASS_COST = 64
+_GPU_PASS_COST = 8192
+
+
+@dataclass(slots=True)
+class LocalBatch:
+    """This rank's micro-batches for one step, still on the host."""
+
+    micro_batches: list[MicroBatch]
+    num_micro_batches: int
+    """How many every rank must run. A rank that has fewer adds padding micro-batches later."""
+
+    def pin_memory(self) -> Self:
+        """Called by the DataLoader's pinning thread."""
+        for micro in self.micro_batches:
+            micro.batch = map_tensors(pin, micro.batch)
+        return self
+
+
+class MicroBatcher:
+    """Runs in the training process, or as a copy in each worker."""
+
+    def __init__(
+        self,
+        collate: Collate | None,
+        seed: int,
+        ranks: Group,
+        device: torch.device,
+        min_micro_batches: int,
+    ) -> None:
+        self.collate_fn = collate
+        self.length = length_function(collate)
+        self.seed = seed
+        self.rank = ranks.rank
+        self.num_ranks = ranks.size
+        self.min_micro_batches = min_micro_batches
+        self._device = device
+        self._training_pid = os.getpid()
+        self._pass_cost: float | None = getattr(collate, "pass_cost", None)
+        if getattr(collate, "pack", False):
+            self._pass_cost = None
+        elif self._pass_cost is None:
+            self._pass_cost = _CPU_PASS_COST if device.type == "cpu" else _GPU_PASS_COST
+
+    @property
+    def device(self) -> torch.device:
+        """The device whose generator to seed for data code. Workers never touch the GPU."""
+        return self._device if os.getpid() == self._training_pid else CPU
+
+    def keep_whole(self) -> None:
+        """Stop packing, and stop adding micro-batches to save padding."""
+        self._pass_cost = math.inf
+        if isinstance(self.collate_fn, TokenCollator) and self.collate_fn.pack:
+            self.collate_fn = self.collate_fn.unpacked()
+
+    def lengths_of(self, samples: Sequence[Any]) -> Indices | None:
+        if self.length is None:
+            return None
+        return np.array([self.length(sample) for sample in samples], dtype=np.int64)
+
+    def split(self, size: int, lengths: Indices | None, limit: int, sharded: bool = False) -> Split:
+        """This rank's rows of `size` samples. With `sharded`, all of them belong to this rank."""
+        rank, ranks = (0, 1) if sharded else (self.rank, self.num_ranks)
+        if lengths is None:
+            return split_evenly(size, rank, ranks, limit, self.min_micro_batches)
+        cost = self._pass_cost
+        if sharded and cost is not None:
+            cost = math.inf  # One more micro-batch here would make all other ranks run padding.
+        return split_by_length(lengths, rank, ranks, limit, self.min_micro_batches, cost)
+
+    def seed_step(self, step: int) -> None:
+        """Seed the generators for code that handles a whole micro-batch, such as a collate."""
+        seed_generators(self.device, BATCH, self.seed, step, self.rank)
+
+    def collate(self, samples: Any) -> Any:
+        if self.collate_fn is not None:
+            return self.collate_fn(samples)
+        # `__getitems__` may return a batch that is already collated.
+        return collate_samples(samples) if isinstance(samples, list) else samples
+
+
+def local_batch(split: Split, batches: list[Any]) -> LocalBatch:
+    micro_batches = [
+        MicroBatch(batch, len(rows), split.is_padding, rows)
+        for batch, rows in zip(batches, split.rows, strict=True)
+    ]
+    return LocalBatch(micro_batches, split.num_micro_batches)
+
+
+def length_function(collate: Collate | None) -> Callable[[Any], int] | None:
+    """The collate's `length(sample)` method. If it has one, steps are split by length."""
+    length = getattr(collate, "length", None)
+    return length if callable(length) else None

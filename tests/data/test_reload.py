@@ -1,0 +1,176 @@
+"""Data sets that a hook changes between epochs, as in progressive resizing."""
+
+import pytest
+import torch
+from torch.utils.data import DataLoader, Subset, WeightedRandomSampler
+
+import truestep as ts
+from tests.data.support import joined, loader_of, stored, take
+from truestep.data.batches import Position
+
+
+class Resizable:
+    size = 1
+    length = 8
+
+    def __len__(self):
+        return self.length
+
+    def __getitem__(self, index):
+        return 100 * self.size + index
+
+
+class Stream:
+    size = 1
+
+    def __iter__(self):
+        return (100 * self.size + index for index in range(8))
+
+
+class StatefulStream(Stream):
+    index = 0
+
+    def __iter__(self):
+        while self.index < 8:
+            self.index += 1
+            yield 100 * self.size + self.index - 1
+        self.index = 0
+
+    def state_dict(self):
+        return {"index": self.index}
+
+    def load_state_dict(self, state):
+        self.index = state["index"]
+
+
+FORMS = {
+    "map-style": (Resizable, lambda data: data),
+    "stream": (Stream, lambda data: data),
+    "stateful": (StatefulStream, lambda data: data),
+    "mixture": (StatefulStream, lambda data: ts.Mixture([data], [1], size=8)),
+    "sharded": (Resizable, ts.Sharded),
+}
+
+
+def run(loader, data, position, step, stop):
+    """The trainer's order of calls, with a hook that adds 1 to the size in epochs 1 and 2."""
+    steps, batches = loader.steps(position, step), []
+    loader.reload()
+    for _ in range(step, stop):
+        if position.offset == 0:
+            if position.epoch in (1, 2):
+                data.size += 1
+            loader.reload()
+        batches.append(next(steps))
+        position = batches[-1].position
+    state = stored(loader, position)
+    loader.close()
+    return joined(batches), state
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("form", FORMS)
+def test_a_change_applies_from_the_epochs_first_step_also_after_a_resume(form, workers, caplog):
+    make, wrap = FORMS[form]
+    sizes = [1, 2, 3, 3]
+    expected = [[100 * size + start + n for n in range(4)] for size in sizes for start in (0, 4)]
+    data, state, seen = make(), None, []
+    for step, stop, reuse in [(0, 2, 0), (2, 3, 0), (3, 4, 1), (4, 7, 0), (7, 8, 0)]:
+        data = data if reuse else make()
+        loader = loader_of(wrap(data), batch_size=4, shuffle=False, num_workers=workers)
+        position = loader.load_state_dict(state) if state else Position()
+        steps, state = run(loader, data, position, step, stop)
+        seen += steps
+    assert seen == expected
+    assert not caplog.text
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("make", [Resizable, Stream, StatefulStream])
+def test_an_evaluation_sees_the_change(make, workers):
+    data = make()
+    loader = loader_of(data, training=False, batch_size=8, num_workers=workers)
+    next(loader.steps(Position(), 0))
+    data.size = 2
+    loader.reload()
+    assert joined(take(loader)) == [list(range(200, 208))]
+
+
+class Scale:
+    def __init__(self, factor):
+        self.factor = factor
+
+    def __call__(self, number):
+        return self.factor * number
+
+
+class Transformed(Resizable):
+    def __init__(self):
+        self.transforms = [Scale(1)]
+
+    def __getitem__(self, index):
+        return self.transforms[0](index)
+
+
+def resume_after(change, on_fit_start=lambda data: None):
+    loader = loader_of(data := Transformed(), batch_size=4, shuffle=False)
+    change(data)
+    loader.reload()
+    state = stored(loader, take(loader, 1)[0].position)
+    assert "secret" not in str(state)
+    resumed = loader_of(data := Transformed(), batch_size=4, shuffle=False)
+    position = resumed.load_state_dict(state)
+    on_fit_start(data)
+    resumed.reload()
+    return joined(take(resumed, 1, position, 1))
+
+
+def test_a_new_transform_of_the_same_class_is_restored():
+    assert resume_after(lambda data: setattr(data, "transforms", [Scale(2)])) == [[8, 10, 12, 14]]
+
+
+@pytest.mark.parametrize("transforms", [[lambda number: 2 * number], [Scale(torch.tensor(2))]])
+def test_a_change_that_cannot_be_restored_is_refused_until_it_is_made_again(transforms):
+    def change(data):
+        data.transforms, data.token = transforms, "a long and secret access token"
+
+    with pytest.raises(ts.UsageError, match=r"hook had changed .*data\.transforms.*on_fit_start"):
+        resume_after(change)
+    assert resume_after(change, on_fit_start=change) == [[8, 10, 12, 14]]
+
+
+def test_what_validation_reads_into_a_shared_data_set_is_not_taken_for_a_hooks_change():
+    class ByShard(Resizable):
+        number = shard = None
+
+        def __getitem__(self, index):
+            if self.number != index // 2:
+                self.number, self.shard = index // 2, torch.arange(2) + index // 2 * 2
+            return self.shard[index % 2]
+
+    data = ByShard()
+    loader = loader_of(Subset(data, range(6)), batch_size=6, shuffle=False)
+    loader.reload()
+    (step,) = take(loader, 1)
+    take(loader_of(Subset(data, [0]), training=False))
+    resumed = loader_of(Subset(ByShard(), range(6)), batch_size=6, shuffle=False)
+    position = resumed.load_state_dict(stored(loader, step.position))
+    assert joined(take(resumed, 1, position, 1)) == [list(range(6))]
+
+
+def test_a_new_length_is_refused_in_training_and_used_in_evaluation():
+    data = Resizable()
+    train, valid = loader_of(data), loader_of(data, training=False)
+    data.length = 3
+    with pytest.raises(ts.UsageError, match=r"changed during the run, from 8 samples.* to 3"):
+        train.reload()
+    valid.reload()
+    assert joined(take(valid)) == [[100, 101, 102]]
+
+
+def test_new_sampling_weights_are_refused_and_not_ignored():
+    sampler = WeightedRandomSampler([1.0] * 8, 8)
+    loader = loader_of(DataLoader(Resizable(), sampler=sampler))
+    sampler.weights[0] = 5
+    with pytest.raises(ts.UsageError, match=r"changed during the run.*by weights"):
+        loader.reload()

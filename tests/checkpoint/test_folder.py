@@ -1,3 +1,5 @@
+import errno
+import mmap
 import os
 import signal
 import subprocess
@@ -7,8 +9,9 @@ from pathlib import Path
 import pytest
 
 from tests.checkpoint.support import listing, resumed_step, save_steps, world
+from tests.support import make_trainer, saved_steps
 from truestep import CheckpointError, UsageError
-from truestep.checkpoint import lock
+from truestep.checkpoint import lock, storage
 from truestep.checkpoint import run_dir as folder
 from truestep.checkpoint.run_dir import RunDirectory
 from truestep.checkpoint.storage import open_storage
@@ -152,3 +155,61 @@ def new_url():
 
 def test_ranks_agree_on_a_new_folder(ranks):
     assert len(set(ranks(2, new_url))) == 1
+
+
+@pytest.mark.parametrize(
+    "name", ["metrics.jsonl", "events.jsonl", "media", "trackers", "trackers/id", ".truestep"]
+)
+def test_a_link_in_someone_elses_run_never_redirects_a_write(name):
+    make_trainer(max_steps=2).fit()
+    Path("outside").mkdir()
+    Path("outside/file").write_text("mine\n" * 1000)
+    before, link = listing("outside"), Path("run", name)
+    link.parent.mkdir(exist_ok=True)
+    if link.exists():
+        link.rename("replaced")
+    link.symlink_to(Path("outside/file" if link.suffix or "/" in name else "outside").resolve())
+    with pytest.raises((UsageError, CheckpointError), match="is a link"):
+        make_trainer(max_steps=4).fit()
+    assert listing("outside") == before
+
+
+def test_a_pipe_in_place_of_the_log_is_refused():
+    enter("run")
+    os.mkfifo("run/metrics.jsonl")
+    with pytest.raises(UsageError, match="is not a regular file"):
+        enter("run")
+
+
+def test_saving_and_resuming_work_as_on_windows(monkeypatch):
+    """Windows cannot open a folder, or replace or remove a file that a reader has open."""
+    refused, open_descriptor = set(), os.open
+
+    def open_no_folder(path, *arguments, **options):
+        if Path(path).is_dir():
+            raise PermissionError(errno.EACCES, "Permission denied")
+        return open_descriptor(path, *arguments, **options)
+
+    def busy_at_first(change):
+        def changed(path, *arguments, **options):
+            if "checkpoints" in str(path) and Path(path).exists() and path not in refused:
+                refused.add(path)
+                error = PermissionError(errno.EACCES, "The file is used by another process")
+                error.winerror = 32
+                raise error
+            return change(path, *arguments, **options)
+
+        return changed
+
+    with monkeypatch.context() as patch:
+        patch.setattr(storage, "RETRY_DELAY", 0)
+        patch.setattr(os, "open", open_no_folder)
+        for name in ("replace", "unlink"):
+            patch.setattr(os, name, busy_at_first(getattr(os, name)))
+        for name in ("pread", "O_DIRECTORY", "O_NOFOLLOW", "fork"):
+            patch.delattr(os, name)
+        for name in ("MADV_DONTFORK", "MADV_HUGEPAGE", "MAP_PRIVATE"):
+            patch.delattr(mmap, name)
+        save_steps([1, 2, 3], keep_last=1, keep_weights=1)
+        assert resumed_step() == 3
+    assert refused and saved_steps() == [2, 3]

@@ -33,7 +33,6 @@ def round_trip(tree):
 def test_every_dtype_comes_back_bit_for_bit_and_opens_in_the_plain_library():
     bits = torch.randint(2, (3, 48), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
     model = {name: bits.clone().view(dtype) for name, dtype in DTYPES.items()}
-    del model["float8_e8m0fnu"]  # which only some releases of the library read
     model["odd"] = torch.ones(3, dtype=torch.bool)
     loaded = round_trip({"model": model})["model"]
     plain = safetensors.torch.load_file(file_of(1, "weights"))
@@ -53,6 +52,10 @@ def test_awkward_tensors():
         "strided": grid[1:, ::2],
         "expanded": torch.ones(1).expand(5, 2),
         "conjugate": torch.tensor([1 + 2j], dtype=torch.complex128).conj(),
+        "one element": grid[:1, 2],
+        "negated": torch.tensor([1 + 2j, 3j]).conj().imag,
+        "channels last": grid.view(1, 2, 3, 4).to(memory_format=torch.channels_last),
+        "transposed uint16": grid.to(torch.uint16).T,
         "parameter": torch.nn.Parameter(grid.clone()),
         "sparse": repeats,
         "csr": grid.to_sparse_csr(),
@@ -67,6 +70,7 @@ def test_plain_state_keeps_its_types_in_strict_json():
         "numbers": [math.inf, -math.inf, -0.0, 2**100, 1 + 2j, True, None],
         "keys": {0: "int", "0": "text", "#0": 1, "$tuple": 2, (1, "a"): 3, None: 4},
         "collections": [(1, (2,)), {3, 1}, frozenset("a"), Counter({30: 2}), deque([1], 5)],
+        "torch": [torch.bfloat16, torch.qint8, torch.device("cuda:1"), torch.Size([2, 3])],
         "bytes": b"\x00\xff",
         "numpy": [np.float32(0.1), np.float64(0.1), np.int64(3), np.bool_(True), np.str_("a")],
     }
@@ -104,12 +108,31 @@ def test_paths_that_look_alike_stay_apart():
     assert round_trip(tree) == tree
 
 
+@pytest.mark.parametrize("name", ["load", "torch.load", "torch.onnx", "torch.Tensor"])
+def test_a_stored_dtype_can_name_nothing_but_a_dtype(name):
+    save_steps([1])
+    edit_manifest(1, lambda fields: fields["state"].update(extra={"$dtype": name}))
+    with pytest.raises(CheckpointError, match="has unreadable state"):
+        open_checkpoint("run")
+
+
 def test_a_tied_tensor_is_stored_once():
     weight = torch.ones(4)
     loaded = round_trip({"callbacks": [weight], "model": {"embed": weight, "head": weight}})
     assert list(safetensors.torch.load_file(file_of(1, "weights"))) == ["embed"]
     assert len(list(file_of(1, "weights").parent.iterdir())) == 2
     assert torch.equal(loaded["model"]["head"], weight)
+
+
+class Quantized(torch.Tensor):
+    """A wrapper subclass as torchao's are: it has a shape and a dtype, but no memory."""
+
+    def __new__(cls):
+        return torch.Tensor._make_wrapper_subclass(cls, (2, 2))
+
+    @classmethod
+    def __torch_dispatch__(cls, *_):
+        raise NotImplementedError
 
 
 def looped():
@@ -125,6 +148,8 @@ def looped():
         (np.array([None]), "NumPy value of type object"),
         (torch.empty(1, device="meta"), "meta tensor"),
         (looped(), "holds itself"),
+        pytest.param(Quantized(), "tensor subclass Quantized", id="subclass"),
+        pytest.param(torch.nn.UninitializedBuffer(), "UninitializedBuffer", id="lazy"),
     ],
 )
 def test_what_cannot_be_stored_is_refused_by_its_path(value, reason):

@@ -75,6 +75,25 @@ def test_ranks_merge_their_trees_and_another_layout_loads_them(ranks):
     assert ranks(2, load_sharded) == [True, True]
 
 
+def save_module_state(form):
+    rank = world().rank
+    own = {f"stage{rank % 2}": {"hidden": torch.full((rank + 1,), rank), "calls": rank}}
+    modules = {rank // 2: own} if form is dict else [own, None] if rank < 2 else [None, own]
+    with opened(keep_last=1, keep_weights=1) as checkpoints:
+        for step in (1, 2):
+            checkpoints.save(step, state_at(step) | {"modules": modules})
+
+
+@pytest.mark.parametrize("form", [dict, list])
+def test_each_ranks_module_state_is_saved_as_state_and_not_as_weights(ranks, form):
+    ranks(3, save_module_state, form)
+    modules = read_tensors(open_checkpoint("run").tree["modules"])
+    for rank in range(3):
+        saved = modules[rank // 2][f"stage{rank % 2}"]
+        assert saved["calls"] == rank and saved["hidden"].tolist() == [rank] * (rank + 1)
+    assert "modules" not in open_checkpoint("run", 1).tree
+
+
 def save_replicas():
     model = {f"w{index}": torch.nn.Parameter(torch.full((8,), index + 0.0)) for index in range(4)}
     model["buffer"] = torch.full((8,), world().rank)

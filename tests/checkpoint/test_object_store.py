@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import random
 import socket
 import subprocess
 import threading
@@ -14,14 +15,16 @@ import torch
 
 from tests import support
 from tests.checkpoint.support import opened, resumed_step, save_steps, state_at
-from truestep import CheckpointConfig, CheckpointError, load_weights
+from truestep import Callback, CheckpointConfig, CheckpointError, load_weights
 from truestep.checkpoint import lock
+from truestep.checkpoint import storage as storage_module
 from truestep.checkpoint.export import export_weights
 from truestep.checkpoint.inspection import inspect_run
 from truestep.checkpoint.manager import CheckpointManager
 from truestep.checkpoint.run_dir import RunDirectory
 from truestep.checkpoint.storage import FsspecStorage, open_storage
 from truestep.distributed.group import Group
+from truestep.utils import filesystems
 from truestep.utils.credentials import public_url
 
 s3fs = pytest.importorskip("s3fs")
@@ -34,6 +37,7 @@ class Server:
         from werkzeug.serving import make_server
 
         logging.getLogger("werkzeug").setLevel(logging.ERROR)
+        self.down, self.dropped = False, threading.Event()
         self.intercept = None
         """A function of the method and path that returns a status to fail with, or None."""
         self._app = create_backend_app("s3")
@@ -41,6 +45,10 @@ class Server:
         threading.Thread(target=self.http.serve_forever, args=(0.01,), daemon=True).start()
 
     def __call__(self, request, respond):
+        if self.down:
+            self.dropped.set()
+            request["werkzeug.socket"].shutdown(socket.SHUT_RDWR)
+            raise ConnectionError
         path = f"{request['PATH_INFO']}?{request['QUERY_STRING']}"
         if status := self.intercept and self.intercept(request["REQUEST_METHOD"], path):
             request["wsgi.input"].read(int(request.get("CONTENT_LENGTH") or 0))
@@ -79,9 +87,12 @@ def files_of_server():
 
 
 @pytest.fixture
-def url(server):
+def url(server, monkeypatch):
+    monkeypatch.setattr(storage_module, "RETRY_DELAY", 0.01)
+    monkeypatch.setattr(filesystems, "S3_RETRY_DELAYS", (0.001,))
+    monkeypatch.setattr(s3fs.S3FileSystem, "retries", 1)
     yield f"s3://bucket/{uuid.uuid4().hex}"
-    server.intercept = None
+    server.intercept, server.down = None, False
 
 
 def steps(url):
@@ -135,6 +146,125 @@ def test_a_passing_fault_is_retried(server, url):
     server.intercept = lambda method, path: "weights-" in path and faults and faults.pop()
     save_steps([1], url)
     assert not faults and steps(url) == [1]
+
+
+def fail_often(server, status, method="", part=""):
+    """Fail the next matching requests, more of them than any client retries by itself."""
+    left = [status] * 12
+    server.intercept = lambda verb, path: method in verb and part in path and left and left.pop()
+    return left
+
+
+@pytest.mark.parametrize(
+    ("status", "method", "part"),
+    [
+        ("500 Internal Server Error", "PUT", "weights-"),
+        ("503 Slow Down", "PUT", "manifest.json"),
+        ("429 Too Many Requests", "DELETE", ""),
+        ("502 Bad Gateway", "GET", "prefix="),
+        ("503 Service Unavailable", "GET", "state-"),
+        ("504 Gateway Timeout", "HEAD", "manifest.json"),
+    ],
+)
+def test_a_resume_and_a_save_outlast_a_run_of_errors(server, url, status, method, part, caplog):
+    save_steps([1], url)
+    left, generator = fail_often(server, status, method, part), random.getstate()
+    save_steps([2], url, keep_last=1)
+    assert not left and [row.step for row in inspect_run(url)] == [2]
+    assert "Retrying for up to 900 s" in caplog.text and "damaged" not in caplog.text
+    assert random.getstate() == generator
+
+
+def test_training_goes_on_through_an_outage_and_ends_as_an_unbroken_run(server, url, brisk):
+    def fit(run_dir, *callbacks):
+        options = {"max_steps": 12, "log": {"every": 1}, "checkpoint": {"every": 2}}
+        data = support.Augmented(21)
+        support.make_trainer(data=data, run_dir=run_dir, callbacks=callbacks, **options).fit()
+
+    def go_down(_):
+        server.down = True
+
+    def come_back(_):
+        assert server.dropped.wait(60)
+        server.down = False
+
+    fit("unbroken")
+    fit(url, support.At(3, go_down), support.At(9, come_back))
+    support.assert_identical(load_weights(url), load_weights("unbroken"))
+    assert len(open_storage(url).read("metrics.jsonl").splitlines()) == 12
+
+
+def test_the_last_save_and_the_last_upload_of_the_log_wait_for_the_store(server, url):
+    faults = []
+
+    def fail(part):
+        return lambda _: faults.append(fail_often(server, "500 Internal Server Error", "", part))
+
+    class Finish(Callback):
+        def on_fit_end(self, trainer):
+            fail("summary.json")(trainer)
+
+    callbacks = [support.At(2, fail("")), Finish()]
+    support.make_trainer(run_dir=url, max_steps=2, callbacks=callbacks).fit()
+    assert faults == [[], []] and steps(url) == [2]
+    assert json.loads(open_storage(url).read("summary.json"))["step"] == 2
+
+
+def test_an_outage_that_never_ends_is_an_error_and_older_checkpoints_stay(server, url, monkeypatch):
+    monkeypatch.setattr(FsspecStorage, "retry_seconds", 0.1)
+    save_steps([1], url)
+    with pytest.raises(CheckpointError, match="Step 2 was not saved"), opened(url) as checkpoints:
+        checkpoints.latest()
+        server.down = True
+        checkpoints.save(2, state_at(2))
+    server.down = False
+    assert steps(url) == [1]
+
+
+def test_a_save_that_outlasts_its_lease_writes_nothing(server, url):
+    with pytest.raises(CheckpointError, match="on elsewhere"), opened(url) as checkpoints:
+        server.intercept = lambda method, path: "manifest" in path and "503 Service Unavailable"
+        checkpoints.save(1, state_at(1))
+        assert not checkpoints.ready()
+        leave_lease(url)
+        with pytest.raises(CheckpointError, match="Step 1 was not saved"):
+            checkpoints.wait()
+        server.intercept = None
+    assert steps(url) == []
+
+
+def test_a_store_that_stays_silent_does_not_hold_up_training(server, url, brisk):
+    answer = threading.Event()
+    with opened(url) as checkpoints:
+        checkpoints.latest()
+        server.intercept = lambda *_: not answer.wait(60)
+        checkpoints.save(1, state_at(1))
+        assert not checkpoints.ready()
+        answer.set()
+    assert steps(url) == [1]
+
+
+def test_missing_credentials_are_not_retried(url, monkeypatch, caplog):
+    monkeypatch.delenv("AWS_ACCESS_KEY_ID")
+    monkeypatch.setattr(s3fs.S3FileSystem, "cachable", False)
+    with pytest.raises(CheckpointError, match="Unable to locate credentials"):
+        resumed_step(url)
+    assert "Retrying" not in caplog.text
+
+
+def test_a_run_whose_files_are_deleted_from_the_store_notices(url, brisk):
+    with pytest.raises(CheckpointError, match="renamed or deleted"), opened(url) as checkpoints:
+        files_of_server().rm_file(f"{url}/{lock.HOLDER}")
+        checkpoints.save(1, state_at(1))
+    assert files_of_server().find(f"{url}/checkpoints") == []
+
+
+def test_a_key_in_the_store_cannot_name_a_file_outside_the_mirror():
+    storage = open_storage("memory://hostile")
+    for name in ("..", "..\\outside", "id"):
+        storage.write(f"trackers/{name}", b"x")
+    with RunDirectory("memory://hostile", Group()) as folder:
+        assert [path.name for path in folder.local.glob("*/*")] == ["id"]
 
 
 def test_a_slow_upload_holds_up_the_commit_and_not_the_caller(server, url):

@@ -5,6 +5,7 @@ import resource
 import signal
 import sys
 import threading
+import time
 import tracemalloc
 from contextlib import closing
 from pathlib import Path
@@ -17,12 +18,14 @@ import xxhash
 from tests.checkpoint.support import file_of, listing, opened, resumed_step, save_steps, state_at
 from tests.support import saved_steps
 from truestep import CheckpointConfig, CheckpointError, load_weights
+from truestep.checkpoint import storage
 from truestep.checkpoint.load import open_checkpoint, read_tensors
 from truestep.checkpoint.manager import CheckpointManager
 from truestep.checkpoint.run_dir import RunDirectory
 from truestep.checkpoint.staging import Stager, device_checksum
 from truestep.checkpoint.storage import LocalStorage
 from truestep.distributed.group import Group
+from truestep.distributed.heartbeat import heartbeat_count
 
 
 def test_a_save_returns_before_the_write_and_holds_one_steps_values(monkeypatch):
@@ -237,3 +240,54 @@ def test_a_manager_touches_no_file_until_used_and_reads_the_folder_again_after_c
         assert checkpoints.latest().step == 2
         checkpoints.save(3, state_at(3), frozen={"base"})
     assert (saved_steps(), resumed_step()) == ([3], 3)
+
+
+def test_a_background_write_is_progress_only_while_training_waits_for_it(monkeypatch):
+    monkeypatch.setattr(storage, "CHUNK", 1024)
+    tree, go, write = {"model": {"w": torch.ones(25_600)}}, threading.Event(), LocalStorage.write
+
+    def held_back(*arguments):
+        assert go.wait(60)
+        write(*arguments)
+
+    def held_until_awaited(*arguments):
+        while not threading.current_thread().awaited:
+            time.sleep(0.001)
+        write(*arguments)
+
+    with opened() as checkpoints:
+        monkeypatch.setattr(LocalStorage, "write", held_back)
+        checkpoints.save(1, tree)
+        before = heartbeat_count()
+        go.set()
+        while any(thread.name == "truestep-save" for thread in threading.enumerate()):
+            time.sleep(0.001)
+        assert heartbeat_count() == before
+
+        monkeypatch.setattr(LocalStorage, "write", held_until_awaited)
+        checkpoints.save(2, tree)
+        before = heartbeat_count()
+        checkpoints.wait()
+        assert heartbeat_count() - before >= 200  # 100 chunks hashed, and 100 written
+    before = heartbeat_count()
+    load_weights("run")
+    assert heartbeat_count() - before >= 200
+
+
+def test_waiting_for_a_write_that_hangs_is_no_progress(monkeypatch):
+    counts, fsync = [], os.fsync
+
+    def hang(descriptor):
+        while not threading.current_thread().awaited:
+            time.sleep(0.001)
+        if not counts:
+            counts.append(heartbeat_count())
+            time.sleep(0.3)  # Long enough for `ready` to go round its loop.
+            counts.append(heartbeat_count())
+        fsync(descriptor)
+
+    with opened() as checkpoints, monkeypatch.context() as patch:
+        patch.setattr(os, "fsync", hang)
+        checkpoints.save(1, state_at(1))
+        assert checkpoints.ready()
+    assert counts[0] == counts[1]

@@ -16,7 +16,12 @@ from truestep.checkpoint.plan import file_key, gather_distinct
 from truestep.checkpoint.run_dir import RunDirectory
 from truestep.checkpoint.serialization import merge
 from truestep.checkpoint.staging import StagedState, Stager
-from truestep.checkpoint.storage import BackgroundThread, CorruptCheckpointError, MissingFileError
+from truestep.checkpoint.storage import (
+    BackgroundThread,
+    CorruptCheckpointError,
+    MissingFileError,
+    no_retries,
+)
 from truestep.config import CheckpointConfig
 from truestep.distributed.group import Group
 from truestep.distributed.init import split
@@ -249,7 +254,7 @@ class Writer:
             ranks.run_on_rank0(lambda: _with_our_errors(self._commit, manifest))
         except TruestepError as error:
             if ranks.rank == 0:
-                with suppress(CheckpointError):  # Free the space that the failed save took.
+                with suppress(CheckpointError), no_retries():  # Free the failed save's space.
                     self.scan()
                     self._catalog.delete_leftovers()
             kind = LockLostError if isinstance(error, LockLostError) else CheckpointError

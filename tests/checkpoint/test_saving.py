@@ -1,4 +1,5 @@
 import errno
+import gc
 import mmap
 import os
 import resource
@@ -18,7 +19,7 @@ import xxhash
 from tests.checkpoint.support import file_of, listing, opened, resumed_step, save_steps, state_at
 from tests.support import saved_steps
 from truestep import CheckpointConfig, CheckpointError, load_weights
-from truestep.checkpoint import storage
+from truestep.checkpoint import progress
 from truestep.checkpoint.load import open_checkpoint, read_tensors
 from truestep.checkpoint.manager import CheckpointManager
 from truestep.checkpoint.run_dir import RunDirectory
@@ -243,7 +244,7 @@ def test_a_manager_touches_no_file_until_used_and_reads_the_folder_again_after_c
 
 
 def test_a_background_write_is_progress_only_while_training_waits_for_it(monkeypatch):
-    monkeypatch.setattr(storage, "CHUNK", 1024)
+    monkeypatch.setattr(progress, "CHUNK", 1024)
     tree, go, write = {"model": {"w": torch.ones(25_600)}}, threading.Event(), LocalStorage.write
 
     def held_back(*arguments):
@@ -291,3 +292,16 @@ def test_waiting_for_a_write_that_hangs_is_no_progress(monkeypatch):
         checkpoints.save(1, state_at(1))
         assert checkpoints.ready()
     assert counts[0] == counts[1]
+
+
+@pytest.mark.parametrize("enabled", [True, False])
+def test_a_save_of_many_tensors_sets_off_no_garbage_collections(enabled, request):
+    tree, collections = {"model": {f"w{index}": torch.ones(1) for index in range(2000)}}, []
+    request.addfinalizer(gc.enable)
+    request.addfinalizer(gc.callbacks.pop)
+    gc.callbacks.append(lambda phase, _: collections.append(phase))
+    if not enabled:
+        gc.disable()
+    collections.clear()
+    Stager(Group()).stage(tree, set())
+    assert collections.count("start") <= 2 and gc.isenabled() == enabled

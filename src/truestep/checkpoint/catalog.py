@@ -12,17 +12,9 @@ from typing import TYPE_CHECKING, NamedTuple
 import xxhash
 
 from truestep.checkpoint.lock import PRIVATE
-from truestep.checkpoint.manifest import (
-    MANIFEST,
-    MAX_BYTES,
-    TENSOR_FILE,
-    File,
-    Manifest,
-    Mode,
-    dump,
-    parse,
-)
-from truestep.checkpoint.storage import CHUNK, PARTIAL, CorruptCheckpointError, Storage
+from truestep.checkpoint.manifest import MANIFEST, TENSOR_FILE, File, Manifest, Mode, read_manifest
+from truestep.checkpoint.progress import CHUNK
+from truestep.checkpoint.storage import PARTIAL, CorruptCheckpointError, Storage
 
 if TYPE_CHECKING:
     from truestep.config import CheckpointConfig
@@ -112,16 +104,6 @@ def quarantined_folders(storage: Storage) -> dict[str, int]:
     return {f"{ROOT}/{match[0]}": int(match[1]) for match in matches}
 
 
-def read_manifest(storage: Storage, folder: str, step: int | None = None) -> Manifest:
-    path = f"{folder}/{MANIFEST}"
-    if storage.size(path) > MAX_BYTES:
-        raise CorruptCheckpointError(f"{storage.url_of(path)} is larger than {MAX_BYTES >> 20} MiB")
-    manifest = parse(storage.read(path), storage.url_of(path))
-    if step not in (None, manifest.step):
-        raise CorruptCheckpointError(f"{storage.url_of(path)} is that of step {manifest.step}")
-    return manifest
-
-
 def verify(storage: Storage, folder: str, files: Iterable[File]) -> None:
     """Check each file's size and hash."""
     for file in files:
@@ -150,7 +132,7 @@ class Catalog:
         self._marked: set[int] = set()
         for step in _steps(storage):
             names = self._names(folder_of(step))
-            # A kill just before the marker was written, or just after its removal, leaves none.
+            # A kill just before the marker is written, or after its removal, leaves no files.
             if MARKER in names or not names:
                 self._marked.add(step)
             self._load(folder_of(step), step)
@@ -167,7 +149,7 @@ class Catalog:
         self._storage.write(f"{folder_of(step)}/{MARKER}")
 
     def commit(self, manifest: Manifest) -> None:
-        folder, data = folder_of(manifest.step), dump(manifest)
+        folder, data = folder_of(manifest.step), manifest.dump()
         # If the write fails, the store may still have taken it, so the contents are unknown.
         self._listed[folder] = None
         self._storage.write(f"{folder}/{MANIFEST}", data)

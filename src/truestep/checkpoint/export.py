@@ -6,15 +6,9 @@ from typing import Any
 
 from torch import Tensor
 
+from truestep.checkpoint import load
 from truestep.checkpoint.lazy_tensor import DenseTensor, LazyTensor
-from truestep.checkpoint.load import (
-    Checkpoint,
-    Which,
-    exported,
-    open_checkpoint,
-    read_tensors,
-    retry_if_deleted,
-)
+from truestep.checkpoint.load import Checkpoint, Which, open_checkpoint, read_tensors
 from truestep.checkpoint.storage import Location, open_parent, open_storage
 from truestep.checkpoint.tensor_file import Entry, bytes_of, make_header
 from truestep.errors import UsageError
@@ -28,7 +22,7 @@ def load_weights(path: Location, which: Which = "newest") -> dict[str, Tensor]:
     "newest", "best" or a step. Tied names share one tensor.
     """
 
-    def load() -> dict[str, Tensor]:
+    def read() -> dict[str, Tensor]:
         weights = _weights_of(open_checkpoint(path, which, weights_only=True))
         read_once = functools.cache(read_tensors)
         return {
@@ -36,7 +30,7 @@ def load_weights(path: Location, which: Which = "newest") -> dict[str, Tensor]:
             for name, value in weights.items()
         }
 
-    return retry_if_deleted(open_storage(path), load)
+    return load.retry_if_deleted(open_storage(path), read)
 
 
 def export_weights(path: Location, out: Location, which: Which = "newest") -> Checkpoint:
@@ -69,11 +63,11 @@ def export_weights(path: Location, out: Location, which: Which = "newest") -> Ch
         storage.write(name, parts)
         return checkpoint
 
-    return retry_if_deleted(open_storage(path), export)
+    return load.retry_if_deleted(open_storage(path), export)
 
 
 def _weights_of(checkpoint: Checkpoint) -> dict[str, Any]:
-    weights = exported(checkpoint)
+    weights = load.exported(checkpoint)
     subclasses = [name.partition(".flattened.")[0] for name in weights if ".flattened." in name]
     if subclasses:
         warn(

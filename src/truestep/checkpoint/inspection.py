@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from truestep.checkpoint import catalog
-from truestep.checkpoint.manifest import File
+from truestep.checkpoint.manifest import File, read_manifest
 from truestep.checkpoint.storage import (
     CorruptCheckpointError,
     Location,
@@ -59,7 +59,7 @@ def _inspect(
     """Files in `verified` are skipped, so that shared frozen weights are hashed only once."""
     row = Row(storage.url_of(folder), step)
     try:
-        manifest = catalog.read_manifest(storage, folder, step)
+        manifest = read_manifest(storage, folder, step)
         size = sum(file.size for file in manifest.files.values())
         row = Row(row.path, manifest.step, size, manifest.score, manifest.kind)
         for file in manifest.files.values():

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from truestep.checkpoint.manifest import Layout, SavedShard
-from truestep.checkpoint.storage import CHUNK, CorruptCheckpointError
+from truestep.checkpoint.progress import CHUNK
+from truestep.checkpoint.storage import CorruptCheckpointError
 from truestep.checkpoint.tensor_file import Entry, TensorFile, shard_key
 from truestep.distributed.shards import LocalShards, Offset, TensorOrShards
 from truestep.errors import UsageError
@@ -135,11 +136,8 @@ class SparseTensor(LazyTensor):
         return tensor if self._layout == tensor.layout else tensor.to_sparse(layout=self._layout)
 
     def _fill(self, offset: Offset, target: Tensor) -> None:
-        if target.layout != torch.strided:
-            target.copy_(self.read())
-        else:
-            shards = LocalShards(self.shape, target.dtype, [(offset, target)])
-            shards.fill_from(self.read().to_dense())
+        whole = self.read().to_dense() if target.layout == torch.strided else self.read()
+        LocalShards(self.shape, target.dtype, [(offset, target)]).fill_from(whole)
 
 
 def _is_raw_memory(tensor: Tensor) -> bool:

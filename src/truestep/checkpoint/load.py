@@ -10,7 +10,15 @@ from typing import Any, Literal, TypeVar
 
 from truestep.checkpoint import catalog
 from truestep.checkpoint.lazy_tensor import DenseTensor, LazyTensor, ShardIndex
-from truestep.checkpoint.manifest import MANIFEST, MAX_BYTES, Layout, Manifest, SavedShard
+from truestep.checkpoint.manifest import (
+    MANIFEST,
+    MAX_BYTES,
+    Layout,
+    Manifest,
+    SavedShard,
+    gc_paused,
+    read_manifest,
+)
 from truestep.checkpoint.serialization import decode
 from truestep.checkpoint.storage import (
     CorruptCheckpointError,
@@ -156,7 +164,7 @@ def _best_steps(storage: Storage, steps: list[int]) -> list[int]:
     records, best_reached = {}, None
     for step in steps:
         try:
-            manifest = catalog.read_manifest(storage, catalog.folder_of(step), step)
+            manifest = read_manifest(storage, catalog.folder_of(step), step)
         except CorruptCheckpointError as damage:
             if catalog.was_committed(storage, catalog.folder_of(step)):
                 warn(f"Step {step} is damaged, so its score is not known: {damage}.")
@@ -188,7 +196,7 @@ def _best_steps(storage: Storage, steps: list[int]) -> list[int]:
 def _open_verified(
     storage: Storage, folder: str, step: int | None, weights_only: bool, world: Group
 ) -> Checkpoint:
-    manifest = world.run_on_rank0(lambda: catalog.read_manifest(storage, folder, step))
+    manifest = world.run_on_rank0(lambda: read_manifest(storage, folder, step))
     resumable = manifest.kind == "full"
     if weights_only:
         manifest = manifest.weights_only()
@@ -200,6 +208,7 @@ def _open_verified(
     return Checkpoint(storage.url_of(folder), tree, manifest.step, manifest.score, resumable, paths)
 
 
+@gc_paused()
 def _decode_tree(storage: Storage, folder: str, manifest: Manifest) -> dict[str, Any]:
     indexes = [ShardIndex(layout) for layout in manifest.layouts]
 

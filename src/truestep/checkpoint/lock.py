@@ -15,13 +15,8 @@ import time
 from contextlib import ExitStack, suppress
 from typing import Any
 
-from truestep.checkpoint.storage import (
-    BackgroundThread,
-    CorruptCheckpointError,
-    LocalStorage,
-    Storage,
-    no_retries,
-)
+from truestep.checkpoint.progress import BackgroundThread
+from truestep.checkpoint.storage import CorruptCheckpointError, LocalStorage, Storage, no_retries
 from truestep.errors import CheckpointError
 from truestep.utils.messages import say
 

@@ -13,15 +13,11 @@ from truestep.checkpoint.load import Checkpoint, first_valid
 from truestep.checkpoint.lock import LockLostError
 from truestep.checkpoint.manifest import File, Manifest, Mode
 from truestep.checkpoint.plan import file_key, gather_distinct
+from truestep.checkpoint.progress import BackgroundThread
 from truestep.checkpoint.run_dir import RunDirectory
 from truestep.checkpoint.serialization import merge
 from truestep.checkpoint.staging import StagedState, Stager
-from truestep.checkpoint.storage import (
-    BackgroundThread,
-    CorruptCheckpointError,
-    MissingFileError,
-    no_retries,
-)
+from truestep.checkpoint.storage import CorruptCheckpointError, MissingFileError, no_retries
 from truestep.config import CheckpointConfig
 from truestep.distributed.group import Group
 from truestep.distributed.init import split
@@ -205,7 +201,7 @@ class Writer:
         self._ranks = split(world, [list(range(world.size))], name="checkpoint")
         self._frozen_file: File | None = None
         self.verified_files: frozenset[str] = frozenset()
-        """Paths just written or verified. Their names hold their hash, so they need no rewrite."""
+        """Files known to be intact. A name includes the hash, so a save can reuse these."""
 
     def scan(self) -> dict[int, Record]:
         self._catalog = Catalog(self._storage)

@@ -1,16 +1,20 @@
 """`manifest.json`: what a checkpoint holds and in which files. It starts with its own hash."""
 
 import functools
+import gc
 import json
 import math
 import re
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal, NamedTuple
 
 import xxhash
 from pydantic import Field, TypeAdapter, ValidationError
 
-from truestep.checkpoint.storage import CorruptCheckpointError
+from truestep.checkpoint.storage import CorruptCheckpointError, Storage
 from truestep.errors import CheckpointError
 
 FORMAT = 1
@@ -83,6 +87,18 @@ class Manifest:
     state: dict[str, Any]
     """The saved tree, as `serialization.py` encodes it."""
 
+    def dump(self) -> bytes:
+        encode = json.JSONEncoder(allow_nan=False, separators=(",", ":"), default=vars).encode
+        fields = {"format": FORMAT, **vars(self)}
+        body = ",\n".join(f'"{key}": {encode(value)}' for key, value in fields.items()) + "}\n"
+        data = prepend_hash(body.encode())
+        if len(data) > MAX_BYTES:
+            raise CheckpointError(
+                f"The run's plain state needs a manifest of over {MAX_BYTES >> 20} MiB. "
+                "Keep long lists in tensors or NumPy arrays."
+            )
+        return data
+
     def weights_only(self) -> "Manifest":
         """The same checkpoint without the state that only resuming needs."""
         files = {key: f for key, f in self.files.items() if not f.name.startswith("state-")}
@@ -105,23 +121,38 @@ class Manifest:
         )
 
 
-def dump(manifest: Manifest) -> bytes:
-    encode = json.JSONEncoder(allow_nan=False, separators=(",", ":"), default=vars).encode
-    fields = {"format": FORMAT, **vars(manifest)}
-    body = ",\n".join(f'"{key}": {encode(value)}' for key, value in fields.items()) + "}\n"
-    data = prepend_hash(body.encode())
-    if len(data) > MAX_BYTES:
-        raise CheckpointError(
-            f"The run's plain state needs a manifest of over {MAX_BYTES >> 20} MiB. "
-            "Keep long lists in tensors or NumPy arrays."
-        )
-    return data
-
-
 def prepend_hash(body: bytes) -> bytes:
     return b'{"xxh3": "%s",\n%s' % (xxhash.xxh3_64_hexdigest(body).encode(), body)
 
 
+@contextmanager
+def gc_paused() -> Iterator[None]:
+    """Pause the garbage collector, while the main thread makes small objects for many tensors.
+
+    They would set off full collections, which free nothing and take longer than the work itself.
+    """
+    # Not on other threads: a worker that the main thread forked meanwhile would never collect.
+    pause = gc.isenabled() and threading.current_thread() is threading.main_thread()
+    if pause:
+        gc.disable()
+    try:
+        yield
+    finally:
+        if pause:
+            gc.enable()
+
+
+def read_manifest(storage: Storage, folder: str, step: int | None = None) -> Manifest:
+    path = f"{folder}/{MANIFEST}"
+    if storage.size(path) > MAX_BYTES:
+        raise CorruptCheckpointError(f"{storage.url_of(path)} is larger than {MAX_BYTES >> 20} MiB")
+    manifest = parse(storage.read(path), storage.url_of(path))
+    if step not in (None, manifest.step):
+        raise CorruptCheckpointError(f"{storage.url_of(path)} is that of step {manifest.step}")
+    return manifest
+
+
+@gc_paused()
 def parse(data: bytes, where: str) -> Manifest:
     """Parse a manifest, and check all that can be checked without opening the tensors' files."""
     hash_line = _HASH_LINE.match(data)

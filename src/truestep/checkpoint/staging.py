@@ -13,28 +13,12 @@ import torch
 import xxhash
 from torch import Tensor
 
-from truestep.checkpoint.manifest import WEIGHT_SECTIONS, File
-from truestep.checkpoint.plan import (
-    FileKind,
-    LocalTensors,
-    Plan,
-    Region,
-    Sharding,
-    TensorSpec,
-    agree_on_plan,
-    file_key,
-)
+from truestep.checkpoint import plan, tensor_file
+from truestep.checkpoint.manifest import WEIGHT_SECTIONS, File, gc_paused
+from truestep.checkpoint.plan import FileKind, LocalTensors, Plan, Region, Sharding, TensorSpec
+from truestep.checkpoint.progress import CHUNK, chunks, report_progress
 from truestep.checkpoint.serialization import Flattened, Leaf
-from truestep.checkpoint.storage import CHUNK, chunks, report_progress
-from truestep.checkpoint.tensor_file import (
-    DTYPE_NAMES,
-    DTYPES,
-    Entry,
-    as_bytes,
-    bytes_of,
-    make_header,
-    shard_key,
-)
+from truestep.checkpoint.tensor_file import DTYPE_NAMES, DTYPES, Entry, as_bytes, bytes_of
 from truestep.distributed.group import Group
 from truestep.distributed.shards import LocalShards
 
@@ -53,7 +37,7 @@ class StagingBuffer:
 
     def __init__(self, key: str, entries: list[Entry], pinned: bool) -> None:
         self.key, self.entries = key, entries
-        self._header, starts = make_header(entries)
+        self._header, starts = tensor_file.make_header(entries)
         self._memory = _allocate(sum(entry.nbytes for entry in entries), pinned)
         _buffers.add(self)
         flat = torch.from_numpy(self._memory)
@@ -106,6 +90,7 @@ class Stager:
         self._streams: dict[torch.device, torch.cuda.Stream] = {}
         self._pending: dict[torch.device, torch.cuda.Event] = {}
 
+    @gc_paused()
     def stage(self, tree: Mapping[str, Any], frozen: Set[str]) -> StagedState:
         """Copy this rank's part of `tree`. All ranks call it, once the last copy is written."""
         results: list[Flattened] = []
@@ -149,7 +134,7 @@ class Stager:
         A momentum teacher is frozen, yet updated through `.data`, which the version counter
         misses. So the content is hashed.
         """
-        # Queue every GPU checksum before waiting for the first, so that there is only one wait.
+        # Queue all the GPU's checksums before reading any, so that it is never left idle.
         to_hash = {
             name: [device_checksum(shard) if on_gpu(shard) else shard for shard in shards.values()]
             for name, shards in frozen.items()
@@ -168,20 +153,20 @@ class Stager:
         (ranks_changed,) = self._world.all_reduce_ints([int(local != self._local)])
         if not ranks_changed:
             return
-        self._plan = agree_on_plan(self._world, local)
+        self._plan = plan.agree_on_plan(self._world, local)
         self._local, self._entries = local, {}
         for kind, to_write in self._plan.to_write.items():
             self._entries[kind] = []
             for name, (offset, size) in to_write:
                 spec = local.specs[name]
-                key = shard_key(name, offset, size, spec.shape)
+                key = tensor_file.shard_key(name, offset, size, spec.shape)
                 self._entries[kind].append(Entry(key, DTYPES[spec.dtype], size))
         for kind in list(self._buffers):
             if self._buffers[kind].entries != self._entries.get(kind):
                 del self._buffers[kind]
 
     def _buffer(self, kind: FileKind, pinned: bool) -> StagingBuffer:
-        key = file_key(kind, self._world.rank)
+        key = plan.file_key(kind, self._world.rank)
         if kind == "frozen":  # Used once, so it is neither pinned nor kept.
             return StagingBuffer(key, self._entries[kind], pinned=False)
         if kind not in self._buffers:

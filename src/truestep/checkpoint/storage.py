@@ -4,7 +4,6 @@ import errno
 import functools
 import os
 import stat
-import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
@@ -13,7 +12,7 @@ from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
-from truestep.distributed.heartbeat import heartbeat
+from truestep.checkpoint.progress import CHUNK, chunks, report_progress
 from truestep.errors import CheckpointError, TruestepError, UsageError
 from truestep.utils.credentials import public_url, scrub
 from truestep.utils.filesystems import open_filesystem
@@ -25,7 +24,6 @@ Location = str | os.PathLike[str]
 Content = bytes | Callable[[], Iterable[bytes | memoryview]]
 """A file's bytes, or a function that gives them in parts and is called again on a retry."""
 
-CHUNK = 16 << 20
 PARTIAL = ".partial"
 RETRY_DELAY = 2.0
 
@@ -40,35 +38,6 @@ class MissingFileError(CorruptCheckpointError):
     """A file does not exist."""
 
 
-class BackgroundThread(threading.Thread):
-    """A thread whose progress reaches the watchdog only while the training thread joins it.
-
-    Otherwise a checkpoint that is being written would hide a training step that hangs.
-    """
-
-    awaited = False
-
-    def join(self, timeout: float | None = None) -> None:
-        self.awaited = True
-        try:
-            super().join(timeout)
-        finally:
-            self.awaited = False
-
-
-def report_progress() -> None:
-    thread = threading.current_thread()
-    if not isinstance(thread, BackgroundThread) or thread.awaited:
-        heartbeat()
-
-
-def chunks(data: bytes | memoryview) -> Iterator[memoryview]:
-    """Split a buffer, and report progress each time the caller has finished with a chunk."""
-    for start in range(0, len(data), CHUNK):
-        yield memoryview(data)[start : start + CHUNK]
-        report_progress()
-
-
 @contextmanager
 def no_retries() -> Iterator[None]:
     """Make this thread's storage operations raise their first error."""
@@ -80,7 +49,7 @@ def no_retries() -> Iterator[None]:
 
 
 def _operation(verb: str) -> Callable[[Method], Method]:
-    """Give a method of `Storage` its retries, its `before_write` check and its error message."""
+    """Make a method go through `Storage.run`. `verb` is for messages: "Cannot read ..."."""
 
     def decorate(method: Method) -> Method:
         def run(storage: "Storage", path: str, *arguments: Any) -> Any:

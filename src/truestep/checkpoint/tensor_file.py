@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from truestep.checkpoint.manifest import gc_paused
 from truestep.checkpoint.storage import CorruptCheckpointError, Storage
 
 _CODES = {
@@ -59,6 +60,7 @@ def shard_key(name: str, offset: Sequence[int], size: Sequence[int], shape: Sequ
     return name if size == shape else f"{name}@{','.join(map(str, offset))}"
 
 
+@gc_paused()
 def make_header(entries: Sequence[Entry]) -> tuple[bytes, dict[str, int]]:
     """A file's header, and the offset of each tensor after it, in the file's order."""
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
@@ -109,6 +111,7 @@ class TensorFile:
         start = self._starts[entry.key] + skip * entry.dtype.itemsize
         self._storage.read_into(self._path, start, bytes_of(target))
 
+    @gc_paused()
     def _read_header(self, size: int) -> None:
         length = int.from_bytes(self._read_bytes(0, min(size, 8)), "little")
         if length > min(size - 8, MAX_HEADER):

@@ -1,7 +1,6 @@
-"""Tensors of which a rank holds only a part: how engines and checkpoints speak of state."""
+"""One description of a sharded tensor, which all engines and the checkpoints share."""
 
 import math
-import operator
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -15,7 +14,10 @@ Offset = tuple[int, ...]
 
 @dataclass(frozen=True, eq=False)
 class LocalShards:
-    """This rank's shards of a tensor. Each is a live view: writing to it changes the state."""
+    """The shards that this rank holds of a tensor, each with its offset in the whole tensor.
+
+    A shard is a view, so writing to it changes the tensor.
+    """
 
     shape: tuple[int, ...]
     dtype: torch.dtype
@@ -23,7 +25,7 @@ class LocalShards:
 
     @classmethod
     def of(cls, value: "TensorOrShards") -> "LocalShards":
-        """Describe a plain tensor, a `DTensor` or `LocalShards` in the one way."""
+        """The shards of a `DTensor`. A plain tensor is one shard at offset zero."""
         if isinstance(value, LocalShards):
             return value
         shape, value = tuple(value.shape), value.detach()
@@ -33,22 +35,23 @@ class LocalShards:
 
     @classmethod
     def of_flat(cls, flat: Tensor, start: int, shape: tuple[int, ...]) -> "LocalShards":
-        """Describe elements `start:start + len(flat)` of a flattened tensor, as ZeRO holds them."""
+        """The shards of a ZeRO partition: `flat` is the flattened tensor from index `start`."""
         return cls(shape, flat.dtype, list(_flat_shards(flat.detach(), start, shape)))
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "LocalShards":
-        """The same layout with other contents, such as a clone's."""
+        """Apply a function, such as `torch.clone`, to each shard, and keep the offsets."""
         shards = [(offset, change(shard)) for offset, shard in self.shards]
         return LocalShards(self.shape, shards[0][1].dtype if shards else self.dtype, shards)
 
     def fill_from(self, source: "TensorOrShards") -> None:
-        """Copy in a whole tensor's matching parts, or the shards of one with the same layout."""
+        """Copy into the shards from a whole tensor, or from one that is sharded the same way."""
         if isinstance(source, Tensor) and not is_dtensor(source):
             whole = source.detach()
             for offset, shard in self.shards:
-                shard.copy_(
-                    whole[tuple(map(slice, offset, map(operator.add, offset, shard.shape)))]
-                )
+                bounds = zip(offset, shard.shape, strict=True)
+                region = tuple(slice(start, start + size) for start, size in bounds)
+                # A sparse tensor cannot be sliced, even as a whole.
+                shard.copy_(whole if shard.shape == whole.shape else whole[region])
         else:
             for shard, theirs in zip(self.tensors, LocalShards.of(source).tensors, strict=True):
                 shard.copy_(theirs)
@@ -62,7 +65,7 @@ TensorOrShards = Tensor | LocalShards
 
 
 def is_dtensor(value: object) -> bool:
-    # Importing DTensor takes half a second, and none can exist before someone has.
+    # Importing DTensor takes half a second, and until it is imported no DTensor can exist.
     module = sys.modules.get("torch.distributed.tensor")
     return module is not None and isinstance(value, module.DTensor)
 
@@ -82,7 +85,7 @@ def _dtensor_shards(value: Any) -> Iterator[tuple[Offset, Tensor]]:
 def _flat_shards(
     flat: Tensor, start: int, shape: tuple[int, ...]
 ) -> Iterator[tuple[Offset, Tensor]]:
-    """A flat range is a partial row, whole rows, and a partial row."""
+    """Split a flat range into rectangles: the end of a row, whole rows, and the start of a row."""
     if not shape and len(flat):
         yield (), flat.view(())
         return

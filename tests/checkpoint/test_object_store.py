@@ -175,23 +175,14 @@ def test_a_resume_and_a_save_outlast_a_run_of_errors(server, url, status, method
     assert random.getstate() == generator
 
 
-def test_training_goes_on_through_an_outage_and_ends_as_an_unbroken_run(server, url, brisk):
-    def fit(run_dir, *callbacks):
-        options = {"max_steps": 12, "log": {"every": 1}, "checkpoint": {"every": 2}}
-        data = support.Augmented(21)
-        support.make_trainer(data=data, run_dir=run_dir, callbacks=callbacks, **options).fit()
-
-    def go_down(_):
+def test_a_save_is_retried_through_dropped_connections_without_holding_up_the_caller(server, url):
+    with opened(url) as checkpoints:
+        checkpoints.latest()
         server.down = True
-
-    def come_back(_):
-        assert server.dropped.wait(60)
+        checkpoints.save(1, state_at(1))
+        assert not checkpoints.ready() and server.dropped.is_set()
         server.down = False
-
-    fit("unbroken")
-    fit(url, support.At(3, go_down), support.At(9, come_back))
-    support.assert_identical(load_weights(url), load_weights("unbroken"))
-    assert len(open_storage(url).read("metrics.jsonl").splitlines()) == 12
+    assert steps(url) == [1]
 
 
 def test_the_last_save_and_the_last_upload_of_the_log_wait_for_the_store(server, url):

@@ -23,6 +23,7 @@ LEAKS = [
     "MY_TOKEN_PROD={} python train.py",
     "curl -u me:{} h.example",
     "curl -H 'Authorization: Basic {}' h.example",
+    "curl -H 'Authorization: {}' h.example",
     "curl -H 'X-Api-Key: {}' h.example",
     '{{"user": "me", "password": "{}"}}',
     "Client(user='me', token='{}')",
@@ -63,10 +64,12 @@ def test_an_argument_after_a_secret_option_is_hidden():
     assert redact(arguments) == ["--token", "***", "--use-auth-token", "--rows", "3"]
 
 
-def test_a_setting_that_was_saved_unhidden_has_not_changed():
+def test_a_setting_that_an_older_release_hid_differently_has_not_changed():
     now = redact("host=a password=new")
     assert not setting_changed("data.source", "host=a password=old", now)
     assert not setting_changed("data.HF_TOKEN_X", "old", "***")
+    assert not setting_changed("a", ["db;password=***"], redact(["db;password=x;port=1"]))
+    assert setting_changed("a", "db;password=***;port=2", redact("db;password=x;port=1"))
     assert setting_changed("data.source", "host=b password=old", now)
 
 

@@ -3,6 +3,7 @@
 import dataclasses
 import enum
 import os
+import re
 from collections.abc import Mapping, Set
 from typing import Any
 
@@ -51,9 +52,14 @@ def flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 def setting_changed(key: str, saved: Any, now: Any) -> bool:
     """Compare one entry of `flatten(redact(settings))` with the entry that a checkpoint holds.
 
-    An earlier release may have hidden less, so the saved value is redacted again.
+    Version 0.1 hid fewer kinds of secrets, so the saved value is redacted again. It also hid the
+    rest of a connection string after `;password=`, so that part cannot be compared.
     """
-    return bool(saved != now and _redact_field(key.rpartition(".")[2], saved) != now)
+    if saved == now:
+        return False
+    saved = _redact_field(key.rpartition(".")[2], saved)
+    without_rest = re.sub(r"(?<==\*\*\*);[^&\s\"']*", "", repr(now))
+    return bool(saved != now and repr(saved) != without_rest)
 
 
 def was_hidden(key: str, value: Any) -> bool:

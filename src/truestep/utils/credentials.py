@@ -28,6 +28,7 @@ _QUOTED = r"\"[^\"\n]*\"|'[^'\n]*'"
 _BRACED = r"\{[^}\n]{0,200}\}"
 _BARE = r"[^\s;\"'=][^\s;\"']{0,4000}"
 _NAME = r"(?<![\w.-])(?P<name>[\w.-]{1,80})"
+_PARAMETER = r"[\w.-]{0,40}(?:sig|signature|token|key|keyid|secret|password|credential|auth)"
 # A value in each of these is hidden if its name looks secret. The value is matched by a lookahead,
 # so that a pair inside another's value is found too, as in `--env=TOKEN=x`.
 _NAMED_VALUES = [
@@ -44,13 +45,12 @@ _NAMED_VALUES = [
 _CREDENTIALS = [
     # A URL's user and password. A password may hold a slash, but `:8000/` starts a path.
     re.compile(r'(?<=://)([^/\s"]+|[^/\s":]+:(?!\d+/|//)[^\s"@]{1,200})@'),
-    re.compile(
-        r"(?i)[?&;][\w.-]{0,40}(?:sig|signature|token|key|keyid|secret|password|credential|auth)="
-        r"([^&;\s\"']+)"
-    ),
+    re.compile(rf"(?i)[?&]{_PARAMETER}=([^&\s\"']+)"),
+    re.compile(rf"(?i);{_PARAMETER}=({_BRACED}|[^&;\s\"']+)"),
     re.compile(r"(?<!\S)(?:-u|--user)[ =][^\s:]+:(\S+)"),
     re.compile(r"Bearer ([\w.~+/=-]{8,})"),
-    re.compile(r"(?i)\b(?:authorization: \w+|(?:x-[\w-]{1,40}|api)-(?:key|token):) ([^\s\"']+)"),
+    re.compile(r"(?i)\b(?:x-[\w-]{1,40}|api)-(?:key|token): ([^\s\"']+)"),
+    re.compile(r"(?i)\bauthorization: (?:(?:basic|bearer|token) )?([^\s\"']+)"),
     re.compile(r"(?:hooks\.slack\.com/services|discord\.com/api/webhooks)/([\w/-]+)"),
     re.compile(r"(?s)-----BEGIN [A-Z ]*PRIVATE KEY-----(.*?)(?:-----END|\Z)"),
     # Tokens that their prefix gives away. `eyJ` starts a JSON web token.

@@ -158,7 +158,16 @@ def test_ranks_agree_on_a_new_folder(ranks):
 
 
 @pytest.mark.parametrize(
-    "name", ["metrics.jsonl", "events.jsonl", "media", "trackers", "trackers/id", ".truestep"]
+    "name",
+    [
+        "metrics.jsonl",
+        "events.jsonl",
+        "media",
+        "trackers",
+        "trackers/id",
+        "media/1.png",
+        ".truestep",
+    ],
 )
 def test_a_link_in_someone_elses_run_never_redirects_a_write(name):
     make_trainer(max_steps=2).fit()

@@ -147,3 +147,11 @@ def test_without_flock_a_live_job_is_respected_and_a_killed_one_is_not(
     assert json.loads(Path("run", lock.HOLDER).read_text())["host"] == "another-host"
     monkeypatch.setattr(lock, "LEASE_SECONDS", 0.1)
     assert fit().step == 6
+
+
+def test_a_writer_that_outlives_the_lock_changes_nothing():
+    with RunDirectory("run", Group()) as folder:
+        pass
+    with pytest.raises(lock.LockLostError):
+        folder.storage.write("late")
+    assert not Path("run/late").exists()

@@ -173,6 +173,7 @@ class CheckpointManager:
         except BaseException as error:
             self._stager.copy_frozen_again()
             self._error = error
+            staged.wait()  # The buffers must not be freed while a GPU is copying into them.
 
     def _save_elsewhere(self, step: int, tree: Mapping[str, Any], lost: Exception) -> NoReturn:
         """The folder is no longer this job's, so save to a new one beside it, and end the run."""

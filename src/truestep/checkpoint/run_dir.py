@@ -51,6 +51,7 @@ class RunDirectory:
         return Path(self._mirror.name)
 
     def __enter__(self) -> Self:
+        self.storage.before_write, self.storage.failing_since = lambda: None, None
         with ExitStack() as on_failure:
             on_failure.callback(self._release)
             token = self._world.run_on_rank0(self._acquire)
@@ -115,10 +116,11 @@ class RunDirectory:
         return lock.token
 
     def _check_file_types(self) -> None:
-        """The run may come from someone else, so a link in it must not redirect our writes."""
+        """The run may come from someone else, so no link in it may redirect a read or a write."""
         folders = [self.local / name for name in (ROOT, *LOG_FOLDERS)]
         files = [self.local / name for name in LOG_FILES]
-        for path in [*folders, *files, *self.local.glob(f"{TRACKERS}/*")]:
+        read_back = [*self.local.glob(f"{TRACKERS}/*"), *self.local.glob("media/*")]
+        for path in [*folders, *files, *read_back]:
             if path.is_symlink():
                 raise UsageError(
                     f"{path} is a link, and no link inside a run's folder is followed. "
@@ -172,10 +174,10 @@ class RunDirectory:
         storage.remove(f"{PRIVATE}/probe-{self._world.rank}")
 
     def _release(self) -> None:
+        # `before_write` stays, so a writer that outlives the lock, as after Ctrl-C, is stopped.
         lock, self._lock = self._lock, None
         if lock:
             lock.release()
-        self.storage.before_write, self.storage.failing_since = lambda: None, None
 
 
 def _new_folder_name() -> str:

@@ -62,9 +62,9 @@ def test_torchs_optimizers(name):
 
 def timm_names():
     timm_optim = import_timm_optim()
-    names = timm_optim.list_optimizers(exclude_filters="fused*") if timm_optim else []
-    # The fused ones need NVIDIA's apex. Its bitsandbytes ones are refused without CUDA.
-    return [name for name in names if name != "adahessian" and not name.startswith("bnb")]
+    names = timm_optim.list_optimizers() if timm_optim else []
+    # timm refuses to build the fused and bitsandbytes ones without CUDA.
+    return [name for name in names if not name.startswith(("fused", "bnb", "adahessian"))]
 
 
 TIMM_SAMPLE = ["lamb", "lookahead_adamw", "adafactorbv", "kron"]
@@ -92,7 +92,7 @@ def two_stages(optimizer, total):
 SCHEDULERS = {
     "ChainedScheduler": lambda o, n: lr_scheduler.ChainedScheduler(two_stages(o, n)),
     "ConstantLR": lambda o, n: lr_scheduler.ConstantLR(o),
-    "CosineAnnealingLR": lr_scheduler.CosineAnnealingLR,
+    "CosineAnnealingLR": lambda o, n: lr_scheduler.CosineAnnealingLR(o, n),
     "CosineAnnealingWarmRestarts": lambda o, n: lr_scheduler.CosineAnnealingWarmRestarts(o, 2, 2),
     "CyclicLR": lambda o, n: lr_scheduler.CyclicLR(o, 0.001, 0.1, 2, scale_fn=lambda x: 1 / x),
     "ExponentialLR": lambda o, n: lr_scheduler.ExponentialLR(o, 0.9),

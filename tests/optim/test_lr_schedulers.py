@@ -2,6 +2,7 @@
 
 import functools
 import random
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -50,6 +51,15 @@ def warm_up(step, length):
     return min(1, step / length)
 
 
+def with_settings(**settings):
+    def scheduler(optimizer, _):
+        made = lr_scheduler.StepLR(optimizer, 2)
+        made.settings = SimpleNamespace(**settings)
+        return made
+
+    return {"scheduler": scheduler}
+
+
 COSINE = {"scheduler": ts.schedules.cosine(warmup=2)}
 SCHEDULER = "the scheduler"
 
@@ -69,6 +79,7 @@ SCHEDULER = "the scheduler"
         (COSINE, {}, SCHEDULER),
         (COSINE, {**COSINE, "total": 20}, "the scheduler's total_steps"),
         (step_lr(5), step_lr(6), SCHEDULER),
+        (with_settings(warmup=1), with_settings(warmup=2), SCHEDULER),
         (lambda_lr(lambda n: 0.9**n), lambda_lr(lambda n: 0.8**n), SCHEDULER),
         (nested(lambda n: 0.9**n), nested(lambda n: 0.8**n), SCHEDULER),
         (
@@ -89,6 +100,8 @@ def test_each_change_is_named(before, after, expected):
         ({"betas": (0.8, 0.9)}, {"betas": [0.8, 0.9]}),
         ({"second": {"x": float("nan")}}, {"second": {"x": float("nan")}}),
         ({}, {"foreach": True}),
+        ({"second": {"hook": print}}, {"second": {"hook": print}}),
+        (with_settings(warmup=1), with_settings(warmup=1)),
         (step_lr(5), {**step_lr(5), "total": 20}),
         (lambda_lr(lambda n: 1 / (n + 1)), lambda_lr(lambda step: (1 + step) ** -1)),
         (lambda_lr(lambda n: [1, 1, 1, 1][n]),) * 2,
@@ -110,10 +123,17 @@ def test_reusing_an_optimizer_that_has_run_is_no_change():
     assert optimizer.param_groups[0]["lr"] == pytest.approx(0.01)
 
 
+CALLS = []
+
+
+def count_calls(step):
+    CALLS.append(step)
+    return 1
+
+
 def test_a_function_with_state_is_called_only_by_its_scheduler():
-    calls = []
-    build(**lambda_lr(lambda step: calls.append(step) or 1))
-    assert calls == [0, 0]
+    build(**lambda_lr(count_calls))
+    assert CALLS == [0, 0]
 
 
 def test_an_earlier_state_can_be_loaded_into_the_same_schedulers():

@@ -50,6 +50,11 @@ class NotByParameter(Custom):
         return p.grad * shared / self.state["calls"]
 
 
+class ById(Custom):
+    def direction(self, p):
+        return self.state[id(p)].setdefault("momentum", torch.zeros_like(p)).lerp_(p.grad, 0.5)
+
+
 class TopLevelEntry(Custom):
     history = ("start",)
 
@@ -163,7 +168,7 @@ class SignAdam(torch.optim.Adam):
 
 
 KINDS = [
-    *(OtherTypes, NotByParameter, TopLevelEntry, TensorInGroup, OutsideStateDict),
+    *(OtherTypes, NotByParameter, ById, TopLevelEntry, TensorInGroup, OutsideStateDict),
     *(Wrapper, OwnFormat, NoSubclass, SharpnessAware, SignAdam),
 ]
 

@@ -6,6 +6,7 @@ import pickle
 from collections import deque
 from collections.abc import Mapping
 from contextlib import suppress
+from types import FunctionType
 from typing import Any
 
 import cloudpickle
@@ -17,6 +18,9 @@ from truestep.optim.optimizers import is_optimizer
 
 Change = tuple[str, Any, Any]
 """A setting's name, its saved value and its new one."""
+
+FROM_SCRIPT = {"$from_script": None}
+"""Stands in a checkpoint for a function, which is not saved."""
 
 # The steps at which a schedule's function is sampled: the first 500, then one in every 2%.
 _SAMPLED_STEPS = [*range(500), *(round(500 * 1.02**power) for power in range(500))]
@@ -41,7 +45,8 @@ def describe(value: Any) -> Any:
     if isinstance(value, set | frozenset):
         return sorted(map(describe, value), key=repr)
     if isinstance(value, Mapping):
-        return {key: describe(each) for key, each in value.items() if not callable(each)}
+        items = {key: describe(each) for key, each in value.items()}
+        return {key: each for key, each in items.items() if each != FROM_SCRIPT}
     return str(value) if isinstance(value, torch.dtype) else type(value).__name__
 
 
@@ -144,6 +149,9 @@ def _hash_values(function: Any) -> str | None:
 
     Only copies are called, since the function may keep state.
     """
+    if isinstance(function, FunctionType):  # or pickle would refer to the original by its name
+        code, defaults = function.__code__, function.__defaults__
+        function = FunctionType(code, function.__globals__, None, defaults, function.__closure__)
     hashes, pickled = set(), _SmallBuffer()
     with suppress(Exception):
         cloudpickle.dump(function, pickled)

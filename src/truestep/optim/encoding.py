@@ -35,6 +35,7 @@ class Encoder:
         self._names = names
         self._params = {name: parameter for parameter, name in names.items()}
         self._device = next((p.device for p in names), torch.device("cpu"))
+        self._names_by_id = {id(parameter): name for parameter, name in names.items()}
         self._decoded: dict[int, Tensor] = {}
 
     def encode(self, value: Any, parameter: Tensor | None = None) -> Any:
@@ -42,12 +43,15 @@ class Encoder:
         if isinstance(value, Tensor):
             return self._encode_tensor(value, parameter)
         if isinstance(value, Mapping):
-            if any(isinstance(key, Tensor) for key in value):
-                named = {
-                    self._names[p]: self.encode(x, p) for p, x in value.items() if p in self._names
-                }
-                return {"$by_parameter": named}
-            items = {key: self.encode(each, parameter) for key, each in value.items()}
+            items: dict[Any, Any] = {}
+            for key, each in value.items():
+                # A dict may be keyed by parameters or their `id`, which another process changes.
+                if isinstance(key, Tensor) and key in self._names:
+                    items["$parameter", self._names[key]] = self.encode(each, key)
+                elif isinstance(key, int) and (name := self._names_by_id.get(key)):
+                    items["$id", name] = self.encode(each, self._params[name])
+                else:
+                    items[key] = self.encode(each, parameter)
             return _same_container(value, items)
         if isinstance(value, list | tuple | deque):
             return _same_container(value, [self.encode(each, parameter) for each in value])
@@ -83,7 +87,7 @@ class Encoder:
         return value
 
     def decode(self, saved: Any, parameter: Tensor | None = None) -> Any:
-        """A new copy, on the parameters' device. State shaped as a parameter is sharded as it."""
+        """Returns a copy on the parameters' device, sharded like a parameter of its shape."""
         if isinstance(saved, LazyTensor | Tensor):
             if id(saved) not in self._decoded:
                 self._decoded[id(saved)] = self._decode_tensor(saved, parameter)
@@ -93,9 +97,6 @@ class Encoder:
         if not isinstance(saved, Mapping):
             return copy.deepcopy(saved)
         match saved:
-            case {"$by_parameter": states}:
-                held = {self._params[n]: x for n, x in states.items() if n in self._params}
-                return {p: self.decode(state, p) for p, state in held.items()}
             case {"$parameter": name}:
                 return self._params.get(name)
             case {"$dtype": name} if isinstance(vars(torch).get(name), torch.dtype):
@@ -121,26 +122,33 @@ class Encoder:
                 return unflatten(self.decode(parts), self.decode(context), shape, stride)
             case {"$shards": shards}:
                 return self._decode_shard(shards, parameter)
-        items = {key: self.decode(each, parameter) for key, each in saved.items()}
+        items = {}
+        for key, each in saved.items():
+            match key:
+                case ("$parameter" | "$id" as kind, name):
+                    if (owner := self._params.get(name)) is not None:
+                        items[id(owner) if kind == "$id" else owner] = self.decode(each, owner)
+                case _:
+                    items[key] = self.decode(each, parameter)
         return _same_container(saved, items)
 
     def _decode_tensor(self, saved: LazyTensor | Tensor, parameter: Tensor | None) -> Tensor:
         device = self._device if parameter is None else parameter.device
         if isinstance(saved, Tensor):
             return saved.detach().to(device, copy=True)
-        if parameter is None:
+        if not saved.shape:
+            return saved.read().to(device)
+        if parameter is None:  # its owner is unknown, so shard it as any parameter of its shape
             alike = (p for p in self._names if is_dtensor(p) and p.shape == saved.shape)
             parameter = next(alike, None)
-        if parameter is None or saved.shape != parameter.shape or not parameter.ndim:
-            return saved.read().to(device)
-        if is_wrapper_subclass(parameter):
+        if parameter is None or saved.shape != parameter.shape or is_wrapper_subclass(parameter):
             return saved.read().to(device)
         tensor = torch.empty_like(parameter, dtype=saved.dtype, requires_grad=False)
         saved.read_into(tensor)
         return tensor
 
     def _decode_shard(self, shards: Mapping[str, Any], parameter: Any) -> Any:
-        """Quantized state cannot be cut up anew, so each rank takes the shard that it saved."""
+        """Quantized state cannot be resharded, so each rank loads the shard that it saved."""
         if not is_dtensor(parameter) or _shard_name(parameter) not in shards:
             raise UsageError(
                 "The optimizer's state was quantized shard by shard, so it loads only under the "
@@ -176,12 +184,12 @@ def _shard_name(tensor: Tensor) -> str:
 
 
 def _decode_generator(state: Tensor, device: torch.device) -> torch.Generator:
-    is_cpus = len(state) == len(torch.Generator().get_state())
-    return torch.Generator("cpu" if is_cpus else device).set_state(state)
+    is_cpu_state = len(state) == len(torch.Generator().get_state())
+    return torch.Generator("cpu" if is_cpu_state else device).set_state(state)
 
 
 def _find_subclass(module: str, name: str) -> Any:
-    """A checkpoint is data: it can name only a tensor class that the script has imported."""
+    """Look among the imported tensor classes only, so that a checkpoint cannot run code."""
     kind = getattr(sys.modules.get(module), "__dict__", {}).get(name)
     if not (isinstance(kind, type) and issubclass(kind, Tensor)):
         raise UsageError(

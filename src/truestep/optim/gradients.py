@@ -1,11 +1,12 @@
-"""Arithmetic on all of a rank's gradients at once, without a read from the device."""
+"""The norm of many gradients, computed without waiting for the device."""
 
 import torch
 from torch import Tensor
 
+# Smaller tensors are concatenated, because a call for each would cost more than the copy.
 _SMALL = 4096
 # One fp32 dot product loses accuracy over many millions of terms.
-_LONGEST_DOT = 2**20
+_MAX_DOT_LENGTH = 2**20
 
 
 def elements(gradient: Tensor) -> Tensor:
@@ -22,13 +23,14 @@ def norm(tensors: list[Tensor]) -> Tensor:
     # On a CPU, BLAS's dot product is several times as fast as torch's norm.
     squares, small = [], []
     for tensor in tensors:
-        flat, size = tensor if tensor.ndim == 1 else tensor.ravel(), tensor.numel()
+        flat = tensor if tensor.ndim == 1 else tensor.ravel()
+        size = tensor.numel()
         if size <= _SMALL:
             small.append(flat)
-        elif size <= _LONGEST_DOT:
+        elif size <= _MAX_DOT_LENGTH:
             squares.append(flat.dot(flat))
         else:
-            squares += [part.dot(part) for part in flat.split(_LONGEST_DOT)]
+            squares += [part.dot(part) for part in flat.split(_MAX_DOT_LENGTH)]
     if small:
         flat = torch.cat(small)
         squares.append(flat.dot(flat))

@@ -12,6 +12,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from truestep.errors import UsageError, check_signature
 from truestep.optim.changes import (
+    FROM_SCRIPT,
     Change,
     changed_settings,
     describe,
@@ -54,9 +55,11 @@ class LRSchedulers:
         self._as_built = {
             "kinds": [type(optimizer).__name__ for optimizer in optimizers],
             "defaults": [name for each in optimizers for name in getattr(each, "defaults", ())],
-            "groups": describe(self._settings()),
+            "groups": describe(_snapshot(self._settings(), self._names)),
             "group_of": self._group_of(),
-            "schedulers": [describe(each.state_dict()) for each in self.schedulers],
+            "schedulers": describe(
+                _snapshot([s.state_dict() for s in self.schedulers], self._names)
+            ),
             "definitions": [describe_definition(each) for each in self.schedulers],
             "total_steps": total_steps if self._per_step else None,
         }
@@ -162,18 +165,18 @@ class LRSchedulers:
         for key, live in self._settings().items():
             if key not in saved:
                 continue
-            built = now.get(key, describe(live))
+            present = describe(_snapshot(live, self._names))
+            built = now.get(key, present)
             kept = changed_settings(was.get(key, built), built, saved[key], [])
             if replayed:
                 kept += ["lr", "initial_lr"]
-                kept += [name for name in built if describe(live.get(name)) != built[name]]
+                kept += [name for name in built if present.get(name) != built[name]]
             for name in saved[key].keys() - kept:
                 value = _rebuild(saved[key][name], live.get(name))
                 groups[key][name] = restore_into(live.get(name), value)
             if "attributes" not in key:
-                for name in live.keys() - saved[key].keys() - built.keys():
-                    if not callable(live[name]):
-                        del groups[key][name]  # the optimizer added it after this state was taken
+                for name in present.keys() - saved[key].keys() - built.keys():
+                    del groups[key][name]  # the optimizer added it after this state was taken
 
     def _replay(self, steps: int) -> None:
         for optimizer in self._optimizers:
@@ -199,27 +202,30 @@ def _counters(attributes: Mapping[str, Any]) -> dict[str, Any]:
     return counters
 
 
-def _snapshot(value: Any, names: Mapping[Tensor, str]) -> Any:
+def _snapshot(value: Any, names: Mapping[Tensor, str], in_object: bool = False) -> Any:
     """Copy the state in `value`. Functions are left out, since the script builds them again."""
     if isinstance(value, Tensor):
         return value if value in names else value.detach().clone()
     if type(value) is dict:
-        return {key: _snapshot(each, names) for key, each in value.items()}
+        return {key: _snapshot(each, names, in_object) for key, each in value.items()}
     if type(value) in (list, tuple):
-        return type(value)(_snapshot(each, names) for each in value)
+        return type(value)(_snapshot(each, names, in_object) for each in value)
     if is_scheduler(value):
         return {"$scheduler": _snapshot(value.state_dict(), names)}
-    if callable(value) or is_optimizer(value) or isinstance(value, Enum):
-        return {"$live": None}
-    if getattr(value, "__dict__", None) and not isinstance(value, Iterable | Generator):
-        return {"$object": _snapshot(vars(value), names)}
+    if callable(value) or is_optimizer(value):
+        return FROM_SCRIPT
+    if isinstance(value, Enum) and not isinstance(value, str | int):
+        return {"$from_script": value.name}
+    is_plain_object = not isinstance(value, Iterable | Generator | Enum)
+    if is_plain_object and getattr(value, "__dict__", None) and not in_object:
+        return {"$object": _snapshot(vars(value), names, in_object=True)}
     return copy.deepcopy(value)
 
 
 def _rebuild(saved: Any, live: Any) -> Any:
     """Undo `_snapshot`, with the functions and objects that `live` has in the same places."""
     match saved:
-        case {"$live": _}:
+        case {"$from_script": _}:
             return live
         case {"$scheduler": state}:
             live.load_state_dict(_rebuild(state, live.state_dict()))

@@ -24,19 +24,25 @@ def optimizer_state_dict(
     """Each parameter's state, as its optimizer names and shapes it. The tensors are live."""
     encoder, saved = Encoder(names), {}
     for position, optimizer in enumerate(optimizers):
-        state_dict = dict(optimizer.state_dict())
-        extra: dict[str, Any] = {"attributes": _omitted_state(optimizer, state_dict, names)}
         own_names = [names[p] for p in parameters_of(optimizer) if p in names]
-        if indexed := _indexed_parameters(optimizer, state_dict):
+        if not own_names:  # they are all on other pipeline stages
+            continue
+        state_dict = dict(optimizer.state_dict())
+        indexed = _indexed_parameters(optimizer, state_dict)
+        # An unknown format is not trusted to hold everything. No tensor is stored twice.
+        attributes = _omitted_state(optimizer, state_dict if indexed else {}, names)
+        extra: dict[str, Any] = {"state_dict": state_dict, "attributes": attributes}
+        if indexed:
             del state_dict["param_groups"]
             extra["state"] = states = dict(state_dict.pop("state"))
             for index, (parameter, _) in indexed.items():
-                if (state := states.pop(index, None)) and parameter in names:
+                if parameter not in names or not isinstance(states.get(index), Mapping):
+                    continue
+                if state := states.pop(index):
                     saved[names[parameter]] = _encode_state(encoder, state, parameter)
-        else:
+        if not indexed or any(isinstance(each, Tensor) for each in _stateful(attributes)):
             extra["names"] = own_names
-        extra["state_dict"] = state_dict
-        if own_names and any(extra.values()):
+        if any(extra.values()):
             # Each pipeline stage has its own, so the first parameter's name tells them apart.
             saved[f".{position}"] = {own_names[0]: encoder.encode(extra)}
     return saved
@@ -57,51 +63,61 @@ def load_optimizer_state_dict(
         extra = encoder.decode(stages.get(own_names[0], next(iter(stages.values()), {})))
         if extra.get("names", own_names) != own_names:
             raise UsageError(
-                f"{type(optimizer).__name__} does not save its state by parameter, so it needs "
+                f"{type(optimizer).__name__} does not save all its state by parameter, so it needs "
                 "the parameters that it was saved with, in the same order and pipeline stages."
             )
-        state_dict = {**optimizer.state_dict(), **extra.get("state_dict", {})}
-        indexed = _indexed_parameters(optimizer, state_dict)
-        if indexed:
-            # Adagrad creates its state when it is built, so a new parameter must keep that.
-            initial = state_dict["state"] if isinstance(optimizer, Adagrad) else {}
-            state_dict["state"] = initial | extra.get("state", {})
-            for each in unwrap(optimizer):
-                vars(each).get("state", {}).clear()  # frees its memory for the new state
-        for index, (parameter, group) in indexed.items():
-            if state := stored.get(names.get(parameter, "")):
-                state_dict["state"][index] = _decode_state(encoder, state, parameter, group)
+        states = {p: stored[names[p]] for p in parameters_of(optimizer) if names.get(p) in stored}
+        _load(optimizer, encoder, states, extra)
 
-        with ExitStack() as stack:
-            for each in unwrap(optimizer):
-                stack.enter_context(_keeping_containers(each))
-                # A wrapper that skips `Optimizer.__init__` cannot have hooks.
-                with suppress(AttributeError):
-                    stack.enter_context(each.register_load_state_dict_pre_hook(_prevent_casts))
-            optimizer.load_state_dict(state_dict)
-        for depth, attributes in extra.get("attributes", {}).items():
-            _restore_attributes(unwrap(optimizer)[depth], attributes)
-        if not indexed and not extra:  # saved by parameter, by a release that ignored `state_dict`
-            for parameter in parameters_of(optimizer):
-                if state := stored.get(names.get(parameter, "")):
-                    optimizer.state[parameter] = encoder.decode(state, parameter)
+
+def _load(
+    optimizer: Optimizer, encoder: Encoder, states: Mapping[Tensor, Any], extra: Mapping[str, Any]
+) -> None:
+    state_dict = {**optimizer.state_dict(), **extra.get("state_dict", {})}
+    indexed = _indexed_parameters(optimizer, state_dict)
+    if indexed:
+        # Adagrad creates its state when it is built, so a new parameter must keep that.
+        initial = state_dict["state"] if isinstance(optimizer, Adagrad) else {}
+        state_dict["state"] = initial | extra.get("state", {})
+        for each in unwrap(optimizer):
+            vars(each).get("state", {}).clear()  # frees its memory for the new state
+    for index, (parameter, group) in indexed.items():
+        if parameter in states:
+            state_dict["state"][index] = _decode_state(encoder, states[parameter], parameter, group)
+
+    with ExitStack() as stack:
+        for each in unwrap(optimizer):
+            stack.enter_context(_keeping_containers(each))
+            with suppress(AttributeError):  # a wrapper that skips `Optimizer.__init__` has no hooks
+                stack.enter_context(each.register_load_state_dict_pre_hook(_prevent_casts))
+        optimizer.load_state_dict(state_dict)
+
+    for depth, attributes in extra.get("attributes", {}).items():
+        owner = unwrap(optimizer)[depth]
+        for name, value in attributes.items():
+            setattr(owner, name, restore_into(vars(owner).get(name), value))
+    if not indexed:  # checkpoints of release 0.1 hold `optimizer.state`, whatever the format
+        for parameter, state in states.items():
+            optimizer.state[parameter] = encoder.decode(state, parameter)
 
 
 def _indexed_parameters(
     optimizer: Optimizer, state_dict: Mapping[str, Any]
 ) -> dict[int, tuple[Tensor, dict[str, Any]]]:
     """The parameter and group that each index stands for. Empty if the format is not torch's."""
-    if "state" not in state_dict or "param_groups" not in state_dict:
+    packed_groups = state_dict.get("param_groups", ())
+    sizes = [len(packed.get("params", ())) for packed in packed_groups]
+    if "state" not in state_dict or sizes != [len(g["params"]) for g in optimizer.param_groups]:
         return {}
     indexed = {}
-    for packed, group in zip(state_dict["param_groups"], optimizer.param_groups, strict=True):
+    for packed, group in zip(packed_groups, optimizer.param_groups, strict=True):
         for index, parameter in zip(packed["params"], group["params"], strict=True):
             indexed[index] = parameter, group
     return indexed
 
 
 def _encode_state(encoder: Encoder, state: Mapping[str, Any], parameter: Tensor) -> dict[str, Any]:
-    """Step counters stay plain, since their device depends on the settings that load them."""
+    """A step counter's device is not recorded, since it depends on `fused` and `capturable`."""
     return {
         key: value if is_kept_on_cpu(key, {}) else encoder.encode(value, parameter)
         for key, value in state.items()
@@ -121,9 +137,9 @@ def _decode_state(
 
 
 def _prevent_casts(optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
-    """torch casts state that is keyed by index to its parameter's dtype, and leaves the rest.
+    """Key the state by parameter instead of by index, so that torch loads it unchanged.
 
-    An unbroken run has no such cast, so the state is keyed by the parameters themselves.
+    State keyed by index is cast to its parameter's dtype, which an unbroken run never does.
     """
     parameters = {i: p for i, (p, _) in _indexed_parameters(optimizer, state_dict).items()}
     state_dict["state"] = {parameters.get(key, key): x for key, x in state_dict["state"].items()}
@@ -131,9 +147,9 @@ def _prevent_casts(optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
 
 @contextmanager
 def _keeping_containers(optimizer: Optimizer) -> Iterator[None]:
-    """Undo the replacing of `state` and `param_groups`, which wrappers and scripts hold on to.
+    """Keep the same `state` and `param_groups` objects, which `load_state_dict` would replace.
 
-    The groups also keep their settings, which the script may have changed since the save.
+    Wrappers and scripts refer to them. The groups also keep their present settings.
     """
     before = dict(vars(optimizer))
     settings = [dict(group) for group in before.get("param_groups", [])]
@@ -180,13 +196,8 @@ def _stateful(value: Any) -> Iterator[Any]:
             yield from _stateful(each)
 
 
-def _restore_attributes(optimizer: Optimizer, attributes: Mapping[str, Any]) -> None:
-    for name, value in attributes.items():
-        setattr(optimizer, name, restore_into(vars(optimizer).get(name), value))
-
-
 def restore_into(live: Any, saved: Any) -> Any:
-    """`saved`, written into the live dicts and tensors where they fit, as others may share them."""
+    """Returns `saved`, reusing `live`'s dicts and tensors, since other code may refer to them."""
     if isinstance(live, Tensor) and live is not saved:
         if isinstance(saved, int | float):
             return live.fill_(saved)

@@ -75,3 +75,15 @@ def test_the_closures_gradients_are_clipped_by_value():
     optimizer = torch.optim.LBFGS([weight], lr=1, max_iter=1)
     OptimizerStepper(optimizer, 0.25).step(1.0, torch.tensor(0.0), closure)
     assert weight.item() == -0.25
+
+
+def test_sparse_gradients_take_the_unfused_step_for_that_step_alone():
+    weight = nn.Parameter(torch.zeros(3))
+    optimizer, fused = torch.optim.SGD([weight], lr=1.0), []
+    optimizer.register_step_pre_hook(lambda *_: fused.append(optimizer.param_groups[0]["fused"]))
+    stepper = OptimizerStepper(optimizer, None)
+    for gradient in (torch.ones(3).to_sparse(), torch.ones(3)):
+        weight.grad = gradient
+        stepper.step(2.0, torch.tensor(0.0), None)
+    assert weight.tolist() == [-1.0] * 3
+    assert fused == [None, True]

@@ -36,10 +36,9 @@ def gradients_suit_kernel(optimizer: Optimizer) -> bool:
     for group in optimizer.param_groups:
         for p in group["params"]:
             grad = p.grad
-            if grad is None:
+            if grad is None or (grad.is_contiguous() and p.is_contiguous()):
                 continue
-            layout = torch.contiguous_format if p.is_contiguous() else torch.channels_last
-            if grad.is_sparse or not grad.is_contiguous(memory_format=layout):
+            if grad.is_sparse or grad.stride() != p.stride():
                 return False
     return True
 
@@ -56,14 +55,16 @@ def has_step_hooks(optimizer: Any) -> bool:
     )
 
 
-def fused_step(optimizer: Any, grad_scale: Tensor | float, found_inf: Tensor) -> None:
+def fused_step(
+    optimizer: Any, grad_scale: Tensor | float, found_inf: Tensor, has_hooks: bool
+) -> None:
     """Step as `fused=True` would under `GradScaler`, leaving the optimizer's settings unchanged."""
     scale = None
     if isinstance(grad_scale, Tensor):
         scale = grad_scale.float()
     elif grad_scale != 1:
         scale = torch.full_like(found_inf, grad_scale)
-    if step_directly(optimizer, scale, found_inf):
+    if not has_hooks and step_directly(optimizer, scale, found_inf):
         return
     settings = [(group, group.get("fused")) for group in optimizer.param_groups]
     optimizer.grad_scale, optimizer.found_inf = scale, found_inf
@@ -79,6 +80,7 @@ def fused_step(optimizer: Any, grad_scale: Tensor | float, found_inf: Tensor) ->
 
 
 def _prepare_state(optimizer: Optimizer, group: dict[str, Any]) -> None:
+    has_momentum = group.get("momentum")
     for p in group["params"]:
         if p.grad is None:
             continue
@@ -86,7 +88,7 @@ def _prepare_state(optimizer: Optimizer, group: dict[str, Any]) -> None:
         if "step" in state and state["step"].device != p.device:
             state["step"] = state["step"].to(p.device)
         # Fused SGD creates momentum for all parameters or none, and a skip leaves it uninitialized.
-        if group.get("momentum") and state.get("momentum_buffer") is None:
+        if has_momentum and state.get("momentum_buffer") is None:
             state["momentum_buffer"] = torch.zeros_like(p)
 
 
@@ -95,20 +97,22 @@ def step_directly(optimizer: Any, grad_scale: Tensor | None, found_inf: Tensor) 
 
     Returns False, having done nothing, where `step` is needed, as it is to create the state.
     """
-    if type(optimizer) not in (Adam, AdamW) or has_step_hooks(optimizer):
+    if type(optimizer) not in (Adam, AdamW):
         return False
     work, state, device = [], optimizer.state, found_inf.device
     for group in optimizer.param_groups:
         parameters = [p for p in group["params"] if p.grad is not None]
         states = [state.get(p) for p in parameters]
-        if group["amsgrad"] or not all(states) or any(s["step"].device != device for s in states):
+        if group["amsgrad"] or not all(states):
+            return False
+        steps = [each["step"] for each in states]
+        if {step.device for step in steps} - {device}:
             return False
         if parameters:
-            work.append((group, parameters, states))
+            work.append((group, parameters, states, steps))
     increment = found_inf.clone().logical_not_()
     with torch.no_grad():
-        for group, parameters, states in work:
-            steps = [each["step"] for each in states]
+        for group, parameters, states, steps in work:
             torch._foreach_add_(steps, [increment] * len(steps))
             kernel = torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_
             kernel(

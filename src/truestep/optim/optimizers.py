@@ -122,10 +122,11 @@ class OptimizerStepper:
             self.fused = self.fused and can_fuse(optimizer)
 
         if self.fused and gradients_suit_kernel(optimizer):
-            if self._clip_value is not None or has_step_hooks(optimizer):
+            has_hooks = has_step_hooks(optimizer)
+            if has_hooks or self._clip_value is not None:  # both need the true gradients
                 self._divide_and_clip(grad_scale)
                 grad_scale = 1.0
-            fused_step(optimizer, grad_scale, found_inf)
+            fused_step(optimizer, grad_scale, found_inf, has_hooks)
         elif not found_inf:
             self._divide_and_clip(grad_scale)
             if self._needs_closure:

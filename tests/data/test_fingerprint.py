@@ -174,6 +174,19 @@ def test_settings_folders_and_rows_outside_a_subset_are_no_change():
     assert fit(Subset(TensorDataset(flipped()), range(100)), 2).step == 2
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_attributes_that_cannot_be_hashed_are_passed_over():
+    def data(labels):
+        odd = [torch.eye(20).to_sparse(), torch.nested.nested_tensor([LABELS, LABELS[:1]])]
+        odd += [torch.empty(99, device="meta"), np.zeros(20, "i4,f4"), threading.Lock(), odd]
+        return Holder(labels, odd=odd, huge=[2**80] * 20, nan=torch.full((20,), torch.nan))
+
+    fit(data(LABELS), 1)
+    assert fit(data(LABELS), 2).step == 2
+    with pytest.raises(ts.UsageError, match=r"data\._items"):
+        fit(data(flipped()), 3)
+
+
 def test_other_float_rounding_resumes_with_a_warning_and_a_small_edit_does_not(caplog):
     features = torch.randn(SIZE, 500)
     fit(features, 1)

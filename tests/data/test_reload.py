@@ -164,6 +164,8 @@ def test_a_new_length_is_refused_in_training_and_used_in_evaluation():
     data.length = 3
     with pytest.raises(ts.UsageError, match=r"changed during the run, from 8 samples.* to 3"):
         train.reload()
+    without_the_hook = loader_of(Resizable())
+    assert without_the_hook.load_state_dict(stored(train, Position(1))) == Position(1)
     valid.reload()
     assert joined(take(valid)) == [[100, 101, 102]]
 
@@ -173,4 +175,33 @@ def test_new_sampling_weights_are_refused_and_not_ignored():
     loader = loader_of(DataLoader(Resizable(), sampler=sampler))
     sampler.weights[0] = 5
     with pytest.raises(ts.UsageError, match=r"changed during the run.*by weights"):
+        loader.reload()
+
+
+def test_a_change_to_a_class_attribute_is_noticed_through_the_samples(monkeypatch):
+    def resume():
+        loader = loader_of(Resizable(), batch_size=4, shuffle=False)
+        position = loader.load_state_dict(state)
+        loader.reload()
+        return joined(take(loader, 1, position, 1))
+
+    loader = loader_of(Resizable(), batch_size=4, shuffle=False)
+    monkeypatch.setattr(Resizable, "size", 2)
+    loader.reload()
+    state = stored(loader, take(loader, 1)[0].position)
+    assert resume() == [[204, 205, 206, 207]]
+    monkeypatch.setattr(Resizable, "size", 1)
+    with pytest.raises(ts.UsageError, match="hook had changed the samples"):
+        resume()
+
+
+def test_new_lengths_under_a_token_budget_are_refused():
+    class Texts(Resizable):
+        def __getitem__(self, index):
+            return {"input_ids": [1] * self.size}
+
+    loader = loader_of(data := Texts(), ts.TokenCollator(), batch_tokens=4)
+    loader.reload()
+    data.size = 2
+    with pytest.raises(ts.UsageError, match="lengths of its samples"):
         loader.reload()

@@ -6,7 +6,7 @@ import inspect
 import itertools
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -62,6 +62,7 @@ class HookEdits:
     def update(self) -> bool:
         """Compare the attributes with the last snapshot. Returns whether a change was recorded."""
         changed = self.take_snapshot()
+        # Forget changes inside objects that have since been removed.
         owners = {owner for owner, _ in self._snapshot}
         self.changes = {name: dict(each) for name, each in self.changes.items() if name in owners}
         for owner, key in changed - self._changed_by_reads:
@@ -69,7 +70,7 @@ class HookEdits:
         return bool(changed - self._changed_by_reads)
 
     def ignore_changes(self) -> None:
-        """Call this after reading samples, which is what any change since the snapshot is from."""
+        """Call this after reading samples: no hook made the changes since the last snapshot."""
         self._changed_by_reads |= self.take_snapshot()
 
     def take_snapshot(self) -> set[tuple[str, str]]:
@@ -143,19 +144,20 @@ def _attributes(value: Any) -> dict[str, Any]:
     if isinstance(value, list | tuple):
         return {str(index): item for index, item in enumerate(value)}
     attributes = value if isinstance(value, dict) else getattr(value, "__dict__", {})
-    return {key: item for key, item in attributes.items() if isinstance(key, str)}
+    # Copied first, since training may add to it while the hashing thread is here.
+    return {key: item for key, item in list(attributes.items()) if isinstance(key, str)}
 
 
 def _is_dataset(value: Any) -> bool:
-    kind = type(value)
-    if isinstance(value, torch.nn.Module | torch.Tensor | dict) or not hasattr(value, "__dict__"):
+    if isinstance(value, torch.nn.Module | torch.Tensor | np.ndarray | Mapping):
         return False
-    return hasattr(kind, "__getitem__") or hasattr(kind, "__iter__")
+    is_iterable = hasattr(type(value), "__getitem__") or hasattr(type(value), "__iter__")
+    return is_iterable and hasattr(value, "__dict__")
 
 
 def _is_data(value: Any, min_length: int) -> bool:
     if isinstance(value, torch.Tensor | np.ndarray):
-        return bool(np.prod(value.shape) >= min_length)
+        return (value.size if isinstance(value, np.ndarray) else value.numel()) >= min_length
     if isinstance(value, str | bytes):
         return len(value) > 4096  # Longer than any path: a corpus.
     if isinstance(value, dict):
@@ -163,7 +165,9 @@ def _is_data(value: Any, min_length: int) -> bool:
         types = set(map(type, itertools.islice(value.values(), 256)))
         return len(value) >= min_length and (len(types) == 1 or len(value) > 256)
     if isinstance(value, list | tuple):
-        return len(value) >= min_length and not _is_dataset(value[0])
+        # The parts of a ConcatDataset are searched one by one, unless there are very many.
+        holds_parts = 0 < len(value) <= 1024 and _is_dataset(next(iter(value)))
+        return len(value) >= min_length and not holds_parts
     is_table = hasattr(type(value), "iloc") or hasattr(type(value), "combine_chunks")
     return is_table or is_hugging_face(value)
 

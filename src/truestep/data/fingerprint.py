@@ -90,8 +90,8 @@ def same_sample(one: SampleHash | None, other: SampleHash | None) -> bool:
     return bool(one["hash"] == other["hash"])
 
 
-def hash_samples(data: Any, read: Callable[[int], Any], indices: list[int]) -> Fingerprint:
-    """Read a few samples twice. Then hash the contents, to show which of them reading changes."""
+def hash_samples(read: Callable[[int], Any], indices: list[int], data: Any) -> Fingerprint:
+    """Read a few samples twice. Then hash `data`, if given, to show what reading changes in it."""
 
     def hash_one(index: int) -> SampleHash | None:
         try:
@@ -101,8 +101,8 @@ def hash_samples(data: Any, read: Callable[[int], Any], indices: list[int]) -> F
 
     samples = {str(index): hash_one(index) for index in indices}
     repeatable = all(same_sample(samples[str(index)], hash_one(index)) for index in indices)
-    quick = hash_contents(data, QUICK_BUDGET)
-    return {"samples": samples if repeatable else {}, "repeatable": repeatable, "quick_hash": quick}
+    result = {"samples": samples if repeatable else {}, "repeatable": repeatable}
+    return result if data is None else {**result, "quick_hash": hash_contents(data, QUICK_BUDGET)}
 
 
 def difference(old: Fingerprint | None, new: Fingerprint | None) -> str | None:

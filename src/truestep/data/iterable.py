@@ -93,8 +93,7 @@ class IterableLoader(StepLoader):
             samples = max(self.ranks.all_gather_object(samples[:num_samples]), key=len)
         return self._probe_of(samples[:num_samples])
 
-    def reload(self) -> None:
-        super().reload()
+    def _reopen(self) -> None:
         if self.training and self._describe() != self._order:
             raise UsageError(
                 f"{self.name} has changed during the run, from {self._order} to "
@@ -111,7 +110,7 @@ class IterableLoader(StepLoader):
         own = self._monitor.fingerprint(wait=True)
         return own if own["contents"] or own["size"] is not None else None
 
-    def _hash_samples(self) -> Fingerprint:
+    def _hash_samples(self, first_time: bool) -> Fingerprint:
         # Reading could use up a stream, so its samples are checked when it is reopened.
         return {"size": None if self.training else _length(self._stream), "samples": {}}
 
@@ -198,7 +197,8 @@ class IterableLoader(StepLoader):
         state, size = _stream_state(start), self.micro_batch_size
         if state.epoch > start.epoch:  # This rank's shard has ended, and another rank's has not.
             return StreamBatch([], 0, 0, True, state)
-        # Hooks may have changed the samples since the stream's snapshots were taken.
+        # After a hook has changed the stream, its samples need not match earlier snapshots. In
+        # mid-epoch they are still checked if the change may not have been restored.
         edited = self._monitor.edits.changes or (self._reloaded and start.offset == 0)
         strict = not edited or (start.offset > 0 and self._monitor.edits.has_objects())
         # A generator cannot be read twice, so the first step is kept in case of a later `probe`.
@@ -206,23 +206,28 @@ class IterableLoader(StepLoader):
         job = StreamJob(size, state, strict, keep_samples)
         kept = self._kept[1] if self._kept and self._kept[0] == start else None
         probed, self._probed = self._probed, False
+        # If this step has been read before, use it again without going back in the stream.
         if not self._uses_worker and (again or kept):
             return self._reader.collate_current(job)
         if kept and probed and self._next_read == self._key_after(kept):
             return kept
         in_position, self._next_read = self._next_read == self._read_key(state), None
-        if not self._uses_worker:
+        if self._uses_worker:
+            batch = self._from_worker(job, restart=keep_samples or not in_position)
+        else:
             job.seek_to = None if in_position else state
             batch = self._reader.read_step(job)
-        else:
-            if self._workers is None:
-                work, options = self._reader.read_step, self._worker_options
-                self._workers = Workers(work, self._stream, 1, options)
-            if keep_samples or not in_position:
-                self._workers.start(itertools.chain([job], itertools.repeat(StreamJob(size))))
-            batch = self._workers.next_result()
         self._next_read = self._key_after(batch)
         self._kept = (start, batch) if keep_samples else None
+        return batch
+
+    def _from_worker(self, job: StreamJob, restart: bool) -> StreamBatch:
+        if self._workers is None:
+            self._workers = Workers(self._reader.read_step, self._stream, 1, self._worker_options)
+        if restart:
+            later_jobs = itertools.repeat(StreamJob(job.micro_batch_size))
+            self._workers.start(itertools.chain([job], later_jobs))
+        batch: StreamBatch = self._workers.next_result()
         return batch
 
     def _agree_on_step(self, local: StreamBatch) -> Batch:
@@ -270,8 +275,8 @@ class IterableLoader(StepLoader):
     def _rebalance(self, own: list[MicroBatch], counts: list[int]) -> list[MicroBatch]:
         """Move micro-batches between ranks when shards run out unevenly.
 
-        The engines need rank 0 to have the most real micro-batches, since its buffers are the
-        ones that are kept. A rank that has none gets a copy to use as padding.
+        Rank 0 must have the most real micro-batches, as it does with any other data. A rank that
+        has none gets a copy of one to use as padding.
         """
         most, rank = max(counts), self.ranks.rank
         if counts[0] == most and min(counts) > 0:

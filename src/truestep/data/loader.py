@@ -45,6 +45,7 @@ class StepLoader(ABC):
 
     steps_per_epoch: int | None = None
     """None for a stream with no length. Under `batch_tokens`, that of the first epoch."""
+    _runs_user_code = True
 
     def __init__(
         self,
@@ -96,7 +97,7 @@ class StepLoader(ABC):
         if not self.training:
             position, step = Position(), 0
         monitor = self._monitor
-        if not self._has_read and self.training and monitor.edits.changes:
+        if not self._has_read and self.training and monitor.was_edited:
             monitor.check_edits_restored()
         if not self._has_read and not self.training and self.ranks.size > 1:
             monitor.gather(wait=True)
@@ -121,10 +122,16 @@ class StepLoader(ABC):
         """Drop all that was read ahead, so that the next step sees the data set as it is now."""
         self.close()
         self._reloaded = True
-        if self._resumed_edits:
-            self._monitor.edits.apply()  # `on_fit_start` has run again, and may have reset one.
+        monitor, just_resumed = self._monitor, self._resumed_edits
         self._resumed_edits = False
-        self._monitor.record_edits()
+        if just_resumed:
+            monitor.edits.apply()  # `on_fit_start` has run again, and may have reset a value.
+        # If a change is refused here, it must not get into the checkpoint that is saved next.
+        between_epochs, monitor.between_epochs = monitor.between_epochs, False
+        self._reopen()
+        monitor.between_epochs = between_epochs
+        if not just_resumed:
+            monitor.record_edits(always_read=self.training and self._runs_user_code)
 
     @property
     def splits_by_length(self) -> bool:
@@ -169,9 +176,9 @@ class StepLoader(ABC):
             self.micro_batch_size = self._halved = state["halved"]
         position, fingerprint = self._load_state_dict(state)
         self._monitor.resume(fingerprint)
-        if self._monitor.edits.changes:
-            self.reload()
+        if self._monitor.was_edited:
             self._resumed_edits = True
+            self._reopen()
         return position
 
     state = state_dict
@@ -191,7 +198,11 @@ class StepLoader(ABC):
     def _load_state_dict(self, state: dict[str, Any]) -> tuple[Position, Fingerprint | None]: ...
 
     @abstractmethod
-    def _hash_samples(self) -> Fingerprint:
+    def _reopen(self) -> None:
+        """Drop any cached view of the data, and refuse a change that would alter the steps."""
+
+    @abstractmethod
+    def _hash_samples(self, first_time: bool) -> Fingerprint:
         """The fingerprint's `size` and `samples`, for the data as it is now."""
 
     def _probe_of(self, samples: list[Any]) -> Probe:

@@ -11,7 +11,7 @@ import torch
 from torch.utils.data import ConcatDataset
 
 from truestep.data.batch_sampler import BatchSampler
-from truestep.data.batches import Batch, Position, map_tensors
+from truestep.data.batches import Batch, MicroBatch, Position, map_tensors
 from truestep.data.fingerprint import Fingerprint, data_changed, hash_samples
 from truestep.data.loader import Probe, StepLoader
 from truestep.data.micro_batcher import LocalBatch, MicroBatcher, local_batch
@@ -53,6 +53,10 @@ class StepReader:
         batcher, indices, limit = self._batcher, job.indices, job.micro_batch_size
         if self.reads_batches:
             split = batcher.split(len(indices), None, limit)
+            if len(split.rows[0]) == len(indices):  # The usual case, kept short for small models.
+                rows, batch = split.rows[0], self.reader.batch(indices)
+                whole = MicroBatch(batch, len(rows), split.is_padding, rows)
+                return LocalBatch([whole], split.num_micro_batches)
             return local_batch(split, [self.reader.batch(_take(indices, r)) for r in split.rows])
         self._begin(job)
         if batcher.length is not None and self.lengths is None:
@@ -75,16 +79,16 @@ class StepReader:
         # Cloned, since a worker that sends a view sends the whole tensor behind it.
         return map_tensors(torch.clone, self._read(job, rows))
 
-    def read_lengths(self, size: int) -> Indices:
-        """Every sample's length, found by reading them all."""
+    def read_lengths(self, indices: Indices) -> Indices:
+        """The lengths of these samples, found by reading them."""
         lengths: list[Any] = []
-        for block in np.array_split(np.arange(size), math.ceil(size / 1024)):
-            lengths.append(self._batcher.lengths_of(self.read_unseeded(block)))
+        for block in np.array_split(indices, math.ceil(len(indices) / 1024)):
+            lengths.append(self._batcher.lengths_of(self.read_with_fixed_seeds(block)))
             heartbeat()
         return np.concatenate(lengths)
 
-    def read_unseeded(self, indices: Sequence[int] | Indices | int) -> Any:
-        """Samples under fixed seeds, so that the run's seed and epoch do not affect them."""
+    def read_with_fixed_seeds(self, indices: Sequence[int] | Indices | int) -> Any:
+        """Samples that depend on neither the run's seed nor its epoch."""
         indices, device = np.atleast_1d(indices), self._batcher.device
         self.reader.set_epoch(0, 0)
         seed_generators(device, SAMPLE)
@@ -122,7 +126,7 @@ class MapStyleLoader(StepLoader):
             )
         if self.training or self.ranks.size > 1:
             self._monitor.gather(wait=False)
-        self._plan_steps(self._find_lengths())
+        self._plan_steps()
         self._monitor.edits.ignore_changes()
 
     def total_steps(self, max_epochs: int | None, step: int, position: Position) -> int | None:
@@ -147,20 +151,18 @@ class MapStyleLoader(StepLoader):
         # `__getitems__` returned a collated batch, so each grouping needs a read of its own.
         return Probe(size, lambda rows: self._batcher.collate(read(rows)), self._device)
 
-    def reload(self) -> None:
-        super().reload()
-        size, lengths = self._size, self._batch_sampler.lengths
+    def _reopen(self) -> None:
+        size = self._size
         self._open()
-        if self._monitor.edits.changes or self._size != size:
-            lengths = self._find_lengths()
         if not self.training:
-            self._plan_steps(lengths)
+            if self._size != size:
+                self._plan_steps()
             return
         if self._size != size:
             change = f"from {size} samples to {self._size}"
         elif self._sampler.describe() != self._order:
             change = f"from {self._order} to {self._sampler.describe()}"
-        elif not np.array_equal(lengths, self._batch_sampler.lengths):  # type: ignore[arg-type]
+        elif self._lengths_changed():
             change = "in the lengths of its samples, which batch_tokens counts"
         else:
             return
@@ -168,6 +170,16 @@ class MapStyleLoader(StepLoader):
             f"{self.name} has changed during the run, {change}. The steps of all epochs are fixed "
             "at the start. Use a stream, or train in stages with init_from."
         )
+
+    def _lengths_changed(self) -> bool:
+        planned, now = self._batch_sampler.lengths, self._reader.lengths
+        if planned is None:
+            return False
+        if now is None:  # Reading every sample again would take too long.
+            indices = np.linspace(0, self._size - 1, 64, dtype=np.int64)
+            planned = planned[indices]
+            now = self._run_where_samples_are_read(self._reader.read_lengths, indices)
+        return not np.array_equal(planned, now)
 
     def _open(self) -> None:
         source, config = self._source, self.config
@@ -183,6 +195,7 @@ class MapStyleLoader(StepLoader):
             self._sampler = kind(len(self._data), config.seed)
         self._size = len(self._data)
         self._reader = StepReader(self._data, self._batcher, self._sampler.repeats)
+        self._runs_user_code = not self._reader.reader.collates
         # With the lengths known, a rank need not read the samples that it does not train on.
         if self._batcher.length is not None and (config.batch_tokens or self.ranks.size > 1):
             self._reader.lengths = self._reader.reader.lengths(self._batcher.collate_fn)
@@ -190,8 +203,13 @@ class MapStyleLoader(StepLoader):
         in_process = isinstance(self._reader.reader, TensorReader) and source.collate is None
         self._num_workers = 0 if in_process else config.num_workers
 
-    def _plan_steps(self, lengths: Indices | None) -> None:
-        config = self.config
+    def _plan_steps(self) -> None:
+        config, lengths = self.config, self._reader.lengths
+        if lengths is None and config.batch_tokens is not None:
+            if self._size > 100_000:
+                say(f"Measuring all of {self.name}. A `lengths` attribute on it would save this.")
+            indices = np.arange(self._size)
+            lengths = self._run_where_samples_are_read(self._reader.read_lengths, indices)
         self._order = self._sampler.describe()
         self._batch_sampler = BatchSampler(
             self._sampler, config.batch_size, config.drop_last, config.batch_tokens, lengths
@@ -261,23 +279,12 @@ class MapStyleLoader(StepLoader):
             position = Position(position.epoch + 1)
         return position, state["fingerprint"]
 
-    def _hash_samples(self) -> Fingerprint:
-        count = 16 if self._reader.reader.collates else 4  # The user's own reads may be slow.
+    def _hash_samples(self, first_time: bool) -> Fingerprint:
+        count = 4 if self._runs_user_code else 16  # The user's own reads may be slow.
         indices = sorted({(self._size - 1) * number // (count - 1) for number in range(count)})
-        arguments = (self._source.data, self._reader.read_unseeded, indices)
-        result = self._run_where_samples_are_read(hash_samples, *arguments)
-        return {"size": self._size, **result}
-
-    def _find_lengths(self) -> Indices | None:
-        """Every sample's length, if a token budget needs them."""
-        if self.config.batch_tokens is None:
-            return None
-        lengths = self._reader.lengths
-        if lengths is None:
-            if self._size > 100_000:
-                say(f"Measuring all of {self.name}. A `lengths` attribute on it would save this.")
-            lengths = self._run_where_samples_are_read(self._reader.read_lengths, self._size)
-        return lengths
+        read, data = self._reader.read_with_fixed_seeds, self._source.data if first_time else None
+        hashes = self._run_where_samples_are_read(hash_samples, read, indices, data)
+        return {"size": self._size, **hashes}
 
     def _run_where_samples_are_read(self, work: Callable[..., Any], *arguments: Any) -> Any:
         """With workers, this process never reads: they would inherit the files that it opens."""

@@ -32,7 +32,7 @@ class DataMonitor:
     """
 
     def __init__(
-        self, source: Source, ranks: Group, name: str, hash_samples: Callable[[], Fingerprint]
+        self, source: Source, ranks: Group, name: str, hash_samples: Callable[[bool], Fingerprint]
     ) -> None:
         self._source = source
         self._ranks = ranks
@@ -40,6 +40,7 @@ class DataMonitor:
         # A weak reference, so that a loader that is dropped ends its workers at once.
         self._hash_samples: Any = weakref.WeakMethod(hash_samples)
         self._thread: threading.Thread | None = None
+        self._samples: Fingerprint = {}
         self._contents: Hashes = {}
         self._unstable: set[str] = set()
         self._saved: Fingerprint | None = None
@@ -90,25 +91,36 @@ class DataMonitor:
         if saved is None:
             return
         self._unstable.update(saved.get("unstable", []))
-        if saved.get("hook_edits"):
+        if "edited_samples" in saved:
             self._samples |= {key: saved[key] for key in ("samples", "edited_samples")}
             self.edits.changes = saved["hook_edits"]
             self.edits.apply()
 
-    def record_edits(self) -> None:
-        if self._thread is not None and self.between_epochs and self.edits.update():
-            self._samples["edited_samples"] = self._read_samples()["samples"]
+    @property
+    def was_edited(self) -> bool:
+        return "edited_samples" in self._samples
+
+    def record_edits(self, always_read: bool = False) -> None:
+        """Note what hooks have changed. `always_read` also finds a change to a global."""
+        if self._thread is None or not self.between_epochs:
+            return
+        attributes_changed = self.edits.update()
+        if attributes_changed or always_read:
+            samples = self._read_samples()["samples"]
+            samples_changed = changed_sample(self._samples["samples"], samples)
+            if attributes_changed or samples_changed or self.was_edited:
+                self._samples["edited_samples"] = samples
 
     def check_edits_restored(self) -> None:
         """After a resume, refuse a data set that is not as the hooks had left it."""
         missing = self.edits.names(only_missing=True)
         if changed_sample(self._samples["edited_samples"], self._read_samples()["samples"]):
-            missing = missing or self.edits.names()
+            missing = missing or self.edits.names() or ["the samples"]
         if missing:
             raise UsageError(
                 f"A hook had changed {', '.join(missing)} of {self._name}, which a checkpoint "
                 "cannot restore. Make that change in `on_fit_start` too, or have the hook set a "
-                "plain attribute, such as a number."
+                "plain attribute of the data set, such as a number."
             )
 
     def _start(self) -> threading.Thread:
@@ -125,7 +137,7 @@ class DataMonitor:
 
     def _read_samples(self) -> Fingerprint:
         self.edits.take_snapshot()
-        samples: Fingerprint = self._hash_samples()()
+        samples: Fingerprint = self._hash_samples()(self._thread is None)
         self.edits.ignore_changes()
         if "quick_hash" in samples:
             self._exclude_changed(samples.pop("quick_hash"))

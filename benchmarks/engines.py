@@ -113,7 +113,7 @@ def with_fsdp(model):
 def with_tensor_parallelism(model):
     from torch.distributed.tensor.parallel import parallelize_module
 
-    from truestep.parallel.tensor_plan import STYLES
+    from truestep.parallel.tensor_parallel import STYLES
 
     return parallelize_module(model, mesh(), {name: STYLES[x]() for name, x in PLAN.items()})
 
@@ -206,9 +206,10 @@ def lay_out(sizes, ranks, parallel):
         seconds = time.perf_counter() - began
         for parameter in model.parameters():
             parameter.grad = torch.zeros_like(parameter)
-        engine.update(torch.ones(()), torch.zeros(()), None)
-        moments = [x for state in engine.optimizer_state().values() for x in state.values()]
-        held = sum(local(x).nbytes for x in (*engine.weights().values(), *moments))
+        engine.optimizer_step(engine.optimizers, 1.0, torch.zeros(()), None)
+        state = engine.state_dict()
+        moments = [x for each in state["optimizer"].values() for x in each.values()]
+        held = sum(local(x).nbytes for x in (*state["model"].values(), *moments))
         return sum(p.numel() for p in model.parameters()), seconds, held
     finally:
         dist.destroy_process_group()

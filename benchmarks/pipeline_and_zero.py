@@ -18,7 +18,7 @@ from benchmarks.engines import (
     stack,
     tokens,
 )
-from truestep.deepspeed.library import starting
+from truestep.deepspeed.startup import starting
 from truestep.distributed.init import connect
 from truestep.testing import RankPool
 

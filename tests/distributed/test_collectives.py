@@ -1,3 +1,5 @@
+"""`ts.all_gather`, `ts.gather_objects` and BatchNorm over ranks, against one process."""
+
 import copy
 from contextlib import contextmanager
 
@@ -9,30 +11,27 @@ from torch import nn
 from torch.testing import assert_close
 
 import truestep as ts
-from truestep.distributed.collectives import context
-from truestep.distributed.group import Group
+from truestep.distributed.collectives import MicroBatchScope, batch_group, use_batch_group
 from truestep.distributed.init import connect
-from truestep.distributed.sync_batchnorm import convert_sync_batchnorm
+from truestep.distributed.sync_batchnorm import BatchNormSynchronizer
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
-FILLER = None  # in a list of shares, a rank that has only a copy of others' samples
+PADDING = None  # in a list of shares, a rank that has only a copy of others' samples
 
 
 @contextmanager
 def share_of(samples, shares, device):
     """This rank's samples and the weight of its loss, as an engine would set them up."""
-    context.ranks, device = connect(device)
-    context.is_padding = shares[context.ranks.rank] is FILLER
-    own = samples.split([share or 0 for share in shares])[context.ranks.rank]
-    try:
-        yield (samples[:2] if context.is_padding else own).to(device), float(not context.is_padding)
-    finally:
-        context.ranks, context.is_padding = Group(), False
+    group, device = connect(device)
+    is_padding = shares[group.rank] is PADDING
+    own = samples.split([share or 0 for share in shares])[group.rank]
+    with use_batch_group(group), MicroBatchScope(is_padding):
+        yield (samples[:2] if is_padding else own).to(device), float(not is_padding)
 
 
 def summed_gradients(model):
     for parameter in model.parameters():
-        dist.all_reduce(parameter.grad, group=context.ranks.process_group)
+        dist.all_reduce(parameter.grad, group=batch_group().process_group)
     return [parameter.grad.cpu() for parameter in model.parameters()]
 
 
@@ -46,7 +45,7 @@ def contrastive_gradients(model, pairs, shares, device):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("shares", [[3, 3], [4, 1, 2], [2, 0, 3], [3, FILLER, 2], [3, FILLER]])
+@pytest.mark.parametrize("shares", [[3, 3], [4, 1, 2], [2, 0, 3], [3, PADDING, 2], [3, PADDING]])
 def test_a_contrastive_loss_has_one_processes_gradient(ranks, shares, device):
     torch.manual_seed(0)
     model = nn.Linear(4, 3).double()
@@ -59,9 +58,9 @@ def test_a_contrastive_loss_has_one_processes_gradient(ranks, shares, device):
         assert_close(gradients, [parameter.grad for parameter in model.parameters()])
 
 
-def test_a_filler_is_seen_only_by_its_own_rank(ranks):
+def test_padding_is_seen_only_by_its_own_rank(ranks):
     def gather():
-        with share_of(torch.arange(10, 13), [1, FILLER, 2], "cpu") as (own, _):
+        with share_of(torch.arange(10, 13), [1, PADDING, 2], "cpu") as (own, _):
             scalars = ts.all_gather(own[0] > 10).tolist()
             return ts.all_gather(own).tolist(), scalars, ts.gather_objects(f"r{dist.get_rank()}")
 
@@ -86,8 +85,8 @@ def test_one_process_gathers_its_own():
 
 
 def normalised(model, images, shares, device):
-    convert_sync_batchnorm(model)
-    with share_of(images, shares, device) as (own, weight):
+    synchronizer = BatchNormSynchronizer(model, all_layers=True)
+    with share_of(images, shares, device) as (own, weight), synchronizer.enabled():
         model.to(own.device)
         for scale in (1, 2):
             (weight * model(scale * own).sin().sum()).backward()
@@ -95,7 +94,7 @@ def normalised(model, images, shares, device):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("shares", [[4, 1], [2, 0, 3], [1, 1, FILLER]])
+@pytest.mark.parametrize("shares", [[4, 1], [2, 0, 3], [1, 1, PADDING]])
 @pytest.mark.parametrize(
     "options", [{}, {"momentum": None}, {"affine": False}, {"track_running_stats": False}]
 )
@@ -115,15 +114,7 @@ def test_batch_norm_equals_one_processes(ranks, shares, options, device):
 
 def test_batch_norm_on_one_process_is_unchanged():
     plain, inputs = nn.BatchNorm1d(3), torch.randn(5, 3)
-    convert_sync_batchnorm(converted := copy.deepcopy(plain))
-    assert torch.equal(converted(inputs), plain(inputs))
-    assert torch.equal(converted.eval()(inputs), plain.eval()(inputs))
-
-
-def test_batch_norm_with_its_own_forward_is_refused():
-    class Activated(nn.BatchNorm1d):
-        def forward(self, inputs):
-            return super().forward(inputs).relu()
-
-    with pytest.raises(ts.UsageError, match="'0': Activated has a forward of its own"):
-        convert_sync_batchnorm(nn.Sequential(Activated(3)))
+    synchronized = copy.deepcopy(plain)
+    with BatchNormSynchronizer(synchronized, all_layers=True).enabled():
+        assert torch.equal(synchronized(inputs), plain(inputs))
+        assert torch.equal(synchronized.eval()(inputs), plain.eval()(inputs))

@@ -129,7 +129,7 @@ def train_in_16_bits(parallel, precision):
 def test_mixed_precision_keeps_and_saves_fp32_weights(ranks, precision, stage):
     scale = ranks(2, train_in_16_bits, zero(stage), precision)[0]
     assert scale == ranks(2, train_in_16_bits, {}, precision)[0]
-    assert scale is None or scale < 2.0**19
+    assert scale < 2.0**19 if precision == "fp16" else scale is None
     assert ts.load_weights(f"{precision}1")["3.weight"].dtype == torch.float32
     assert_close(ts.load_weights(f"{precision}1"), ts.load_weights(f"{precision}0"), 2e-3)
 
@@ -188,8 +188,8 @@ def hold_a_share():
         copy = deepcopy(model)
         trainer = trainer_on(zero(3, **lean), copy, callbacks=[watcher], max_steps=steps)
         trainer.fit()
-    state = trainer.engine.optimizer_state()
-    held = [trainer.engine.weights().values(), [each["exp_avg"] for each in state.values()]]
+    state = getattr(trainer.engine, "new", trainer.engine).state_dict()
+    held = [state["model"].values(), [each["exp_avg"] for each in state["optimizer"].values()]]
     shares = [sum(box.numel() for pieces in each for box in pieces.tensors) for each in held]
     return watcher.freed, shares, sum(p.numel() for p in model.parameters())
 
@@ -232,25 +232,109 @@ class Lion(torch.optim.SGD):
         raise NotImplementedError
 
 
-def refusals():
-    def refused(message, parallel, model=None, **options):
-        with pytest.raises(ts.UsageError, match=message):
-            trainer_on(parallel, model, max_steps=2, **options).fit()
-
-    refused(
-        "Adafactor needs whole", zero(1), optimizer=lambda m: torch.optim.Adafactor(m.parameters())
-    )
-    refused("zero_allow_untested_optimizer", zero(1), optimizer=lambda m: Lion(m.parameters()))
-    refused("sparse or max_norm", zero(2), nn.Sequential(nn.Embedding(3, 3, sparse=True)))
-    refused("parallel.tensor cuts", zero(1) | {"tensor": 2})
-    refused("DeepSpeed refuses(.|\n)*bucket_sise", zero(1, bucket_sise=1))
-    refused("needs layers that each take", zero(0) | {"pipeline": 2, "pipeline_split": ["1.down"]})
-    thaw = support.At(1, lambda trainer: trainer.model.requires_grad_())
-    refused("1.up.weight was frozen", zero(1), tagger(frozen=True), callbacks=[thaw])
+class Wrapper(Lion):
+    def __init__(self, params):
+        super().__init__(params)
+        self.inner = torch.optim.SGD(self.param_groups)
 
 
-def test_what_cannot_work_is_refused(ranks):
-    ranks(2, refusals)
+UNTESTED = {"deepspeed": zero(1)["deepspeed"] | {"zero_allow_untested_optimizer": True}}
+UNFREEZE = support.At(1, lambda trainer: trainer.model.requires_grad_())
+REFUSED = {
+    "Adafactor needs whole": (
+        zero(1),
+        {"optimizer": lambda m: torch.optim.Adafactor(m.parameters())},
+    ),
+    "zero_allow_untested_optimizer": (zero(1), {"optimizer": lambda m: Lion(m.parameters())}),
+    "keeps state outside": (UNTESTED, {"optimizer": lambda m: Wrapper(m.parameters())}),
+    "sparse or max_norm": (zero(2), {"model": nn.Sequential(nn.Embedding(3, 3, sparse=True))}),
+    "parallel.tensor cuts": (zero(1) | {"tensor": 2}, {}),
+    "DeepSpeed refuses(?s:.*)bucket_sise": (zero(1, bucket_sise=1), {}),
+    "needs layers that each take": (zero(0) | {"pipeline": 2, "pipeline_split": ["1.down"]}, {}),
+    "1.up.weight was frozen": (zero(1), {"model": tagger(frozen=True), "callbacks": [UNFREEZE]}),
+}
+
+
+def refuse(message):
+    parallel, options = deepcopy(REFUSED[message])
+    with pytest.raises(ts.UsageError, match=message):
+        trainer_on(parallel, max_steps=2, **options).fit()
+
+
+@pytest.mark.parametrize("message", REFUSED)
+def test_what_cannot_work_is_refused(ranks, message):
+    ranks(2, refuse, message)
+
+
+def resume_with_offloaded_parameters():
+    """On a GPU, offloaded parameters and their master copies are in different memory."""
+    from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3 as Stage3
+
+    def create_separate_masters(zero, create=Stage3._create_fp32_partitions):
+        create(zero)
+        for index, flat in enumerate(zero.fp32_partitioned_groups_flat):
+            zero.fp32_partitioned_groups_flat[index] = flat.detach().clone().requires_grad_()
+            zero.fp32_partitioned_groups_flat[index].ds_id = flat.ds_id
+        zero.aliased_fp32_sub_groups.clear()
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Stage3, "_create_fp32_partitions", create_separate_masters)
+        for steps in (2, 4):
+            trainer_on(zero(3, offload_param=HOST), max_steps=steps).fit()
+
+
+def test_a_resume_also_loads_master_weights_that_are_separate_copies(ranks):
+    ranks(2, resume_with_offloaded_parameters)
+    expected = plain_loop(tagger(), tagged(21), 10, 4, clip_norm=0.5)
+    assert_close(ts.load_weights("run"), expected, TOLERANCE)
+
+
+def missing_internals():
+    """Most matter because `compat` sets or overrides them, which a renaming would silently undo."""
+    import deepspeed
+
+    names = {
+        "comm.torch": ["build_shm_op"],
+        "groups": ["mpu", "_WORLD_GROUP", "_get_data_parallel_group"],
+        "zero1": ["scaled_global_norm", "setup_buckets", "single_partition_of_fp32_groups"],
+        "zero3": ["_get_norm_groups", "fp32_partitioned_groups_flat", "averaged_gradients"],
+        "parameter": ["ds_tensor", "ds_numel", "ds_shape", "convert_to_zero_parameters"],
+        "pipeline": [
+            "_exec_schedule",
+            "_exec_reduce_grads",
+            "_exec_optimizer_step",
+            "total_loss",
+            "pipe_buffers",
+        ],
+        "module": ["_partition_layers", "_set_bounds"],
+    }
+    engines = []
+
+    def initialize(*args, initialize=deepspeed.initialize, **kwargs):
+        result = initialize(*args, **kwargs)
+        engines.append(result[0])
+        owner = type(result[0].optimizer)
+        assert hasattr(owner, "scaled_global_norm") or hasattr(owner, "_get_norm_groups")
+        assert hasattr(result[0], "enable_backward_allreduce")
+        return result
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(deepspeed, "initialize", initialize)
+        trainers = [trainer_on(each) for each in (zero(1) | {"pipeline": 2}, zero(3))]
+    owners = {
+        "comm.torch": sys.modules["deepspeed.comm.torch"],
+        "groups": deepspeed.utils.groups,
+        "zero1": engines[0].optimizer,
+        "zero3": engines[1].optimizer,
+        "parameter": trainers[1].model[0].weight,
+        "pipeline": engines[0],
+        "module": deepspeed.PipelineModule,
+    }
+    return [name for key in names for name in names[key] if not hasattr(owners[key], name)]
+
+
+def test_deepspeed_has_the_internals_that_compat_relies_on(ranks):
+    assert ranks(2, missing_internals) == [[], []]
 
 
 SECTIONS = {
@@ -301,21 +385,24 @@ def test_users_files_run_as_they_are(ranks, path):
 
 
 ALONE = """
+import os
 import truestep as ts
 from tests import support
+before = dict(os.environ)
 parallel = {"deepspeed": {"zero_optimization": {"stage": 3}}}
 support.make_trainer(parallel=parallel, shuffle=False, max_steps=3).fit()
+assert {key for key, _ in os.environ.items() ^ before.items()} <= {"TORCHINDUCTOR_CACHE_DIR"}
 """
 
 
-def test_one_plain_process_needs_no_launcher_and_builds_nothing(tmp_path):
+def test_one_process_needs_no_launcher_builds_nothing_and_keeps_its_environment(tmp_path):
     builds = tmp_path / "extensions"
     (builds / "deepspeed_shm_comm").mkdir(parents=True)
     (builds / "deepspeed_shm_comm" / "lock").touch()
     environment = {key: x for key, x in os.environ.items() if key != "DS_ACCELERATOR"}
     environment |= {
         "TORCH_EXTENSIONS_DIR": str(builds),
-        "PYTHONPATH": str(Path(__file__).parents[2]),
+        "PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[2]), *sys.path]),
     }
     done = subprocess.run(
         [sys.executable, "-c", ALONE], env=environment, capture_output=True, text=True, timeout=200

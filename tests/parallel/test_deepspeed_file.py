@@ -9,7 +9,7 @@ import torch
 import truestep as ts
 from tests import support
 from truestep.deepspeed import sections
-from truestep.deepspeed.file import adopt_file
+from truestep.deepspeed.config import adopt_file
 
 MICRO, PASSES = "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"
 

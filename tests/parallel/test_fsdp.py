@@ -2,13 +2,11 @@
 
 import functools
 import sys
-import weakref
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import truestep as ts
 from tests import support
@@ -16,6 +14,7 @@ from tests.parallel.layouts import BY_NAME, FSDP
 from tests.parallel.test_every_engine import TOLERANCE, trainer_on
 from tests.support import WIDTH, assert_close, plain_loop, tagged, tagger
 from truestep.distributed.group import Group
+from truestep.distributed.shards import is_dtensor
 
 
 class Block(support.Block):
@@ -143,35 +142,31 @@ def test_precision_is_that_of_one_process(ranks):
         assert_close(ts.load_weights(precision), ts.load_weights(f"alone-{precision}"), TOLERANCE)
 
 
-class Copies(TorchDispatchMode):
-    """Watches the 16-bit copies that are made of weights."""
-
-    def __init__(self):
-        super().__init__()
-        self.made = []
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        result = func(*args, **(kwargs or {}))
-        if func is torch.ops.aten._to_copy.default and result.shape == (512, 512):
-            self.made.append(weakref.ref(result.untyped_storage()))
-        return result
+def with_norms():
+    """The second block is frozen, and a callback unfreezes it."""
+    model = tagger()
+    for block in model[1:3]:
+        block.dropout = nn.Sequential(nn.LayerNorm(WIDTH), nn.BatchNorm1d(support.LENGTH).eval())
+    model[2].requires_grad_(False)
+    return model
 
 
-def copies_made_and_held():
-    def loss(model, batch):
-        with copies:
-            total = model(batch[0]).float().sum()
-        held.extend(copy for copy in copies.made if copy() is not None)
-        return total
-
-    copies, held, data = Copies(), [], torch.utils.data.TensorDataset(torch.ones(2, 512))
-    model = nn.Sequential(*(nn.Linear(512, 512) for _ in range(4)))
-    trainer_on({"engine": "fsdp"}, model, data, loss=loss, precision="bf16", max_steps=1).fit()
-    return len(copies.made), len(held)
+def train_with_norms(parallel, run_dir):
+    model, dtypes = with_norms(), {}
+    layers = {"linear": model[1].up, "norm": model[1].dropout[0], "head": model[3]}
+    for name, layer in layers.items():
+        layer.register_forward_hook(lambda x, *_, name=name: dtypes.update({name: x.weight.dtype}))
+    unfreeze = support.At(1, lambda trainer: trainer.model.requires_grad_())
+    options = {"precision": "bf16", "batch_size": 4, "micro_batch_size": 1, "max_steps": 3}
+    trainer_on(parallel, model, run_dir=run_dir, callbacks=[unfreeze], **options).fit()
+    return dtypes
 
 
-def test_no_copy_of_a_weight_waits_for_the_backward_pass(ranks):
-    assert ranks(2, copies_made_and_held) == [(4, 0)] * 2
+def test_blocks_are_gathered_in_16_bits_except_what_autocast_leaves_in_fp32(ranks):
+    expected = {"linear": torch.bfloat16, "norm": torch.float32, "head": torch.float32}
+    assert ranks(2, train_with_norms, FSDP, "run") == [expected] * 2
+    train_with_norms({}, "alone")
+    assert_close(ts.load_weights("run"), ts.load_weights("alone"), TOLERANCE)
 
 
 def train_compiled():
@@ -207,29 +202,46 @@ def choose_a_block_by_rank(model, batch):
     return model[1 + dist.get_rank()](model[0](batch[0])).sum()
 
 
-def refuse_what_cannot_work():
-    losses = {
-        reach_into_a_block: "used outside that block's forward",
-        penalise_weights: "The loss is a DTensor",
-        penalise_gathered_weights: "used outside that block's forward",
-        choose_a_block_by_rank: r"This rank runs \d while another runs \d",
-    }
-    for loss, message in losses.items():
+MISUSES = {
+    reach_into_a_block: "used outside that block's forward",
+    penalise_weights: "The loss is a DTensor",
+    penalise_gathered_weights: "used outside that block's forward",
+    choose_a_block_by_rank: r"This rank runs \d while another runs \d",
+}
+
+
+def refuse_and_cure(loss):
+    options = {"loss": loss, "max_steps": 1, "guard": {"verify": False}}
+    with pytest.raises(ts.UsageError, match=MISUSES[loss]):
+        trainer_on(FSDP, **options).fit()
+    if loss is not penalise_gathered_weights:
+        assert trainer_on({"engine": "fsdp", "wrap": []}, **options).fit().step == 1
+
+
+@pytest.mark.parametrize("loss", MISUSES, ids=lambda loss: loss.__name__)
+def test_a_loss_that_cannot_work_is_refused_and_the_cure_works(ranks, loss):
+    ranks(2, refuse_and_cure, loss)
+
+
+@pytest.mark.parametrize(
+    ("message", "parallel", "options"),
+    [
+        (
+            "The embedding 0 sets sparse",
+            FSDP,
+            {"model": nn.Sequential(nn.Embedding(2, 2, sparse=True))},
+        ),
+        ("micro_batch_size='auto' needs", FSDP, {"micro_batch_size": "auto"}),
+        ("need a multiple of 3 ranks", FSDP | {"replicate": 3}, {}),
+    ],
+    ids=["sparse", "auto", "replicate"],
+)
+def test_settings_that_cannot_work_are_refused(ranks, message, parallel, options):
+    def build():
         with pytest.raises(ts.UsageError, match=message):
-            trainer_on(FSDP, loss=loss, max_steps=1, run_dir=loss.__name__).fit()
-        whole = {"engine": "fsdp", "wrap": []}
-        if loss is not penalise_gathered_weights:
-            assert trainer_on(whole, loss=loss, max_steps=1, run_dir=loss.__name__).fit().step == 1
-    with pytest.raises(ts.UsageError, match="The embedding 0 sets sparse"):
-        trainer_on(FSDP, nn.Sequential(nn.Embedding(12, 12, sparse=True)))
-    with pytest.raises(ts.UsageError, match="micro_batch_size='auto' needs"):
-        trainer_on(FSDP, micro_batch_size="auto")
-    with pytest.raises(ts.UsageError, match="need a multiple of 3 ranks"):
-        trainer_on(FSDP | {"replicate": 3})
+            trainer_on(parallel, **options)
 
-
-def test_what_cannot_work_is_refused_and_the_cure_works(ranks):
-    ranks(2, refuse_what_cannot_work)
+    ranks(2, build)
 
 
 def test_fsdp_on_one_process_just_runs():
@@ -237,11 +249,8 @@ def test_fsdp_on_one_process_just_runs():
     assert_close(ts.load_weights("run"), plain_loop(tagger(), tagged(21), 10, 2, clip_norm=0.5))
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
-def test_the_engine_runs_on_a_gpu_in_a_group_of_one(monkeypatch, precision):
-    from truestep.parallel import build as choose
-    from truestep.parallel import fsdp
+def train_in_a_group_of_one(device, precision):
+    from truestep.parallel import dims
 
     def train(run_dir, steps):
         with torch.device("meta"):
@@ -253,17 +262,27 @@ def test_the_engine_runs_on_a_gpu_in_a_group_of_one(monkeypatch, precision):
         return trainer
 
     train("alone", 4)
-    device = torch.device("cuda", 0)
-    dist.init_process_group("cpu:gloo,cuda:nccl", store=dist.HashStore(), rank=0, world_size=1)
+    backend = "gloo" if device.type == "cpu" else "cpu:gloo,cuda:nccl"
+    dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
     try:
-        world = Group(0, 1, dist.group.WORLD, dist.group.WORLD)
-        monkeypatch.setattr(
-            sys.modules[ts.Trainer.__module__], "connect", lambda *_: (world, device)
-        )
-        monkeypatch.setattr(choose, "_engine_class", lambda *_: fsdp.FullySharded)
-        train("run", 2)
-        assert isinstance(train("run", 4).engine, fsdp.FullySharded)
+        with pytest.MonkeyPatch.context() as patch:
+            world = Group(0, 1, dist.group.WORLD, dist.group.WORLD)
+            patch.setattr(sys.modules[ts.Trainer.__module__], "connect", lambda *_: (world, device))
+            patch.setattr(dims, "uses_fsdp", lambda *_: True)
+            train("run", 2)
+            assert is_dtensor(train("run", 4).model[1].up.weight)
     finally:
         dist.destroy_process_group()
+
+
+@pytest.mark.parametrize(
+    ("device", "precision"),
+    [
+        ("cpu", "bf16"),
+        *(pytest.param("cuda:0", each, marks=pytest.mark.gpu) for each in ("fp32", "bf16", "fp16")),
+    ],
+)
+def test_fsdp_runs_in_a_group_of_one_so_that_one_gpu_can_test_it(device, precision):
+    train_in_a_group_of_one(torch.device(device), precision)
     tolerance = TOLERANCE if precision == "fp32" else 1e-3
     assert_close(ts.load_weights("run"), ts.load_weights("alone"), tolerance)

@@ -9,8 +9,8 @@ from torch import nn
 import truestep as ts
 from tests import support
 from truestep.distributed.shards import LocalShards
-from truestep.parallel import drafts
-from truestep.parallel.meta_init import initialise, materialize
+from truestep.parallel import meta_init
+from truestep.parallel.meta_init import initialize, materialize
 
 CPU = torch.device("cpu")
 
@@ -45,7 +45,7 @@ def on_meta(build, *args, **kwargs):
         return build(*args, **kwargs)
 
 
-def materialised(model, seed=0):
+def materialized(model, seed=0):
     assert materialize(model, CPU, seed) == set()
     return model
 
@@ -53,7 +53,7 @@ def materialised(model, seed=0):
 def test_each_module_initialises_itself():
     model = on_meta(Varied)
     weight, state = model.embed.weight, torch.get_rng_state()
-    materialised(model)
+    materialized(model)
     assert torch.equal(torch.get_rng_state(), state)
     assert model.embed.weight is weight is model.head.weight
     assert weight.std().item() == pytest.approx(1, abs=0.02)
@@ -69,13 +69,13 @@ def test_each_module_initialises_itself():
     assert model.halved.weight[:, 0].tolist() == [0.5] + [1.5] * 39
     assert model.scale.item() == 2.5
     assert model.table.tolist() == [0, 1, 2, 3, 4]
-    assert not torch.equal(materialised(on_meta(Varied), seed=1).embed.weight, weight)
+    assert not torch.equal(materialized(on_meta(Varied), seed=1).embed.weight, weight)
 
 
 @pytest.mark.parametrize("seed", range(5))
 def test_any_part_of_a_tensor_gets_the_values_that_the_whole_would(seed, monkeypatch):
-    monkeypatch.setattr(drafts, "_ELEMENTS_A_SEED", 100)
-    whole = dict(materialised(on_meta(Varied)).named_parameters())
+    monkeypatch.setattr(meta_init, "_MAX_KEPT_WHOLE", 100)
+    whole = dict(materialized(on_meta(Varied)).named_parameters())
     generator = torch.Generator().manual_seed(seed)
     spans = {
         name: sorted(torch.randint(p.numel() + 1, (2,), generator=generator).tolist())
@@ -85,7 +85,7 @@ def test_any_part_of_a_tensor_gets_the_values_that_the_whole_would(seed, monkeyp
     parts = {
         name: LocalShards.of_flat(flat[name], spans[name][0], p.shape) for name, p in whole.items()
     }
-    assert initialise(on_meta(Varied), parts, 0) == set()
+    assert initialize(on_meta(Varied), parts, 0) == set()
     support.assert_identical(flat, {n: p.flatten()[slice(*spans[n])] for n, p in whole.items()})
 
 
@@ -94,7 +94,7 @@ def test_weights_that_have_values_keep_them():
     model.reset_parameters = None
     model.square = on_meta(nn.Linear, 40, 40)
     before = {name: p.clone() for name, p in model.state_dict().items() if not p.is_meta}
-    outer = materialised(nn.Sequential(model.cut, model.norm, model.square))
+    outer = materialized(nn.Sequential(model.cut, model.norm, model.square))
     assert outer[2].weight.abs().max() <= 1 / math.sqrt(40)
     support.assert_identical({name: model.state_dict()[name] for name in before}, before)
 
@@ -106,7 +106,7 @@ def test_a_hugging_face_model_is_initialised_as_its_constructor_would(kind):
     sizes |= {"vocab_size": 99, "intermediate_size": 96, "bos_token_id": 1, "eos_token_id": 1}
     config = transformers.AutoConfig.for_model(kind, tie_word_embeddings=True, **sizes)
     build = transformers.AutoModelForCausalLM.from_config
-    model, ordinary = materialised(on_meta(build, config)), build(config)
+    model, ordinary = materialized(on_meta(build, config)), build(config)
     assert model.lm_head.weight is model.get_input_embeddings().weight
     support.assert_identical(model.named_buffers(), ordinary.named_buffers())
     for ours, theirs in zip(model.parameters(), ordinary.parameters(), strict=True):

@@ -23,7 +23,7 @@ from tests.support import (
     tagged,
     tagger,
 )
-from truestep.parallel.pipeline.cutting import Cut, balance
+from truestep.parallel.pipeline.splitter import StageSplitter, balance
 
 NATIVE = Layout("native", 2, {"pipeline": 2})
 DEEPSPEED = Layout("deepspeed", 2, zero(1) | {"pipeline": 2}, "deepspeed")
@@ -213,7 +213,7 @@ class Branching(nn.Sequential):
 )
 def test_a_cut_that_cannot_be_made_is_refused(build, stages, split, message):
     with pytest.raises(ts.UsageError, match=message):
-        Cut(build(), stages, split)
+        StageSplitter(build(), stages, split)
 
 
 @pytest.mark.parametrize(
@@ -222,7 +222,7 @@ def test_a_cut_that_cannot_be_made_is_refused(build, stages, split, message):
 def test_where_each_method_cuts(split, start):
     tail = nn.Sequential(nn.Tanh(), nn.Linear(4, 4), nn.Tanh())
     model = nn.Sequential(nn.Linear(40, 4), nn.ReLU(), nn.Linear(4, 4), tail)
-    cut, x = Cut(model, 2, split), torch.randn(3, 40)
+    cut, x = StageSplitter(model, 2, split), torch.randn(3, 40)
     assert cut.starts == [(start, 0)]
     assert torch.equal(cut.stage(1)(*cut.stage(0)(x)), model(x))
 

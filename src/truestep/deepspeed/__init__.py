@@ -1,1 +1,1 @@
-"""DeepSpeed: ZeRO 0 to 3, offload and its pipeline, from a configuration file of its own."""
+"""The engine on DeepSpeed. Only `config`, `sections` and `startup` import without DeepSpeed."""

@@ -11,15 +11,15 @@ import torch
 from torch import nn
 from torch.optim import Adam, AdamW, Optimizer
 
-from truestep.deepspeed.file import File, contradiction, lookup
-from truestep.deepspeed.library import quietly
+from truestep.deepspeed.config import File, lookup, raise_conflict
+from truestep.deepspeed.startup import quietly
 from truestep.errors import UsageError, require
 from truestep.optim.optimizers import EXAMPLE, OptimizerSource
-from truestep.parallel.base import SchedulerSource
+from truestep.parallel.engine import SchedulerSource
 from truestep.utils.messages import warn
 
-# These choose one of DeepSpeed's kernels.
-_NOT_SETTINGS = ("torch_adam", "adam_w_mode", "fp32_optimizer_states", "set_grad_none")
+# Keys that only choose among DeepSpeed's kernels. torch's optimizers do not take them.
+_KERNEL_KEYS = ("torch_adam", "adam_w_mode", "fp32_optimizer_states", "set_grad_none")
 
 
 def optimizer_from(file: File) -> OptimizerSource | None:
@@ -47,16 +47,16 @@ def optimizer_from(file: File) -> OptimizerSource | None:
 
 
 def check_optimizers(file: File, optimizers: list[Optimizer]) -> None:
-    """The user's optimizers fill in the section's `"auto"` values, and must match the others."""
+    """The user's optimizers must agree with each value in the file that is not `"auto"`."""
     for optimizer in optimizers if "optimizer" in file else ():
         if type(optimizer) not in _kinds(file):
             ours = f"the trainer's optimizer is {type(optimizer).__name__}"
-            contradiction("optimizer.type", file["optimizer"].get("type"), ours)
+            raise_conflict("optimizer.type", file["optimizer"].get("type"), ours)
         for name, value in _settings(file).items():
             # A group may have its own, such as no weight decay for biases.
             held = [_plain(group.get(name)) for group in optimizer.param_groups]
             if value not in held:
-                contradiction(f"optimizer.params.{name}", value, f"the optimizer's is {held[0]!r}")
+                raise_conflict(f"optimizer.params.{name}", value, f"the optimizer's is {held[0]!r}")
 
 
 def scheduler_from(file: File, given: SchedulerSource | None) -> SchedulerSource | None:
@@ -67,7 +67,7 @@ def scheduler_from(file: File, given: SchedulerSource | None) -> SchedulerSource
     if given is not None:
         if settings:
             ours = "the trainer has a scheduler of its own"
-            contradiction("scheduler", {"type": name, **settings}, ours)
+            raise_conflict("scheduler", {"type": name, **settings}, ours)
         return given
     schedules = require("deepspeed.runtime.lr_schedules", "deepspeed")
     kind = getattr(schedules, str(name), None) or getattr(torch.optim.lr_scheduler, str(name), None)
@@ -95,11 +95,11 @@ def scheduler_from(file: File, given: SchedulerSource | None) -> SchedulerSource
 
 
 def _kinds(file: File) -> list[Any]:
-    """The classes that do what the section says. The first is the one to build."""
+    """The torch optimizers that match the file's section. The first is the one to build."""
     name = lookup(file, "optimizer.type")
     classes = {key.lower(): x for key, x in vars(torch.optim).items() if isinstance(x, type)}
     kind = classes.get(str(name).lower())
-    if kind is None or kind is Optimizer or kind.__name__ == "Muon":  # DeepSpeed's is another
+    if kind is None or kind is Optimizer or kind.__name__ == "Muon":  # DeepSpeed's Muon differs
         raise UsageError(
             f"DeepSpeed's optimizer.type is {name!r}, which is not one of torch.optim's. Use "
             f'"AdamW", or take the section out and give the trainer its own: {EXAMPLE}.'
@@ -114,7 +114,7 @@ def _kinds(file: File) -> list[Any]:
 
 def _settings(file: File) -> dict[str, Any]:
     given = lookup(file, "optimizer.params") or {}
-    return {key: _plain(value) for key, value in given.items() if key not in _NOT_SETTINGS}
+    return {key: _plain(value) for key, value in given.items() if key not in _KERNEL_KEYS}
 
 
 def _plain(value: Any) -> Any:

@@ -1,57 +1,113 @@
-"""Gathers for a loss that looks at other ranks' samples, such as a contrastive one."""
+"""Collectives over the data-parallel ranks for user code, such as a contrastive loss."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
-from typing import Any, Literal, TypeVar, overload
+from typing import Any, Literal, Self, TypeVar, overload
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 from torch._compile import _disable_dynamo
 
 from truestep.distributed.group import Group
+from truestep.distributed.init import connect
 from truestep.errors import UsageError
 
 T = TypeVar("T")
 
-
-@dataclass
-class Context:
-    """What the engine tells the gathers about the micro-batch that is running."""
-
-    ranks: Group = field(default_factory=Group)
-    """The data-parallel group."""
-    is_padding: bool = False
-    """Whether it only keeps this rank in step with the others, and must not count."""
-
-
-context = Context()
+# Globals and not context variables, because a GPU's backward pass runs on another thread.
+_active_groups: list[Group] = []
+_default_group: Group | None = None
 _local_only = False
 
 
+def batch_group(device: str = "auto") -> Group:
+    """The data-parallel ranks of the trainer that is running, or else of the last one used."""
+    if _local_only:
+        return Group()
+    if _active_groups:
+        return _active_groups[-1]
+    return _default_group or connect(device)[0]
+
+
 def set_batch_group(group: Group) -> None:
-    context.ranks, context.is_padding = Group() if _local_only else group, False
+    """Choose the group that collectives use while no trainer is running."""
+    global _default_group
+    _default_group = group
 
 
 @contextmanager
 def use_batch_group(group: Group) -> Iterator[None]:
-    set_batch_group(group)
-    yield
+    """Use this group inside the block. After nested blocks, the outermost one's is the default."""
+    _active_groups.append(group)
+    try:
+        yield
+    finally:
+        set_batch_group(_active_groups.pop())
 
 
 @contextmanager
 def local_only() -> Iterator[None]:
-    """Gathers and BatchNorm see this rank's samples alone."""
+    """Inside the block, gathers and BatchNorm see only this rank's samples."""
     global _local_only
-    group, _local_only = context.ranks, True
-    set_batch_group(group)
+    before, _local_only = _local_only, True
     try:
         yield
     finally:
-        _local_only = False
-        set_batch_group(group)
+        _local_only = before
+
+
+class MicroBatchScope:
+    """Entered around one micro-batch's forward pass, and again around its backward pass.
+
+    It tells collectives whether the micro-batch is padding. It also records the tensors whose
+    backward communicates: every rank must run those, even a rank whose loss does not use them.
+    """
+
+    current: "MicroBatchScope | None" = None
+
+    def __init__(self, is_padding: bool) -> None:
+        self.is_padding = is_padding
+        self.forward_collectives = 0
+        self.backward_collectives = 0
+        self._anchor: Tensor | None = None
+
+    def __enter__(self) -> Self:
+        self._outer = MicroBatchScope.current
+        MicroBatchScope.current = self
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        MicroBatchScope.current = self._outer
+
+    def attach(self, loss: Tensor) -> Tensor:
+        """The same loss, whose backward pass also reaches all that `require_backward` was given."""
+        self.backward_collectives = 0  # the loss may have run some with torch.autograd.grad
+        anchor, self._anchor = self._anchor, None
+        return loss if anchor is None else _depend_on(loss, [anchor])
+
+
+def require_backward(values: Iterable[Any]) -> None:
+    """Make the running micro-batch's backward pass reach these tensors. No gradient changes."""
+    scope = MicroBatchScope.current
+    tensors = [value for value in values if isinstance(value, Tensor) and value.requires_grad]
+    if scope is not None and tensors and torch.is_grad_enabled():
+        # A scalar that depends on the tensors keeps their graph, but not their memory.
+        anchor = torch.zeros((), device="cpu") if scope._anchor is None else scope._anchor
+        scope._anchor = _depend_on(anchor, tensors)
+
+
+def is_padding() -> bool:
+    """Whether a micro-batch is running that only keeps this rank in step with the others."""
+    scope = MicroBatchScope.current
+    return scope is not None and scope.is_padding
+
+
+def backward_may_communicate() -> bool:
+    """Whether the running backward pass may still reach one of this module's collectives."""
+    scope = MicroBatchScope.current
+    return scope is not None and scope.backward_collectives < scope.forward_collectives
 
 
 @overload
@@ -60,68 +116,111 @@ def all_gather(tensor: Tensor, *, return_offset: Literal[False] = False) -> Tens
 def all_gather(tensor: Tensor, *, return_offset: Literal[True]) -> tuple[Tensor, int]: ...
 @_disable_dynamo
 def all_gather(tensor: Tensor, *, return_offset: bool = False) -> Tensor | tuple[Tensor, int]:
-    """Every rank's rows, joined in rank order. Gradients flow back to the rank that made them.
+    """Every data-parallel rank's rows, in rank order. Gradients flow back to the rows' rank.
 
-    Ranks may hold different numbers of rows. With `return_offset`, also returns the place of this
-    rank's first row in the result. Every rank must call this in each micro-batch.
+    Ranks may hold different numbers of rows. With `return_offset`, also returns the index of this
+    rank's first row in the result. All ranks must call this together.
     """
-    ranks, rows = context.ranks, torch.atleast_1d(tensor)
+    group, rows = batch_group(tensor.device.type), torch.atleast_1d(tensor)
     gathered, offset = rows, 0
-    if ranks.size > 1:
-        shared = rows[:0] if context.is_padding else rows
-        counts = _row_counts(shared, ranks)
-        gathered, offset = gather_rows(shared, counts, ranks), sum(counts[: ranks.rank])
-        if context.is_padding:
+    if group.size > 1:
+        shared = rows[:0] if is_padding() else rows
+        counts = _row_counts(shared, group)
+        gathered, offset = gather_rows(shared, counts, group), sum(counts[: group.rank])
+        if is_padding():  # the other ranks must not see these rows, but this rank's loss needs them
             gathered = torch.cat([gathered[:offset], rows, gathered[offset:]])
     return (gathered, offset) if return_offset else gathered
 
 
 @_disable_dynamo
 def gather_objects(value: T) -> list[T]:
-    """Every rank's value, in rank order. Every rank must call this in each micro-batch."""
-    ranks = context.ranks
-    return [
-        value
-        for rank, (value, is_padding) in enumerate(
-            ranks.all_gather_object((value, context.is_padding))
-        )
-        if rank == ranks.rank or not is_padding
-    ]
+    """Every data-parallel rank's value, in rank order. All ranks must call this together."""
+    group = batch_group()
+    gathered = enumerate(group.all_gather_object((value, is_padding())))
+    return [theirs for rank, (theirs, padding) in gathered if rank == group.rank or not padding]
 
 
-def _row_counts(rows: Tensor, ranks: Group) -> list[int]:
-    table = [0] * (2 * ranks.size)
-    table[ranks.rank] = len(rows)
-    table[ranks.size + ranks.rank] = math.prod(rows.shape[1:]) * rows.element_size()
-    table = ranks.all_reduce_ints(table)
-    if len(set(table[ranks.size :])) > 1:
-        found = ranks.all_gather_object(f"{tuple(rows.shape)} {rows.dtype}")
+def gather_rows(rows: Tensor, counts: list[int], group: Group) -> Tensor:
+    """A differentiable all-gather, given each rank's number of rows.
+
+    Each rank puts its rows into a tensor of zeros, and these tensors are summed.
+    """
+    before = rows.new_zeros(sum(counts[: group.rank]), *rows.shape[1:])
+    after = rows.new_zeros(sum(counts[group.rank + 1 :]), *rows.shape[1:])
+    return _all_reduce(torch.cat([before, rows, after]), group)
+
+
+def _row_counts(rows: Tensor, group: Group) -> list[int]:
+    """Each rank's number of rows. Raises on all ranks if the rows' sizes differ."""
+    table = [0] * (2 * group.size)
+    table[group.rank] = len(rows)
+    table[group.size + group.rank] = math.prod(rows.shape[1:]) * rows.element_size()
+    table = group.all_reduce_ints(table)
+    counts, row_bytes = table[: group.size], table[group.size :]
+    if len(set(row_bytes)) > 1:
+        found = group.all_gather_object(f"{tuple(rows.shape)} {rows.dtype}")
         raise UsageError(
             "all_gather needs tensors that differ only in their first dimension, but the ranks "
             f"have {', '.join(found)}. Pad them to one shape."
         )
-    return table[: ranks.size]
+    return counts
 
 
-def gather_rows(rows: Tensor, counts: list[int], ranks: Group) -> Tensor:
-    """The differentiable gather itself, where each rank's number of rows is known."""
-    gathered: Tensor = _GatherRows.apply(rows, counts, ranks)  # type: ignore[no-untyped-call]
-    return gathered
+def _all_reduce(tensor: Tensor, group: Group) -> Tensor:
+    total: Tensor = _AllReduce.apply(tensor, group)  # type: ignore[no-untyped-call]
+    require_backward([total])
+    if MicroBatchScope.current is not None:
+        MicroBatchScope.current.forward_collectives += 1
+    return total
 
 
-class _GatherRows(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, rows: Tensor, counts: list[int], ranks: Group) -> Tensor:
-        ctx.counts, ctx.ranks = counts, ranks
-        padded = rows.new_zeros(max(1, *counts), *rows.shape[1:])
-        padded[: len(rows)] = rows
-        parts = [torch.empty_like(padded) for _ in counts]
-        dist.all_gather(parts, padded, group=ranks.process_group)
-        return torch.cat([part[:count] for part, count in zip(parts, counts, strict=True)])
+class _AllReduce(torch.autograd.Function):
+    """A sum over ranks. The step's loss is also a sum over ranks, so the backward is a sum too."""
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        # The step's loss is a sum over ranks, so a row's gradient is too.
-        total = gradient.clone(memory_format=torch.contiguous_format)
-        dist.all_reduce(total, group=ctx.ranks.process_group)
-        return total.split(ctx.counts)[ctx.ranks.rank], None, None
+    def forward(ctx: Any, tensor: Tensor, group: Group) -> Tensor:
+        ctx.set_materialize_grads(False)
+        ctx.group, ctx.shape, ctx.dtype, ctx.device = (
+            group,
+            tensor.shape,
+            tensor.dtype,
+            tensor.device,
+        )
+        total = tensor.clone(memory_format=torch.contiguous_format)
+        dist.all_reduce(total, group=group.process_group)
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, None]:
+        # One extra element counts the ranks whose loss used the result.
+        if gradient is None:
+            flat = torch.zeros(ctx.shape.numel() + 1, dtype=ctx.dtype, device=ctx.device)
+        else:
+            flat = nn.functional.pad(gradient.flatten(), (0, 1), value=1)
+        if torch.is_grad_enabled():  # create_graph=True, as for a gradient penalty
+            flat = _all_reduce(flat, ctx.group)
+        else:
+            dist.all_reduce(flat, group=ctx.group.process_group)
+        if MicroBatchScope.current is not None:
+            MicroBatchScope.current.backward_collectives += 1
+        if gradient is None and not flat[-1]:
+            return None, None
+        return flat[:-1].view(ctx.shape), None
+
+
+def _depend_on(value: Tensor, others: list[Tensor]) -> Tensor:
+    result: Tensor = _DependOn.apply(value, *others)  # type: ignore[no-untyped-call]
+    return result
+
+
+class _DependOn(torch.autograd.Function):
+    """Returns its first input. Autograd also visits the other inputs, but with no gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, value: Tensor, *others: Tensor) -> Tensor:
+        ctx.set_materialize_grads(False)
+        return value.clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
+        return gradient, *(None for _ in ctx.needs_input_grad[1:])

@@ -1,89 +1,149 @@
-"""BatchNorm over the samples of all data-parallel ranks, on any device and with uneven shares."""
+"""BatchNorm over the samples of all data-parallel ranks, on any device and with uneven shares.
+
+A layer keeps its class and its own `forward`, and only its call of `F.batch_norm` is replaced. So
+subclasses work too, and outside the engine's calls the model is unchanged.
+"""
+
+import functools
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
 from torch._compile import _disable_dynamo
 from torch.nn.modules.batchnorm import _BatchNorm
+from torch.overrides import TorchFunctionMode
 
-from truestep.distributed.collectives import context, gather_rows
+from truestep.distributed import collectives
 from truestep.errors import UsageError
 
+_REDUCTIONS = {"sum", "mean", "var", "std", "var_mean", "std_mean", "batch_norm"}
+_synchronized: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
-def convert_sync_batchnorm(model: nn.Module) -> None:
-    """Make each BatchNorm layer a synchronised one, in place, with the same parameters."""
-    plain = (_BatchNorm.forward, nn.SyncBatchNorm.forward, SyncBatchNorm.forward)
-    layers = {name: each for name, each in model.named_modules() if isinstance(each, _BatchNorm)}
-    for name, layer in layers.items():
-        if type(layer).forward not in plain:
-            raise UsageError(
-                f"sync_batch_norm cannot convert {name!r}: {type(layer).__name__} has a forward "
-                "of its own. Build it around a plain BatchNorm layer."
-            )
-        if isinstance(layer, nn.modules.lazy.LazyModuleMixin):
-            raise UsageError(
-                f"sync_batch_norm cannot convert {name!r} while it is lazy. "
-                "Run one batch through the model first."
-            )
-    for layer in layers.values():
-        layer.__class__ = SyncBatchNorm
+
+def is_batch_norm(module: nn.Module) -> bool:
+    return isinstance(module, _BatchNorm)
 
 
 def is_synchronized(module: nn.Module) -> bool:
-    return isinstance(module, SyncBatchNorm)
+    """Whether the engine that was last built on this layer takes its statistics over all ranks."""
+    return module in _synchronized
 
 
-class SyncBatchNorm(_BatchNorm):
-    def _check_input_dim(self, input: Tensor) -> None:
-        if input.dim() < 2:
-            raise ValueError(f"expected at least 2D input (got {input.dim()}D input)")
+class BatchNormSynchronizer:
+    """Synchronises all of a model's BatchNorm layers, or only its `nn.SyncBatchNorm` ones."""
 
-    def forward(self, input: Tensor) -> Tensor:
-        if context.ranks.size == 1 or not (self.training or self.running_mean is None):
-            return super().forward(input)
-        self._check_input_dim(input)
-        values = input.to(torch.promote_types(input.dtype, torch.float32))
-        count, mean, variance = _statistics(values)
-        if self.training and self.track_running_stats:
-            self._track(count, mean, variance)
+    def __init__(self, model: nn.Module, all_layers: bool) -> None:
+        kind = _BatchNorm if all_layers else nn.SyncBatchNorm
+        self.layers = [module for module in model.modules() if isinstance(module, kind)]
+        self._forwards = [
+            functools.partial(_forward, layer, vars(layer).get("forward")) for layer in self.layers
+        ]
+        _synchronized.difference_update(model.modules())
+        _synchronized.update(self.layers)
 
-        by_channel = (-1, *[1] * (input.dim() - 2))
-        scale = torch.rsqrt(variance + self.eps)
-        if self.weight is not None:
-            scale = scale * self.weight
-        output = (values - mean.view(by_channel)) * scale.view(by_channel)
-        if self.bias is not None:
-            output = output + self.bias.view(by_channel)
-        return output.to(input.dtype)
+    @contextmanager
+    def enabled(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            if any(isinstance(layer, nn.SyncBatchNorm) for layer in self.layers):
+                # torch's own version needs a GPU, and would count padding and all of the world.
+                stack.enter_context(patch.object(nn.SyncBatchNorm, "forward", _BatchNorm.forward))
+            for layer, forward in zip(self.layers, self._forwards, strict=True):
+                stack.callback(_restore_forward, layer, vars(layer).get("forward"))
+                vars(layer)["forward"] = forward
+            yield
 
-    @torch.no_grad()
-    def _track(self, count: Tensor, mean: Tensor, variance: Tensor) -> None:
-        assert self.running_mean is not None and self.running_var is not None
-        assert self.num_batches_tracked is not None
-        # Kept on the device. A variance needs two values, and fillers alone have none.
-        counts = count > 1
-        self.num_batches_tracked += counts
-        momentum = (
-            1 / self.num_batches_tracked.clamp(min=1) if self.momentum is None else self.momentum
-        )
-        unbiased = variance * count / (count - 1).clamp(min=1)
-        for running, seen in ((self.running_mean, mean), (self.running_var, unbiased)):
-            running += counts * momentum * (seen - running)
+
+def _restore_forward(layer: nn.Module, forward: Callable[..., Any] | None) -> None:
+    if forward is None:
+        del vars(layer)["forward"]
+    else:
+        vars(layer)["forward"] = forward
+
+
+def _forward(layer: Any, forward: Callable[..., Any] | None, /, *args: Any, **kwargs: Any) -> Any:
+    forward = forward or functools.partial(type(layer).forward, layer)
+    if layer.training or layer.running_mean is None:
+        return _forward_on_all_ranks(layer, forward, args, kwargs)
+    return forward(*args, **kwargs)
 
 
 @_disable_dynamo
-def _statistics(values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Each channel's count, mean and biased variance over all ranks."""
-    ranks, others = context.ranks, [0, *range(2, values.dim())]
-    own = values.numel() // values.shape[1]
-    if own:
-        variance, mean = torch.var_mean(values, others, correction=0)
-    else:
-        variance = mean = values.sum(others)  # zeros that keep this rank in the backward pass
-    count = torch.full_like(mean, 0 if context.is_padding else own)
-    row = torch.stack([count, mean, variance])[None]
-    counts, means, variances = gather_rows(row, [1] * ranks.size, ranks).unbind(1)
+def _forward_on_all_ranks(
+    layer: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any
+) -> Any:
+    if collectives.batch_group().size == 1:
+        return forward(*args, **kwargs)
+    with _ReplaceBatchNorm() as mode:
+        output = forward(*args, **kwargs)
+    if mode.saw_reduction and not mode.saw_batch_norm:
+        raise UsageError(
+            f"{type(layer).__name__} computes its statistics without F.batch_norm, so they cannot "
+            "be taken over all ranks. Call F.batch_norm, or set parallel.sync_batch_norm=False."
+        )
+    return output
 
-    total = counts.detach().sum(0)
-    shares = counts.detach() / total.clamp(min=1)
+
+class _ReplaceBatchNorm(TorchFunctionMode):
+    saw_batch_norm = False
+    saw_reduction = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is nn.functional.batch_norm:
+            self.saw_batch_norm = True
+            if kwargs["training"]:
+                return _batch_norm(*args, **kwargs)
+        elif func.__name__ in _REDUCTIONS:
+            self.saw_reduction = True
+        return func(*args, **kwargs)
+
+
+def _batch_norm(
+    input: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    training: bool,
+    momentum: float,
+    eps: float,
+) -> Tensor:
+    """`F.batch_norm` in training mode, with the statistics of all ranks' samples."""
+    count, mean, variance = _statistics(input.to(torch.promote_types(input.dtype, torch.float32)))
+    if running_mean is not None and running_var is not None:
+        with torch.no_grad():
+            rate = torch.where(count > 1, momentum, count.new_zeros(()))  # a variance needs two
+            unbiased = variance * count / (count - 1).clamp(min=1)
+            running_mean += rate * (mean - running_mean)
+            running_var += rate * (unbiased - running_var)
+
+    scale = torch.rsqrt(variance + eps)
+    if weight is not None:
+        scale = scale * weight
+    shift = -mean * scale if bias is None else bias - mean * scale
+    by_channel = (-1, *[1] * (input.dim() - 2))
+    return torch.addcmul(shift.view(by_channel), input, scale.view(by_channel)).to(input.dtype)
+
+
+def _statistics(values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The number of values in a channel, and each channel's mean and biased variance."""
+    group, other_dims = collectives.batch_group(), [0, *range(2, values.dim())]
+    local_count = values.numel() // values.shape[1]
+    if local_count:
+        variance, mean = torch.var_mean(values, other_dims, correction=0)
+    else:
+        variance = mean = values.sum(other_dims)  # zeros that keep this rank in the backward pass
+    count = torch.full_like(mean, 0 if collectives.is_padding() else local_count)
+    row = torch.stack([count, mean, variance])[None]
+    counts, means, variances = collectives.gather_rows(row, [1] * group.size, group).unbind(1)
+
+    counts = counts.detach()
+    total = counts.sum(0)
+    # If all ranks hold padding, their own statistics at least keep the activations finite.
+    shares = torch.where(total > 0, counts / total, 1 / group.size)
     mean = (shares * means).sum(0)
     return total[0], mean, (shares * (variances + (means - mean) ** 2)).sum(0)

@@ -1,1 +1,1 @@
-"""Engines lay a model out over ranks. The loop never asks which one it has."""
+"""Runs a model on one rank or many. Start at `engine.py`, then `parallelize.py`."""

@@ -1,4 +1,4 @@
-"""Activation checkpointing, in place, so that every name in the model stays as it was."""
+"""Activation checkpointing. It replaces each block's `forward`, so no parameter is renamed."""
 
 import functools
 from collections.abc import Callable
@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch._compile import _disable_dynamo
 from torch.utils.checkpoint import checkpoint
 
 from truestep.errors import UsageError
@@ -15,8 +14,8 @@ from truestep.parallel.blocks import Wrap, find_blocks
 Forward = Callable[..., Any]
 
 
-def recompute_blocks(model: nn.Module, wrap: Wrap) -> None:
-    """Make each outermost block keep its inputs alone, and run again in the backward pass."""
+def apply_activation_checkpointing(model: nn.Module, wrap: Wrap) -> None:
+    """Make each outermost block save only its inputs, and run again in the backward pass."""
     blocks = find_blocks(model, wrap)
     if not blocks:
         raise UsageError(
@@ -32,27 +31,23 @@ def recompute_blocks(model: nn.Module, wrap: Wrap) -> None:
                 for name, _ in module.named_buffers(recurse=False)
                 if name not in module._non_persistent_buffers_set
             ]
-            forward = vars(block).get("forward", functools.partial(_class_forward, block))
+            forward = vars(block).get("forward", functools.partial(type(block).forward, block))
             block.forward = functools.partial(_checkpointed, forward, buffers)
-
-
-def _class_forward(block: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    """Looked up at each call, since synchronising a BatchNorm layer changes its class."""
-    return type(block).forward(block, *args, **kwargs)
 
 
 def _checkpointed(
     forward: Forward, buffers: list[tuple[nn.Module, str]], /, *args: Any, **kwargs: Any
 ) -> Any:
     values = [*args, *kwargs.values()]
-    # A second run would append to a transformers cache again. An empty one is not needed.
+    # Recomputing would append to a transformers key-value cache twice. So an empty cache is
+    # dropped, and a block that is given a filled one is not checkpointed.
     caches = [value for value in values if hasattr(value, "get_seq_length")]
     if not torch.is_grad_enabled() or any(cache.get_seq_length() for cache in caches):
         return forward(*args, **kwargs)
     values = [None if hasattr(value, "get_seq_length") else value for value in values]
     count, keywords = len(args), list(kwargs)
 
-    # checkpoint() looks only at positional arguments for the generators to rewind.
+    # checkpoint() restores the RNG state only of devices that it sees in positional arguments.
     def run(*values: Any) -> Any:
         return forward(*values[:count], **dict(zip(keywords, values[count:], strict=True)))
 
@@ -61,17 +56,17 @@ def _checkpointed(
     return checkpoint(run, *values, use_reentrant=False)
 
 
-@_disable_dynamo
+@torch.compiler.disable  # type: ignore[untyped-decorator]
 def _checkpoint_with_buffers(
     forward: Forward, buffers: list[tuple[nn.Module, str]], values: list[Any]
 ) -> Any:
-    """The second run gets copies of the buffers as the first found them, and changes only those."""
+    """Recompute on copies of the buffers' old values, so that the real ones are updated once."""
     before = [getattr(module, name).clone() for module, name in buffers]
     first = True
 
-    def hold(tensors: list[torch.Tensor]) -> None:
+    def set_buffers(tensors: list[torch.Tensor]) -> None:
         for (module, name), tensor in zip(buffers, tensors, strict=True):
-            module._buffers[name] = tensor
+            setattr(module, name, tensor)
 
     def run(*values: Any) -> Any:
         nonlocal first
@@ -79,10 +74,10 @@ def _checkpoint_with_buffers(
             first = False
             return forward(*values)
         live = [getattr(module, name) for module, name in buffers]
-        hold([tensor.clone() for tensor in before])
+        set_buffers([tensor.clone() for tensor in before])
         try:
             return forward(*values)
         finally:
-            hold(live)
+            set_buffers(live)
 
     return checkpoint(run, *values, use_reentrant=False)

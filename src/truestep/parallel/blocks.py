@@ -5,16 +5,18 @@ from collections.abc import Callable, Iterator
 
 from torch import nn
 
+from truestep.distributed.sync_batchnorm import is_batch_norm
 from truestep.errors import UsageError, nearest
 
 Wrap = Callable[..., bool] | list[str] | None
 
 
-def find_blocks(model: nn.Module, wrap: Wrap, smallest: int = 0) -> dict[str, nn.Module]:
-    """The blocks by name, each before any that it contains.
+def find_blocks(model: nn.Module, wrap: Wrap, min_size: int = 0) -> dict[str, nn.Module]:
+    """The blocks by name, with outer ones before those that they contain.
 
     They are what `wrap` selects, or else what a Hugging Face model declares, or else the members
-    of a list that share a class and have at least `smallest` parameters.
+    of a list that share a class and have at least `min_size` parameters. A BatchNorm layer is
+    never a block: it is too small to gain, and its `forward` is needed for synchronising it.
     """
     modules = {name: each for name, each in model.named_modules() if name and _is_callable(each)}
     if callable(wrap):
@@ -33,8 +35,12 @@ def find_blocks(model: nn.Module, wrap: Wrap, smallest: int = 0) -> dict[str, nn
     else:
         declared = {n for m in model.modules() for n in getattr(m, "_no_split_modules", None) or ()}
         chosen = {m for m in modules.values() if type(m).__name__ in declared and _size(m)}
-        chosen = chosen or {module for module in _repeated(model) if _size(module) >= smallest}
-    return {name: module for name, module in modules.items() if module in chosen}
+        chosen = chosen or {module for module in _repeated(model) if _size(module) >= min_size}
+    return {
+        name: module
+        for name, module in modules.items()
+        if module in chosen and not is_batch_norm(module)
+    }
 
 
 def _repeated(parent: nn.Module) -> Iterator[nn.Module]:

@@ -1,28 +1,109 @@
-"""How the ranks are arranged, and what this rank's place among them means."""
+"""How the ranks are arranged: one grid, with an axis for each kind of parallelism."""
 
+import functools
 from dataclasses import dataclass
+from typing import Any
 
 import torch
+from torch import Tensor
 
+from truestep.config import Config
 from truestep.distributed.group import Group
+from truestep.distributed.init import split
+from truestep.distributed.shards import is_dtensor
+
+AXES = ("pipeline", "replicate", "shard", "tensor")
+"""Outermost first. Adjacent ranks have the fastest links, so they form the tensor groups."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class ParallelDims:
     world: Group
     device: torch.device
+    grid: Tensor
+    """The global ranks, with a dimension for each of `AXES`."""
+    groups: dict[str, Group]
+    """This rank's group along each axis."""
     batch: Group
-    """The data-parallel ranks, between which a step's samples are divided."""
-    contributes_loss: bool
-    """Whether this rank's losses count. Of ranks that see the same samples, only one's do."""
-    seed_rank: int
-    """Ranks that must draw the same dropout masks in training share this number."""
-    min_micro_batches: int
-    """A pipeline needs a micro-batch for each stage."""
+    """The data-parallel ranks (replicate × shard), between which a step's samples are divided."""
+    uses_fsdp: bool
     shards_model: bool
     """Whether ranks communicate inside the model's forward and backward passes.
 
     If they do, no rank can abandon a micro-batch without leaving the others waiting.
     """
-    description: str
+    description: str = ""
     """The layout in a few words, for the summary at the start of a run."""
+
+    @functools.cached_property
+    def contributes_loss(self) -> bool:
+        """Whether this rank's losses count. Of ranks that see the same samples, only one's do."""
+        stages = self.groups["pipeline"]
+        return stages.rank == stages.size - 1 and self.groups["tensor"].rank == 0
+
+    @functools.cached_property
+    def seed_rank(self) -> int:
+        """Ranks that must draw the same dropout masks in training share this number."""
+        return self.groups["pipeline"].rank * self.batch.size + self.batch.rank
+
+    @property
+    def min_micro_batches(self) -> int:
+        """A pipeline needs a micro-batch for each stage."""
+        return self.groups["pipeline"].size
+
+    @functools.cached_property
+    def mesh(self) -> Any:
+        """The grid as a `DeviceMesh`, without the axes that are not in use."""
+        from torch.distributed.device_mesh import DeviceMesh
+
+        # FSDP needs its axis even if that has one rank, in order to sum over the replicas.
+        axes = [a for a in AXES if self.groups[a].size > 1 or (a == "shard" and self.uses_fsdp)]
+        groups: list[Any] = [_group(self.world, self.grid, axis).process_group for axis in axes]
+        grid = self.grid.view([self.groups[axis].size for axis in axes])
+        return DeviceMesh.from_group(groups, self.device.type, grid, mesh_dim_names=tuple(axes))
+
+    def is_first_holder(self, weight: Tensor) -> bool:
+        """Whether this is the first of its stage's ranks that hold these elements of the weight."""
+        replicated = {"replicate", "shard", "tensor"} - sharded_axes(weight)
+        return all(self.groups[axis].rank == 0 for axis in replicated)
+
+
+def build_dims(config: Config, world: Group, device: torch.device) -> ParallelDims:
+    """All ranks call this together, as it creates process groups."""
+    parallel = config.parallel
+    batch_ranks = world.size // (parallel.pipeline * parallel.tensor)
+    replicas = parallel.replicate if parallel.engine == "fsdp" else batch_ranks
+    grid = torch.arange(world.size, device="cpu")
+    grid = grid.view(parallel.pipeline, replicas, batch_ranks // replicas, parallel.tensor)
+    sizes = dict(zip(AXES, grid.shape, strict=True))
+    groups = {axis: _group(world, grid, axis) if sizes[axis] > 1 else Group() for axis in AXES}
+    batch = _group(world, grid, "replicate", "shard") if batch_ranks > 1 else Group()
+    fsdp = uses_fsdp(config, batch_ranks)
+    return ParallelDims(world, device, grid, groups, batch, fsdp, shards_model(config, world))
+
+
+def uses_fsdp(config: Config, batch_ranks: int) -> bool:
+    """FSDP also sums the gradients of replicated tensor groups, as it handles `DTensor`s."""
+    return batch_ranks > 1 and (config.parallel.engine == "fsdp" or config.parallel.tensor > 1)
+
+
+def shards_model(config: Config, world: Group) -> bool:
+    parallel = config.parallel
+    if parallel.engine == "deepspeed" or parallel.pipeline > 1 or parallel.tensor > 1:
+        return True
+    return uses_fsdp(config, world.size)
+
+
+def sharded_axes(weight: Any) -> set[str]:
+    """The axes along which ranks hold different elements of a weight."""
+    if not is_dtensor(weight):
+        return set()
+    axes = zip(weight.device_mesh.mesh_dim_names, weight.placements, strict=True)
+    return {axis for axis, placement in axes if not placement.is_replicate()}
+
+
+def _group(world: Group, grid: Tensor, *axes: str) -> Group:
+    """The ranks whose place in the grid differs from this rank's only along these axes."""
+    dims = [AXES.index(axis) for axis in axes]
+    members = grid.movedim(dims, list(range(-len(dims), 0))).flatten(-len(dims)).flatten(0, -2)
+    return world if len(members) == 1 else split(world, members.tolist())

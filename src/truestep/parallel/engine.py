@@ -15,6 +15,7 @@ from truestep.losses.contract import Loss, LossFunction, Number
 from truestep.parallel.dims import ParallelDims
 
 Params = Sequence[nn.Parameter]
+SchedulerSource = Callable[[Optimizer, Any], Any]
 
 
 class Shard(NamedTuple):
@@ -23,6 +24,7 @@ class Shard(NamedTuple):
     name: str
     weight: Tensor
     grad: Tensor | None
+    """Dense and real, for use in place. Of a sparse gradient, only the values."""
     is_owner: bool
     """False if another rank holds the same elements and counts them in a global norm."""
 

@@ -1,202 +1,230 @@
 """FSDP2, alone, over replicas, or over tensor groups.
 
-FSDP's root is not the model but the call of the loss function. So that function may call the
-model's methods and submodules, as often as it likes, and find every weight outside a block whole.
+Each block is an FSDP unit. So is the `Root` around the loss, which holds all other weights.
 """
 
 import functools
 from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
-from torch._compile import _disable_dynamo
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
-from torch.nn.modules.batchnorm import _BatchNorm
 
-from truestep.data.batches import MicroBatch
+from truestep.config import Config
+from truestep.distributed.collectives import MicroBatchScope, require_backward
 from truestep.errors import UsageError
-from truestep.losses.contract import Loss
+from truestep.parallel.block_order import BlockOrderCheck
 from truestep.parallel.blocks import find_blocks
-from truestep.parallel.casts import casting_again
-from truestep.parallel.lockstep import Lockstep
-from truestep.parallel.sharded import Sharded
+from truestep.parallel.ddp import DDPReducer
+from truestep.parallel.dims import ParallelDims, sharded_axes
+from truestep.parallel.grad_hooks import GradientHooks
+from truestep.parallel.grads import find_unused
+from truestep.parallel.runner import AUTOCAST_DTYPES, Root
 
-# A gather of fewer parameters than this costs more time than it saves memory.
-_SMALLEST_BLOCK = 2**18
+# An all-gather of fewer parameters than this costs more time than it saves memory.
+_MIN_BLOCK_SIZE = 2**18
+# Unsharded gradients up to this size are kept until a step's last micro-batch, and reduced once.
 _SPARE_BYTES_ON_CPU = 2**26
 _SPARE_SHARE_OF_A_GPU = 1 / 32
 
-
-class _Root(nn.Module):
-    def __init__(self, model: nn.Module) -> None:
-        super().__init__()
-        self.model = model
-
-    def forward(self, work: Callable[[], Tensor]) -> Tensor:
-        return work()
+_CAST_BY_AUTOCAST = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
 
-class FullySharded(Sharded):
-    def place(self, model: nn.Module) -> nn.Module:
-        super().place(model)
-        # FSDP takes the first module that runs for its root, and pads the shards when it does.
-        self._root._get_fsdp_state()._lazy_init()
+def apply_fsdp(model: nn.Module, dims: ParallelDims, config: Config) -> Root:
+    """Shard the model. In mixed precision, blocks are gathered in 16 bits and reduced in fp32.
+
+    The root's weights, which the loss can read directly, are always gathered in their own dtype.
+    """
+    blocks = _untied(find_blocks(model, config.parallel.wrap, _MIN_BLOCK_SIZE), model)
+    dtype = AUTOCAST_DTYPES.get(config.precision) if config.parallel.engine == "fsdp" else None
+    policies = {}
+    replicated = {param for param in model.parameters() if not param.ndim}
+    for block in blocks.values():
+        if dtype is not None and all(map(_can_cast, block.parameters())):
+            policies[block] = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
+            replicated |= _kept_in_fp32(block)
+
+    root = Root(model)
+    axes = tuple(axis for axis in ("replicate", "shard") if axis in dims.mesh.mesh_dim_names)
+    for module in [*reversed(blocks.values()), root]:
+        policy = policies.get(module, MixedPrecisionPolicy())
+        unit = fully_shard(
+            module, mesh=dims.mesh[axes], mp_policy=policy, ignored_params=replicated
+        )
+        unit.set_gradient_divide_factor(1.0)
+        unit.set_force_sum_reduction_for_comms(True)
+    return root
+
+
+class FSDPReducer:
+    """Runs the loss inside FSDP's root, and sums the gradients over the data-parallel ranks."""
+
+    def __init__(self, root: Any, dims: ParallelDims, hooks: GradientHooks) -> None:
+        self._root, self._group, self._hooks = root, dims.batch, hooks
+        model = root.model
+        modules = model.named_modules()
+        self.blocks: dict[str, Any] = {name: x for name, x in modules if isinstance(x, FSDPModule)}
+        self._units: list[Any] = [*self.blocks.values(), root]
+        self._sharded = [p for p in model.parameters() if "shard" in sharded_axes(p)]
+        replicated = [p for p in model.parameters() if "shard" not in sharded_axes(p)]
+        self._replicated = DDPReducer(model, replicated, dims.batch, hooks=None)
+        self._order = BlockOrderCheck(self.blocks, dims.batch)
+        self._leaf = torch.zeros((), device="cpu", requires_grad=True)
         self._guarded: set[Tensor] = set()
         self._used: set[Tensor] = set()
-        self._inside = False
-        self._none_unused = torch.zeros(len(list(model.parameters())), device=self.device)
-        whole = sum(
-            parameter.numel() * parameter.element_size() for parameter in model.parameters()
-        )
-        self._has_room = whole / self.mesh.tensor.size <= _spare_bytes(self.device)
-        routed = functools.partial(self._call_model, model.forward)
-        model.forward = functools.update_wrapper(routed, model.forward, updated=())
-        return model
+        self._differentiated_in_forward = False
+        whole_bytes = sum(param.numel() * param.element_size() for param in model.parameters())
+        self._has_room = whole_bytes / dims.groups["tensor"].size <= _spare_bytes(dims.device)
 
-    def shard(self, model: nn.Module) -> None:
-        blocks = _untied(find_blocks(model, self.config.parallel.wrap, _SMALLEST_BLOCK), model)
-        # Synchronising a BatchNorm layer changes its class, and so does FSDP.
-        self._blocks = {name: x for name, x in blocks.items() if not isinstance(x, _BatchNorm)}
-        self._scalars = [parameter for parameter in model.parameters() if not parameter.ndim]
-        self._root: Any = _Root(model)
-        self._units: list[Any] = [*reversed(self._blocks.values()), self._root]
         for unit in self._units:
-            fully_shard(unit, mesh=self.mesh.for_sharding, ignored_params=set(self._scalars))
-            unit.set_gradient_divide_factor(1.0)
-            unit.set_force_sum_reduction_for_comms(True)
+            unit.register_forward_pre_hook(self._watch_unsharded)
             if group := unit._get_fsdp_state()._fsdp_param_group:
                 group.post_backward = functools.partial(self._reduce, group, group.post_backward)
-        self._lockstep = Lockstep(self._blocks, self.data, self.device)
+        self._initialize_root()
+        forward = functools.partial(self._call_model, model.forward)
+        model.forward = functools.update_wrapper(forward, model.forward, updated=())
 
-    def describe(self) -> str:
-        shards, parts = self.mesh.shards, self.mesh.tensor.size
-        sizes = {"replicas": self.data.size // shards, "shards": shards, "tensor parts": parts}
-        grid = " × ".join(f"{size} {name}" for name, size in sizes.items() if size > 1)
-        name = "FSDP" if self.config.parallel.engine == "fsdp" else "tensor parallelism with DDP"
-        count = len(self._blocks)
-        return f"{name} on {self.world.size} {self.device.type} ranks ({grid}; {count} blocks)"
-
-    # A step
-
-    def backward(self, micro_batches: list[MicroBatch], scale: float) -> list[Loss]:
-        self._used.clear()
-        for parameter in self._parameters:
-            unguarded = parameter.requires_grad and parameter not in self._guarded
-            if unguarded and isinstance(parameter, DTensor):
-                self._guarded.add(parameter)
-                parameter.register_hook(_refuse_use_of_a_shard)  # type: ignore[no-untyped-call]
-        return super().backward(micro_batches, scale)
-
-    def before_pass(self, last: bool) -> None:
-        """Replicas always wait for the last pass. Shards do if the whole gradient fits easily."""
-        reduces = last or not self._has_room
+    def prepare(self, is_last: bool) -> None:
+        """Replicas reduce after the last micro-batch. So do shards, if the gradient fits easily."""
+        self._replicated.prepare(is_last)
+        reduces = is_last or not self._has_room
         for unit in self._units:
             unit.set_requires_gradient_sync(reduces, recurse=False)
-            unit.set_requires_all_reduce(last, recurse=False)
+            unit.set_requires_all_reduce(is_last, recurse=False)
             unit.set_reshard_after_backward(reduces, recurse=False)
+        for param in self._sharded:
+            if param.requires_grad and param not in self._guarded:
+                self._guarded.add(param)
+                param.register_hook(_refuse_use_of_a_shard)
 
-    def apply(self, function: Callable[[Any, Any], Any], micro_batch: MicroBatch) -> Any:
-        return self._as_root(functools.partial(super().apply, function, micro_batch))
+    def finish(self, scalars: Tensor) -> Tensor:
+        unused_here = {p for p in self._sharded if p.grad is not None and p not in self._used}
+        unused, sums = find_unused(
+            self._sharded, unused_here, scalars, self._replicated.finish, self._group.size
+        )
+        for param in unused:
+            param.grad = None
+        self._used.clear()
+        return sums
 
-    @contextmanager
-    def autocast(self) -> Iterator[None]:
-        casts = self.config.precision != "fp32" and self._blocks
-        with super().autocast(), casting_again() if casts else nullcontext():
-            yield
-
-    def differentiate(self, total: Tensor) -> None:
-        super().differentiate(total if isinstance(total, DTensor) else total + self._thread)
-
-    def rest(self) -> None:
+    def reshard(self) -> None:
         for unit in self._units:
             unit.reshard()
 
-    def sum_over_data(self, totals: Tensor) -> Tensor:
-        """One collective carries the totals, the scalars' gradients and who left out what."""
-        scalars = [p for p in self._scalars if p.requires_grad]
-        self._used.update(p for p in scalars if p.grad is not None)
-        unused = [p.requires_grad and p not in self._used for p in self._parameters]
-        marks = self._none_unused.new_tensor(unused) if any(unused) else self._none_unused
-        own = [
-            (p.grad if self.reports and p.grad is not None else torch.zeros_like(p)).view(1)
-            for p in scalars
-        ]
-        sums = super().sum_over_data(torch.cat([totals, marks, *own]))
-        totals, marks, summed = sums.split([len(totals), len(marks), len(scalars)])
-        for parameter, gradient in zip(scalars, summed, strict=True):
-            parameter.grad = gradient.to(parameter.dtype, copy=True)
-        if any(unused):  # a parameter that no rank used has no gradient, as on one process
-            for parameter, ranks in zip(self._parameters, marks.tolist(), strict=True):
-                if ranks == self.world.size:
-                    parameter.grad = None
-        return totals
-
-    def parameters(self) -> dict[str, nn.Parameter]:
-        self.rest()
-        return super().parameters()
-
-    def weights_changed(self) -> None:
-        self.rest()
-
-    @_disable_dynamo
-    def _reduce(self, group: Any, post_backward: Callable[[], None], *_: object) -> None:
-        """FSDP sends only the gradients that exist, so every rank must have them all."""
-        for held in group.fsdp_params if group.reduce_grads else ():
-            whole = getattr(held, "_unsharded_param", None)
-            if whole is not None and whole.grad is not None:
-                self._used.add(held.sharded_param)
-            elif whole is not None and held.sharded_param.requires_grad:
-                whole.grad = torch.zeros_like(whole)
-        post_backward()
-
-    def _as_root(self, call: Callable[[], Any]) -> Any:
-        results: list[Any] = []
-
-        def work() -> Tensor:
-            self._lockstep.begin()
-            results.append(result := call())
-            return self._lockstep.end(result.total if isinstance(result, Loss) else result)
-
-        self._inside = True
+    def call_as_root(self, work: Callable[[], Any]) -> Any:
+        """`work()` with the root's weights gathered. A tensor that it returns is the loss."""
+        self._order.enabled, self._differentiated_in_forward = True, False
         try:
-            self._thread = self._root(work)
+            result = self._root(functools.partial(self._inside_root, work))
         except Exception as error:
             if hasattr(self._root, "reset_iter_state"):  # new in torch 2.13
                 self._root.reset_iter_state()
-            if "mixed torch.Tensor and DTensor" in str(error):
+            if "mixed torch.Tensor and DTensor" in str(error):  # it has no class of its own
                 _refuse_use_of_a_shard(cause=error)
             raise
         finally:
-            self._inside = False
-        return results[0]
+            self._order.enabled = False
+        if self._differentiated_in_forward:
+            # A double backward reads weights before FSDP's hooks would gather them.
+            for unit in self._units:
+                unit.unshard()
+                unit.set_reshard_after_backward(False, recurse=False)
+        return result
+
+    def _inside_root(self, work: Callable[[], Any]) -> Any:
+        loss, scope = work(), MicroBatchScope.current
+        self._order.check_end()
+        if loss is None or scope is None:
+            return loss
+        require_backward([self._leaf])  # even a constant loss must start FSDP's backward pass
+        return scope.attach(loss)
 
     def _call_model(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """Lets a callback, or a script after `fit`, call the model itself on all ranks."""
-        if self._inside:
+        """The model's `forward`. It lets a callback, or a script after `fit`, call the model."""
+        if self._hooks.in_engine_call or self._order.enabled:
             return forward(*args, **kwargs)
+        outputs = []
         with torch.no_grad():
-            output = self._as_root(functools.partial(forward, *args, **kwargs))
-        self.rest()
-        return output
+            self.call_as_root(lambda: outputs.append(forward(*args, **kwargs)))
+        self.reshard()
+        return outputs[0]
+
+    def _initialize_root(self) -> None:
+        """Run FSDP's lazy set-up now, or it would take the first module that runs for its root.
+
+        A unit learns its gradients' dtype here, from its trainable weights. So a frozen unit is
+        unfrozen meanwhile, in case a callback unfreezes it later.
+        """
+        frozen = [p for p in self._sharded if not p.requires_grad and p.dtype == torch.float32]
+        if any(p.requires_grad and p.dtype != torch.float32 for p in self._sharded):
+            frozen = []  # a unit's trainable weights must share one dtype
+        for param in frozen:
+            param.requires_grad_(True)
+        self._root._get_fsdp_state()._lazy_init()
+        for param in frozen:
+            param.requires_grad_(False)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _watch_unsharded(self, unit: nn.Module, inputs: Any) -> None:
+        """Gradients accumulate in the unsharded parameters, which a unit holds while it runs."""
+        self._hooks.watch(unit.parameters())
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _reduce(self, group: Any, post_backward: Callable[[], None], *_: object) -> None:
+        """Wraps a unit's reduce-scatter. That sends the gradients that exist, so fill in zeros."""
+        if self._hooks.in_forward:  # torch.autograd.grad in the loss: there is nothing to reduce
+            self._differentiated_in_forward = True
+            return
+        if not hasattr(group.fsdp_params[0], "_unsharded_param"):  # the block has never run
+            return
+        params = group.fsdp_params if group.reduce_grads else []
+        keeps_fp32 = any(param.unsharded_accumulated_grad is not None for param in params)
+        for param in params:
+            unsharded = param._unsharded_param
+            if unsharded.grad is not None or param.unsharded_accumulated_grad is not None:
+                self._used.add(param.sharded_param)
+            elif param.sharded_param.requires_grad:
+                unsharded.grad = torch.zeros_like(unsharded)
+            # Gradients kept from earlier micro-batches are fp32, and all must share one dtype.
+            param.accumulate_unsharded_grad_if_needed()
+            if keeps_fp32:
+                param.to_accumulated_grad_if_needed()
+        post_backward()
+
+
+def _can_cast(param: Tensor) -> bool:
+    """Autocast leaves fp64, complex and quantised weights as they are, so FSDP must too."""
+    is_plain = type(param) in (nn.Parameter, DTensor)
+    return is_plain and param.dtype in (torch.float32, torch.bfloat16, torch.float16)
+
+
+def _kept_in_fp32(block: nn.Module) -> set[nn.Parameter]:
+    """Small weights that autocast would not cast, such as norms'. These are not sharded."""
+    return {
+        param
+        for module in block.modules()
+        if not isinstance(module, _CAST_BY_AUTOCAST)
+        for param in module.parameters(recurse=False)
+        if param.numel() < _MIN_BLOCK_SIZE and not isinstance(param, DTensor)
+    }
 
 
 def _untied(blocks: dict[str, nn.Module], model: nn.Module) -> dict[str, nn.Module]:
-    """A block that shares a weight with a module outside it is left to the unit around both."""
+    """The blocks that share no weight with a module outside them. FSDP can shard only those."""
 
-    def uses(module: nn.Module) -> Counter[Tensor]:
-        return Counter(p for _, p in module.named_parameters(remove_duplicate=False))
+    def count_uses(module: nn.Module) -> Counter[Tensor]:
+        return Counter(param for _, param in module.named_parameters(remove_duplicate=False))
 
-    everywhere = uses(model)
-    copies = Counter(module for _, module in model.named_modules(remove_duplicate=False))
-    return {
-        name: block
-        for name, block in blocks.items()
-        if all(count * copies[block] == everywhere[p] for p, count in uses(block).items())
-    }
+    uses_in_model = count_uses(model)
+    repeats = Counter(module for _, module in model.named_modules(remove_duplicate=False))
+    untied = {}
+    for name, block in blocks.items():
+        if all(uses * repeats[block] == uses_in_model[p] for p, uses in count_uses(block).items()):
+            untied[name] = block
+    return untied
 
 
 def _spare_bytes(device: torch.device) -> float:

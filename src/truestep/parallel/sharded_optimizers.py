@@ -1,4 +1,4 @@
-"""Optimizers over `DTensor` parameters. Their state stays sharded like the parameters."""
+"""Optimizers over sharded parameters. Their state is sharded like the parameters."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
@@ -6,100 +6,116 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor, optim
+from torch import Tensor, nn, optim
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.experimental import implicit_replication
 from torch.optim import Optimizer
 
 from truestep.distributed.shards import LocalShards, local
 from truestep.errors import UsageError
-from truestep.optim.optimizers import OptimizerStepper, parameters_of
+from truestep.losses.contract import Number
+from truestep.optim.optimizers import OptimizerSource, OptimizerStepper, parameters_of
 
 _ELEMENTWISE = (
     *(optim.Adadelta, optim.Adagrad, optim.Adam, optim.Adamax, optim.ASGD),
     *(optim.NAdam, optim.RAdam, optim.RMSprop, optim.Rprop, optim.SGD),
 )
-_BY_MATRIX = ("Adafactor", "Muon")  # torch's, and other libraries' of the same name
+_BY_MATRIX = ("Adafactor", "Muon")  # by name, to include other libraries' versions
 
 
-def rebind(optimizer: Optimizer, successors: Mapping[int, Tensor]) -> None:
-    """Move an optimizer that was built before sharding to the new parameters, by the old ids."""
-    current = set(successors.values())
+def with_rebinding(source: OptimizerSource, names_before: Mapping[int, str]) -> OptimizerSource:
+    """Sharding replaces parameters, so point optimizers that were built earlier at the new ones.
+
+    `names_before` has the name of each old parameter, by its id.
+    """
+
+    def build(model: nn.Module) -> Any:
+        made: Any = source(model) if callable(source) else source
+        by_name = dict(model.named_parameters())
+        current = set(by_name.values())
+        for optimizer in made if isinstance(made, list | tuple) else [made]:
+            for group in getattr(optimizer, "param_groups", ()):
+                for index, old in enumerate(group["params"]):
+                    if old not in current and id(old) in names_before:
+                        new = group["params"][index] = by_name[names_before[id(old)]]
+                        if state := optimizer.state.pop(old, None):
+                            optimizer.state[new] = {
+                                k: _shard_like(x, new) for k, x in state.items()
+                            }
+        return made
+
+    return source if isinstance(source, type) else build  # a class is refused later
+
+
+@contextmanager
+def swap_parameters(
+    optimizer: Optimizer,
+    substitutes: Mapping[Tensor, Tensor],
+    unwrap: Callable[[Any], Any] = lambda value: value,
+    wrap: Callable[[Any, Tensor], Any] = lambda value, param: value,
+) -> Iterator[None]:
+    """Inside the block the optimizer holds only the substitutes, each in its parameter's place.
+
+    State is passed to the substitute through `unwrap`, and new state comes back through `wrap`.
+    """
+    state, members = optimizer.state, [group["params"] for group in optimizer.param_groups]
+    held = {p: substitutes[p] for params in members for p in params if p in substitutes}
     for group in optimizer.param_groups:
-        for place, old in enumerate(group["params"]):
-            if old not in current and id(old) in successors:
-                new = group["params"][place] = successors[id(old)]
-                if state := optimizer.state.pop(old, None):
-                    optimizer.state[new] = {key: _cut_like(x, new) for key, x in state.items()}
+        group["params"] = [held[param] for param in group["params"] if param in held]
+    optimizer.state = defaultdict(dict)
+    for param, substitute in held.items():
+        optimizer.state[substitute] = {key: unwrap(x) for key, x in state.get(param, {}).items()}
+    try:
+        yield
+        for param, substitute in held.items():
+            old, state[param] = state.get(param, {}), {}
+            for key, value in optimizer.state[substitute].items():
+                changed_in_place = key in old and local(old[key]) is value
+                state[param][key] = old[key] if changed_in_place else wrap(value, param)
+    finally:
+        optimizer.state = state
+        for group, params in zip(optimizer.param_groups, members, strict=True):
+            group["params"] = params
 
 
-class DTensorStepper(OptimizerStepper):
-    """Steps an optimizer on plain tensors where its arithmetic is known.
+class DTensorStepper:
+    """Steps an optimizer whose parameters are `DTensor`s, on plain tensors where that is exact.
 
-    An elementwise one gets this rank's shards, which keeps its fused kernel and avoids `DTensor`'s
-    cost for each operation. One that works on whole matrices gets them one at a time. Any other
-    gets the `DTensor`s themselves, which act as the whole tensors would.
+    An elementwise optimizer gets this rank's shards, which keeps its fused kernel. One that works
+    on whole matrices gets them gathered, one at a time. Any other gets the `DTensor`s themselves.
     """
 
     def __init__(self, optimizer: Optimizer, clip_value: float | None) -> None:
-        kind = type(optimizer)
         if isinstance(optimizer, optim.LBFGS | optim.SparseAdam):
             raise UsageError(
-                f"{kind.__name__} cannot work on sharded weights. Use another optimizer, "
-                "or parallel.engine='ddp' without tensor parallelism."
+                f"{type(optimizer).__name__} cannot work on sharded weights. Use another "
+                "optimizer, or parallel.engine='ddp' without tensor parallelism."
             )
-        super().__init__(optimizer, clip_value)
+        self._optimizer, self._stepper = optimizer, OptimizerStepper(optimizer, clip_value)
         self._elementwise, self._by_matrix = is_elementwise(optimizer), works_by_matrix(optimizer)
 
-    def step(self, divisor: Tensor, skip: Tensor, reevaluate: Callable[[], Tensor]) -> None:
-        self.optimizer._opt_called = True  # type: ignore[attr-defined]
-        learning = [p for p in parameters_of(self.optimizer) if p.grad is not None]
+    def step(self, grad_scale: Number, found_inf: Tensor, closure: Callable[[], Tensor]) -> None:
+        optimizer, step = self._optimizer, self._stepper.step
+        params = [param for param in parameters_of(optimizer) if param.grad is not None]
         if self._elementwise:
-            with self._standing_in(learning, local, _as_shard_of):
-                super().step(divisor, skip, reevaluate)
-        elif not self._by_matrix:
+            shards = {param: _substitute(param, local) for param in params}
+            with swap_parameters(optimizer, shards, local, _as_dtensor):
+                step(grad_scale, found_inf, closure)
+        elif not self._by_matrix or found_inf:
             with implicit_replication():  # for state that is not shaped like its parameter
-                super().step(divisor, skip, reevaluate)
-        elif not skip:
-            for parameter in learning:
-                with self._standing_in([parameter], _whole, _cut_like) as (whole,):
-                    super().step(divisor, torch.zeros((), device="cpu"), reevaluate)
-                if isinstance(parameter, DTensor):
-                    LocalShards.of(parameter).fill_from(whole)
-
-    @contextmanager
-    def _standing_in(
-        self,
-        parameters: list[Tensor],
-        unwrap: Callable[[Any], Any],
-        wrap: Callable[[Any, Tensor], Any],
-    ) -> Iterator[list[Tensor]]:
-        """The optimizer holds only these parameters, unwrapped, and likewise their state."""
-        optimizer = self.optimizer
-        groups, state = optimizer.param_groups, optimizer.state
-        plain = {parameter: _stand_in(parameter, unwrap) for parameter in parameters}
-        held = [[plain[p] for p in group["params"] if p in plain] for group in groups]
-        optimizer.param_groups = [
-            {**group, "params": params}
-            for group, params in zip(groups, held, strict=True)
-            if params
-        ]
-        optimizer.state = defaultdict(dict)
-        for parameter, stand_in in plain.items():
-            own = state.get(parameter, {})
-            optimizer.state[stand_in] = {key: unwrap(value) for key, value in own.items()}
-        try:
-            yield list(plain.values())
-            for parameter, stand_in in plain.items():
-                for key, value in optimizer.state[stand_in].items():
-                    if key not in state[parameter] or local(state[parameter][key]) is not value:
-                        state[parameter][key] = wrap(value, parameter)
-        finally:
-            optimizer.param_groups, optimizer.state = groups, state
+                step(grad_scale, found_inf, closure)
+        else:
+            on_host = torch.zeros((), device="cpu")  # `found_inf` need not be read again
+            for param in params:
+                whole = _substitute(param, _gather)
+                with swap_parameters(optimizer, {param: whole}, _gather, _shard_like):
+                    step(grad_scale, on_host, closure)
+                if isinstance(param, DTensor):
+                    LocalShards.of(param).fill_from(whole)
 
 
 def is_elementwise(optimizer: Optimizer) -> bool:
-    return next(kind for kind in type(optimizer).__mro__ if _defines_step(kind)) in _ELEMENTWISE
+    return next(filter(_defines_step, type(optimizer).__mro__), None) in _ELEMENTWISE
 
 
 def works_by_matrix(optimizer: Optimizer) -> bool:
@@ -107,35 +123,35 @@ def works_by_matrix(optimizer: Optimizer) -> bool:
 
 
 def _defines_step(kind: type) -> bool:
-    """torch copies a wrapped `step` into each subclass that merely inherits one."""
+    """torch copies a wrapped `step` into each subclass, so only its name tells who wrote it."""
     step = vars(kind).get("step")
     return step is not None and step.__qualname__ == f"{kind.__qualname__}.step"
 
 
-def _stand_in(parameter: Tensor, unwrap: Callable[[Any], Any]) -> Tensor:
-    if not isinstance(parameter, DTensor):
-        return parameter
-    stand_in: Tensor = unwrap(parameter).detach()
-    stand_in.grad = unwrap(parameter.grad).contiguous()
-    return stand_in
+def _substitute(param: Tensor, unwrap: Callable[[Any], Any]) -> Tensor:
+    if not isinstance(param, DTensor):
+        return param
+    substitute: Tensor = unwrap(param).detach()
+    substitute.grad = unwrap(param.grad).contiguous()
+    return substitute
 
 
-def _whole(value: Any) -> Any:
+def _gather(value: Any) -> Any:
     return value.full_tensor().detach() if isinstance(value, DTensor) else value
 
 
-def _as_shard_of(value: Any, parameter: Tensor) -> Any:
-    if not (isinstance(parameter, DTensor) and isinstance(value, Tensor) and value.ndim):
-        return value
-    layout: dict[str, Any] = {"shape": parameter.shape, "stride": parameter.stride()}
-    return DTensor.from_local(value, parameter.device_mesh, parameter.placements, **layout)
+def _as_dtensor(shard: Any, param: Tensor) -> Any:
+    if not (isinstance(param, DTensor) and isinstance(shard, Tensor) and shard.ndim):
+        return shard
+    mesh, placements = param.device_mesh, param.placements
+    return DTensor.from_local(shard, mesh, placements, shape=param.shape, stride=param.stride())
 
 
-def _cut_like(value: Any, parameter: Tensor) -> Any:
+def _shard_like(value: Any, param: Tensor) -> Any:
     """State that has its parameter's shape is sharded in the same way."""
-    alike = isinstance(value, Tensor) and value.ndim and value.shape == parameter.shape
-    if not (alike and isinstance(parameter, DTensor)):
+    same_shape = isinstance(value, Tensor) and value.ndim and value.shape == param.shape
+    if not (same_shape and isinstance(param, DTensor)):
         return value
-    shard = torch.empty_like(parameter, dtype=value.dtype, requires_grad=False)
+    shard = torch.empty_like(param, dtype=value.dtype, requires_grad=False)
     LocalShards.of(shard).fill_from(value)
     return shard

@@ -1,10 +1,10 @@
 """Runs a step's passes in the order of torch's GPipe and 1F1B schedules.
 
-torch's own `PipelineStage` fixes every shape at its first step, and finds them with a trial pass
-that BatchNorm would count. The schedules drive this stage in its place.
+torch's own `PipelineStage` fixes every shape at its first step, and finds the shapes with a trial
+pass that BatchNorm would count. So the schedules drive `_DynamicStage` instead.
 """
 
-from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -12,88 +12,116 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.pipelining import Schedule1F1B, ScheduleGPipe
 
-from truestep.distributed.group import Group
-from truestep.parallel.pipeline.link import Link, Parcel
+from truestep.data.batches import MicroBatch
+from truestep.distributed.collectives import MicroBatchScope
+from truestep.losses.contract import Loss, LossFunction
+from truestep.parallel.pipeline.p2p import P2PMessage
+from truestep.parallel.pipeline.stage import Stage
+from truestep.parallel.runner import Function, ModelCaller, Prepare, Scale
 
 
 class _GPipe(ScheduleGPipe):
     def _initialize_stage(self, *args: Any, **kwargs: Any) -> None:
-        """There are no shapes to settle."""
+        """Skip torch's shape inference."""
 
 
 class _1F1B(Schedule1F1B):
     _initialize_stage = _GPipe._initialize_stage
 
 
-class Passes:
-    """One step on one stage. The methods after `run` are those that the schedules call.
+class PipelineRunner:
+    def __init__(self, stage: Stage, caller: ModelCaller, schedule: str) -> None:
+        self._stage, self._caller = stage, caller
+        self._schedule: Any = _GPipe if schedule == "gpipe" else _1F1B
 
-    `forward(index, carried)` returns the values for the next stage, or on the last the loss.
-    """
+    def forward(self, fn: Function, micro_batches: list[MicroBatch]) -> list[Any]:
+        return self._stage.forward(self._caller, fn, micro_batches)
 
-    def __init__(
-        self,
-        stages: Group,
-        link: Link,
-        forward: Callable[[int, Any], Any],
-        before_backward: Callable[[bool], None],
-    ) -> None:
-        self.stage_index, self.num_stages = stages.rank, stages.size
-        self.is_first, self.is_last = stages.rank == 0, stages.rank == stages.size - 1
-        self._link, self._forward, self._before_backward = link, forward, before_backward
-        self._inputs: dict[int, Parcel] = {}
-        self._outputs: dict[int, Parcel] = {}
-        self._learning: dict[int, list[Tensor]] = {}
-        self._gradients: list[Tensor] = []
-
-    def run(self, order: str, count: int) -> None:
-        kind: Any = _GPipe if order == "gpipe" else _1F1B
-        # Left to itself, a schedule divides the gradients by the number of micro-batches.
-        schedule = kind(self, count, loss_fn=lambda loss, _: loss, scale_grads=False)
+    def forward_backward(
+        self, loss_fn: LossFunction, micro_batches: list[MicroBatch], scale: Scale, prepare: Prepare
+    ) -> list[Loss]:
+        step = _DynamicStage(self._stage, self._caller, loss_fn, micro_batches, scale, prepare)
+        count = len(micro_batches)
+        # The last stage returns the loss itself. `scale_grads` would divide it by `count`.
+        schedule = self._schedule(step, count, loss_fn=lambda loss, _: loss, scale_grads=False)
         schedule.step(target=torch.empty(count, device="cpu"), return_outputs=False)
-        self._link.finish([])
+        self._stage.channel.wait([])
+        return step.losses
+
+
+@dataclass
+class _DynamicStage:
+    """One step on one stage, with the methods that torch's schedules call on a `PipelineStage`."""
+
+    stage: Stage
+    caller: ModelCaller
+    loss_fn: LossFunction
+    micro_batches: list[MicroBatch]
+    scale: Scale
+    prepare: Prepare
+    losses: list[Loss] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.stage_index, self.num_stages = self.stage.group.rank, self.stage.group.size
+        self.is_first, self.is_last = self.stage.is_first, self.stage.is_last
+        self._channel = self.stage.channel
+        self._scopes = [MicroBatchScope(each.is_padding) for each in self.micro_batches]
+        self._received: dict[int, P2PMessage] = {}
+        self._sends: dict[int, list[dist.P2POp]] = {}
+        self._outputs: dict[int, list[Tensor]] = {}
+        self._output_grads: list[Tensor] = []
 
     def get_fwd_recv_ops(self, index: int) -> list[dist.P2POp]:
         if self.is_first:
             return []
-        self._inputs[index] = self._link.expect()
-        return self._inputs[index].operations
+        self._received[index] = self._channel.receive()
+        return self._received[index].operations
 
-    def forward_one_chunk(self, index: int, *args: Any, **kwargs: Any) -> Any:
-        carried = None if self.is_first else self._link.unpack(self._inputs[index])
-        outputs = self._forward(index, carried)
-        if self.is_last:
-            return outputs
-        self._outputs[index] = parcel = self._link.send(outputs)
-        self._learning[index] = [tensor for tensor in parcel.tensors if tensor.requires_grad]
+    def forward_one_chunk(self, index: int, *args: Any, **kwargs: Any) -> Tensor | None:
+        def layers(inputs: Any) -> Any:
+            carried = (inputs,) if self.is_first else self._channel.unpack(self._received[index])
+            return self.stage.run(*carried)
+
+        fn, micro_batch = (
+            self.stage.as_loss_function(self.loss_fn, layers),
+            self.micro_batches[index],
+        )
+        with self._scopes[index] as scope:
+            if self.is_last:
+                total = self.caller.weighted_loss(fn, micro_batch, self.scale, self.losses)
+                return scope.attach(total)
+            message = self._channel.send(self.caller.call(fn, micro_batch))
+        self._sends[index] = message.operations
+        self._outputs[index] = [tensor for tensor in message.tensors if tensor.requires_grad]
         return None
 
     def get_fwd_send_ops(self, index: int) -> list[dist.P2POp]:
-        return [] if self.is_last else self._outputs.pop(index).operations
+        return self._sends.pop(index, [])
 
     def get_bwd_recv_ops(self, index: int) -> list[dist.P2POp]:
         if self.is_last:
             return []
-        self._gradients, operations, _ = self._link.expect_gradients(self._learning[index])
+        self._output_grads, operations, _ = self._channel.receive_gradients(self._outputs[index])
         return operations
 
     def backward_one_chunk(self, index: int, loss: Any, last_backward: bool) -> None:
-        self._before_backward(last_backward)
-        if self.is_last:
-            if loss.requires_grad:
-                loss.backward()
-        elif outputs := self._learning.pop(index):
-            pairs = zip(self._gradients, outputs, strict=True)
-            torch.autograd.backward(outputs, [gradient.to(x.device) for gradient, x in pairs])
+        self.prepare(last_backward)
+        with self._scopes[index]:
+            if self.is_last:
+                if loss.requires_grad:
+                    loss.backward()
+            elif outputs := self._outputs.pop(index):
+                pairs = zip(self._output_grads, outputs, strict=True)
+                torch.autograd.backward(outputs, [grad.to(x.device) for grad, x in pairs])
 
     def get_bwd_send_ops(self, index: int) -> list[dist.P2POp]:
-        return [] if self.is_first else self._link.send_gradients(self._inputs.pop(index))
+        return [] if self.is_first else self._channel.send_gradients(self._received.pop(index))
 
     def release_fwd_send_outputs(self, index: int) -> None:
-        """Only what the backward pass needs is kept. Called by torch after 2.13."""
+        """Called by torch after 2.13. Only what the backward pass needs was kept anyway."""
 
     def clear_runtime_states(self) -> None:
-        """Each step has a new one of these."""
+        """There is nothing to clear, as each step has a new instance."""
 
     def perform_reduce_grad(self, divisor: int) -> None:
-        """The engine sums the gradients over the replicas."""
+        """The engine's reducers sum the gradients instead."""

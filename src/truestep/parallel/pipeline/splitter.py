@@ -1,7 +1,7 @@
 """Cuts a model into stages.
 
 Only the code between layers is traced, with `torch.fx`. The layers themselves run as they are, so
-no shape is fixed, and whatever a later stage needs, such as a skip connection, is handed on.
+no shape is fixed. Any value that a later stage needs, such as a skip connection, is passed along.
 """
 
 import functools
@@ -15,7 +15,7 @@ from typing import Any
 from torch import Tensor, fx, nn
 
 from truestep.errors import UsageError, nearest
-from truestep.utils.modules import eval_mode, unwrap
+from truestep.utils.modules import eval_mode
 
 Split = str | list[str]
 """`"parameters"`, `"even"`, `"type:<pattern>"`, or the names of the modules that start a stage."""
@@ -25,21 +25,21 @@ Call = tuple[str, int]
 _CONTAINERS = (nn.Sequential.forward, nn.Module.forward)
 
 
-class Cut:
-    """A stage takes a tuple of values and returns the next one's, or else the model's output."""
+class StageSplitter:
+    """A stage returns the next stage's inputs as a tuple. The last returns the model's output."""
 
     def __init__(self, model: nn.Module, stages: int, split: Split) -> None:
-        self._model = model = unwrap(model)
+        self._model = model
         if model._forward_hooks or model._forward_pre_hooks:
             raise UsageError("No stage would run the hooks on the model itself. Move them inside.")
-        self._root, self._stages = _Root(model), stages
-        self._opened = _modules_to_open(model, [] if isinstance(split, str) else split)
+        self._root, self._stages = _SingleInput(model), stages
+        self._traced_into = _modules_to_trace(model, [] if isinstance(split, str) else split)
         self._traced: dict[tuple[int, ...], fx.GraphModule] = {}
         with eval_mode(model):
             self.starts = self._choose_starts(list(_calls(self._trace())), split)
 
-    def holders(self) -> dict[Tensor | nn.Module, list[int]]:
-        """The stages that use each parameter, buffer and layer. The first keeps what none uses."""
+    def stages_using(self) -> dict[Tensor | nn.Module, list[int]]:
+        """The stages that use each parameter, buffer and layer. Unused ones go to the first."""
         model, users = self._model, defaultdict(set)
         with eval_mode(model):
             parts = list(enumerate(self._divide()))
@@ -53,14 +53,14 @@ class Cut:
         return {each: sorted(users[each] or [0]) for each in everything}
 
     def stage(self, index: int) -> fx.GraphModule:
-        """A stage's code, for the modes that the model is now in."""
-        key = (index, *(module.training for module in self._opened))
+        """A stage's code, traced for the training or evaluation mode that the model is now in."""
+        key = (index, *(module.training for module in self._traced_into))
         if key not in self._traced:
             self._traced[key] = list(self._divide())[index]
         return self._traced[key]
 
     def chain(self) -> tuple[list[nn.Module], list[int]]:
-        """The layers of a model that only calls one after another, and where the stages start."""
+        """For a model that is a plain chain of layers: the layers, and each stage's first index."""
         graph = self._trace()
         calls = _calls(graph)
         for before, node in itertools.pairwise(graph.nodes):
@@ -75,7 +75,7 @@ class Cut:
 
     def _trace(self) -> fx.Graph:
         try:
-            return _Tracer(self._opened).trace(self._root)
+            return _Tracer(self._traced_into).trace(self._root)
         except Exception as error:
             raise UsageError(
                 f"{type(self._model).__name__} cannot be cut into stages, as the code between its "
@@ -90,9 +90,9 @@ class Cut:
                 "Name modules inside them in parallel.pipeline_split."
             )
         if not isinstance(split, str):
-            return [calls[place] for place in _places_of(split, calls, self._stages)]
+            return [calls[index] for index in _indices_of(split, calls, self._stages)]
         weights = [_weight(self._model.get_submodule(name), split) for name, _ in calls]
-        return [calls[place] for place in balance(weights, self._stages)]
+        return [calls[index] for index in balance(weights, self._stages)]
 
     def _stage_of_nodes(self, graph: fx.Graph) -> dict[fx.Node, int]:
         calls = _calls(graph)
@@ -115,7 +115,7 @@ class Cut:
             copies = {node: part.placeholder(f"carried_{at}") for at, node in enumerate(carried)}
             for node in computed:
                 if stage_of[node] == stage and node not in copies:
-                    # What is not carried is a weight, which each stage that reads it holds.
+                    # An input that was not passed along is a weight, which this stage holds too.
                     missing = [each for each in node.all_input_nodes if each not in copies]
                     copies |= {each: part.node_copy(each) for each in missing}
                     copies[node] = part.node_copy(node, copies.__getitem__)
@@ -130,14 +130,14 @@ class Cut:
 
 
 def balance(weights: list[int], parts: int) -> list[int]:
-    """Where each part but the first starts, so that the parts are as even as can be."""
+    """Where to cut a list into `parts` runs, so that the squares of their sums add up to least."""
     sums = [0, *itertools.accumulate(weights)]
 
     @functools.cache
     def best(start: int, parts: int) -> tuple[int, list[int]]:
         if parts == 1:
             return (sums[-1] - sums[start]) ** 2, []
-        # Of equal cuts the latest wins, which keeps an activation with the layer before it.
+        # Among equally good cuts the last wins, which keeps a ReLU with the layer before it.
         options = (
             ((sums[cut] - sums[start]) ** 2 + cost, [cut, *cuts])
             for cut in range(len(weights) - parts + 1, start, -1)
@@ -148,8 +148,8 @@ def balance(weights: list[int], parts: int) -> list[int]:
     return best(0, parts)[1]
 
 
-class _Root(nn.Module):
-    """Calls the model as `Supervised` does, so that other arguments keep their defaults."""
+class _SingleInput(nn.Module):
+    """Calls the model with one argument, so that its other arguments are traced as defaults."""
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
@@ -163,21 +163,21 @@ class _Root(nn.Module):
 class _Tracer(fx.Tracer):
     proxy_buffer_attributes = True
 
-    def __init__(self, opened: list[nn.Module]) -> None:
+    def __init__(self, traced_into: list[nn.Module]) -> None:
         super().__init__()
-        self._opened = opened
+        self._traced_into = traced_into
 
     def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
-        return m not in self._opened
+        return m not in self._traced_into
 
     def to_bool(self, obj: fx.Proxy) -> bool:
-        """An assertion is no branch. fx's own `trace_asserts` misses them from Python 3.11 on."""
-        asker = traceback.extract_stack(limit=3)[0]
-        return (asker.line or "").startswith("assert ") or super().to_bool(obj)
+        """Let `assert` on a traced value pass. fx's `trace_asserts` fails from Python 3.11 on."""
+        caller = traceback.extract_stack(limit=3)[0]
+        return (caller.line or "").startswith("assert ") or super().to_bool(obj)
 
 
-def _modules_to_open(model: nn.Module, starts: list[str]) -> list[nn.Module]:
-    """The model, plain containers in it, and whatever holds a stage's first module."""
+def _modules_to_trace(model: nn.Module, starts: list[str]) -> list[nn.Module]:
+    """The modules to trace into: the model, plain containers, and parents of a stage's start."""
     modules = dict(model.named_modules())
     for name in starts:
         if not name or name not in modules:
@@ -186,12 +186,12 @@ def _modules_to_open(model: nn.Module, starts: list[str]) -> list[nn.Module]:
                 + nearest(name, filter(None, modules))
             )
 
-    def opens(name: str, module: nn.Module) -> bool:
+    def is_traced(name: str, module: nn.Module) -> bool:
         changed = "forward" in vars(module) or module._forward_hooks or module._forward_pre_hooks
         is_container = type(module).forward in _CONTAINERS and not changed
         return is_container or any(start.startswith(f"{name}.") for start in starts)
 
-    return [module for name, module in modules.items() if not name or opens(name, module)]
+    return [module for name, module in modules.items() if not name or is_traced(name, module)]
 
 
 def _calls(graph: fx.Graph) -> dict[Call, fx.Node]:
@@ -205,24 +205,24 @@ def _calls(graph: fx.Graph) -> dict[Call, fx.Node]:
     return calls
 
 
-def _places_of(starts: list[str], calls: list[Call], stages: int) -> list[int]:
+def _indices_of(starts: list[str], calls: list[Call], stages: int) -> list[int]:
     if len(starts) != stages - 1:
         raise UsageError(
             f"parallel.pipeline_split names {len(starts)} module(s), but {stages} stages need "
             f"{stages - 1}: the one that starts each stage after the first."
         )
-    places = []
+    indices = []
     for start in starts:
         inside = [at for at, (name, _) in enumerate(calls) if f"{name}.".startswith(f"{start}.")]
         if not inside:
             raise UsageError(f"parallel.pipeline_split names {start!r}, which is never called.")
-        places.append(inside[0])
-    if any(earlier >= later for earlier, later in itertools.pairwise([0, *places])):
+        indices.append(inside[0])
+    if any(earlier >= later for earlier, later in itertools.pairwise([0, *indices])):
         raise UsageError(
             f"parallel.pipeline_split={starts} leaves a stage empty. Name the modules in the "
             "order that the model calls them, and not its first."
         )
-    return places
+    return indices
 
 
 def _weight(layer: nn.Module, method: str) -> int:

@@ -1,11 +1,13 @@
-"""Applies a tensor-parallel plan, the user's or a Hugging Face model's, and checks that it fits."""
+"""Tensor parallelism: applies and checks a plan, the user's or a Hugging Face model's."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from fnmatch import fnmatchcase
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Replicate, Shard
 from torch.distributed.tensor.parallel import (
@@ -15,12 +17,16 @@ from torch.distributed.tensor.parallel import (
     parallelize_module,
 )
 
+from truestep.distributed.shards import local
 from truestep.errors import UsageError, nearest
+from truestep.parallel.ddp import broadcast_coalesced
+from truestep.parallel.dims import ParallelDims, sharded_axes
+from truestep.parallel.grads import all_reduce
 from truestep.utils.modules import canonical_name
 
 
 class _SummedGradients(ParallelStyle):
-    """For a module that stays whole but sees only this rank's features, such as a norm of heads."""
+    """For a module that is not sharded but sees only this rank's features, like a per-head norm."""
 
     def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
         return module
@@ -38,32 +44,88 @@ STYLES: dict[str, Callable[[], ParallelStyle]] = {
 }
 _HEAD_COUNTS = ("num_heads", "n_heads", "n_head", "num_attention_heads")
 _EXAMPLE = "{'layers.*.up': 'colwise', 'layers.*.down': 'rowwise'}"
+# On other devices, atomic additions can make the same kernel round differently on each rank.
+_DETERMINISTIC_DEVICES = ("cpu",)
 
 Holder = tuple[str, nn.Module, str]
-"""A module's name, the module, and its key for a parameter."""
+"""Where a parameter is registered: the module's name, the module, and the attribute's name."""
 
 
-def apply_plan(
+def apply_tensor_parallel(
     model: nn.Module, plan: Mapping[str, Any] | None, mesh: DeviceMesh
 ) -> list[nn.Module]:
-    """Cut the model's weights. Returns the modules whose gradients the group must sum."""
+    """Shard the planned layers. Returns the modules whose gradients the tensor group must sum."""
     modules = {canonical_name(name): module for name, module in model.named_modules()}
     ties = _ties(modules)
-    chosen = _own_plan(modules, ties) if plan is None else _matched(plan, modules, strict=True)
+    chosen = _builtin_plan(modules, ties) if plan is None else _matched(plan, modules, strict=True)
     styles = {name: _style(name, style) for name, style in chosen.items()}
     for name, style in styles.items():
         _check_fit(name, modules, style, mesh.size())
     for name, style in styles.items():
         trainable = [parameter.requires_grad for parameter in modules[name].parameters()]
         parallelize_module(modules[name], mesh, style, src_data_rank=None)
-        for parameter, learns in zip(modules[name].parameters(), trainable, strict=True):
-            parameter.requires_grad_(learns)  # SequenceParallel thaws them
+        for parameter, requires_grad in zip(modules[name].parameters(), trainable, strict=True):
+            parameter.requires_grad_(requires_grad)  # SequenceParallel unfreezes them
     for holders in ties:
         _tie_again(holders)
     return [modules[name] for name, style in styles.items() if isinstance(style, _SummedGradients)]
 
 
-def _own_plan(modules: dict[str, nn.Module], ties: list[list[Holder]]) -> dict[str, Any]:
+class TensorParallelReducer:
+    """Leaves the ranks of a tensor group with matching gradients."""
+
+    def __init__(self, model: nn.Module, summed: list[nn.Module], dims: ParallelDims) -> None:
+        self._world, self._group = dims.world, dims.groups["tensor"]
+        self._params = list(model.parameters())
+        self._summed = list(dict.fromkeys(p for module in summed for p in module.parameters()))
+        self._whole = {n: p for n, p in model.named_parameters() if "tensor" not in sharded_axes(p)}
+        self._is_deterministic = dims.device.type in _DETERMINISTIC_DEVICES
+        self._is_checked = False
+
+    def prepare(self, is_last: bool) -> None:
+        """The layers' own collectives run in every backward pass."""
+
+    def finish(self, scalars: Tensor) -> Tensor:
+        for param in self._params:
+            grad: Any = param.grad
+            placements = getattr(param, "placements", None)
+            if grad is not None and placements and grad.placements != placements:
+                param.grad = grad.redistribute(placements=placements)
+
+        partial = [local(param.grad) for param in self._summed if param.grad is not None]
+        flat = all_reduce(torch.cat([scalars, *(grad.flatten() for grad in partial)]), self._group)
+        scalars, *sums = flat.split([len(scalars), *(grad.numel() for grad in partial)])
+        for grad, total in zip(partial, sums, strict=True):
+            grad.copy_(total.view_as(grad))
+
+        whole = {name: local(p.grad) for name, p in self._whole.items() if p.grad is not None}
+        if not self._is_checked:
+            self._check_plan(whole)
+            self._is_checked = True
+        if not self._is_deterministic:
+            broadcast_coalesced(list(whole.values()), self._group.process_group)
+        return scalars
+
+    def _check_plan(self, whole: dict[str, Tensor]) -> None:
+        """A weight that all the group's ranks hold whole must get the same gradient on each."""
+        own = {name: float(torch.linalg.vector_norm(grad)) for name, grad in whole.items()}
+        floor = 1e-5 * max(own.values(), default=0)
+        first = self._group.broadcast(own)
+        wrong = [
+            name
+            for name, norm in own.items()
+            if math.isfinite(norm + first.get(name, 0))
+            and not math.isclose(norm, first.get(name, 0), rel_tol=0.02, abs_tol=floor)
+        ]
+        if names := [name for theirs in self._world.all_gather_object(wrong) for name in theirs]:
+            raise UsageError(
+                f"The ranks of a tensor group get different gradients for {names[-1]}. If its "
+                "module comes between a 'colwise' and a 'rowwise' one, give it the style "
+                "'replicated_with_grad_allreduce'. Otherwise the plan does not fit the model."
+            )
+
+
+def _builtin_plan(modules: dict[str, nn.Module], ties: list[list[Holder]]) -> dict[str, Any]:
     owner = next((name for name, module in modules.items() if vars(module).get("_tp_plan")), None)
     plan = {} if owner is None else vars(modules[owner])["_tp_plan"]
     plan = {f"{owner}.{pattern}".lstrip("."): style for pattern, style in plan.items()}
@@ -95,7 +157,9 @@ def _matched(
             if name or not pattern
         ]
         if strict and not names:
-            leaves = [name for name, module in modules.items() if module._parameters][:20]
+            leaves = [name for name, module in modules.items() if list(module.parameters(False))][
+                :20
+            ]
             raise UsageError(
                 f"parallel.tensor_plan's {pattern!r} matches no module. {nearest(pattern, leaves)}"
             )
@@ -152,7 +216,7 @@ def _ties(modules: Mapping[str, nn.Module]) -> list[list[Holder]]:
 
 
 def _tie_again(holders: list[Holder]) -> None:
-    """Each style has made a parameter of its own."""
+    """Sharding gave each module a new parameter, so make the tied modules share one again."""
     (first_name, first, first_key), *others = holders
     weight = getattr(first, first_key)
     for name, module, key in others:

@@ -60,7 +60,15 @@ def lookup(file: File, path: str) -> Any:
 
 
 def uses_pipeline(config: Config) -> bool:
-    return config.parallel.pipeline > 1 or "pipeline" in read_file(config)
+    parallel = config.parallel
+    has_section = parallel.engine == "deepspeed" and "pipeline" in read_file(config)
+    return parallel.pipeline > 1 or has_section
+
+
+def pipeline_split(config: Config) -> str | list[str]:
+    """How to cut the model. Only DeepSpeed's file can ask for `type:<pattern>`."""
+    method = str(lookup(read_file(config), "pipeline.partition"))
+    return method if method.startswith("type:") else config.parallel.pipeline_split
 
 
 def adopt_file(config: Config, world_size: int) -> Config:
@@ -72,12 +80,12 @@ def adopt_file(config: Config, world_size: int) -> Config:
     config = _adopt_precision(config, file)
     if (limit := _number(file, "gradient_clipping")) is not None:
         if limit and config.clip_value is not None:
-            contradiction("gradient_clipping", limit, f"clip_value is {config.clip_value}")
+            raise_conflict("gradient_clipping", limit, f"clip_value is {config.clip_value}")
         config = _adopt(config, "clip_norm", limit or None, "gradient_clipping", limit)
     return config
 
 
-def contradiction(key: str, value: Any, ours: str) -> NoReturn:
+def raise_conflict(key: str, value: Any, ours: str) -> NoReturn:
     raise UsageError(
         f"DeepSpeed's configuration sets {key} to {value!r}, but {ours}. "
         'Make them agree, or write "auto" there.'
@@ -87,7 +95,7 @@ def contradiction(key: str, value: Any, ours: str) -> NoReturn:
 def _adopt(settings: S, name: str, value: Any, key: str, written: Any, section: str = "") -> S:
     ours = getattr(settings, name)
     if name in settings.model_fields_set and ours not in (None, "auto", value):
-        contradiction(key, written, f"{section}{name} is {ours!r}")
+        raise_conflict(key, written, f"{section}{name} is {ours!r}")
     return settings.model_copy(update={name: value})
 
 
@@ -104,7 +112,8 @@ def _adopt_pipeline(config: Config, file: File) -> Config:
             )
         value = _SPLITS.get(name, method)
         split = _adopt(parallel, "pipeline_split", value, "pipeline.partition", method, "parallel.")
-        parallel = split if name in _SPLITS else parallel  # the engine reads the other kind itself
+        if name in _SPLITS:  # for `type:`, see `pipeline_split`
+            parallel = split
     config = config.model_copy(update={"parallel": parallel})
     if uses_pipeline(config):
         if (stage := file["zero_optimization"]["stage"]) not in (0, 1):
@@ -120,23 +129,23 @@ def _adopt_pipeline(config: Config, file: File) -> Config:
 def _adopt_batch_sizes(config: Config, file: File, replicas: int) -> Config:
     """DeepSpeed's rule is that batch = micro-batch × accumulation steps × replicas."""
     keys = "train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"
-    batch, micro, passes = (_count(file, key) for key in keys)
+    batch, micro, accumulation = (_count(file, key) for key in keys)
     if batch:
         config = _adopt(config, "batch_size", batch, keys[0], batch)
     if micro:
         config = _adopt(config, "micro_batch_size", micro, keys[1], micro)
-    if passes:
+    if accumulation:
         size = config.micro_batch_size
         if not isinstance(size, int):
-            size = math.ceil(config.batch_size / (passes * replicas))
+            size = math.ceil(config.batch_size / (accumulation * replicas))
             return config.model_copy(update={"micro_batch_size": size})
-        implied = size * passes * replicas
+        implied = size * accumulation * replicas
         if "batch_size" in config.model_fields_set and config.batch_size != implied:
-            contradiction(
+            raise_conflict(
                 keys[2],
-                passes,
-                f"the batch size is {config.batch_size}, and {passes} micro-batches of {size} "
-                f"on {replicas} data-parallel rank(s) make {implied}",
+                accumulation,
+                f"the batch size is {config.batch_size}, and {accumulation} micro-batches of "
+                f"{size} on {replicas} data-parallel rank(s) make {implied}",
             )
         config = config.model_copy(update={"batch_size": implied})
     elif micro and "batch_size" not in config.model_fields_set:
@@ -153,7 +162,7 @@ def _adopt_precision(config: Config, file: File) -> Config:
             config = _adopt(config, "precision", precision, key, True)
     if not lookup(file, "torch_autocast.enabled"):
         if lookup(file, f"{config.precision}.enabled") is False:
-            contradiction(
+            raise_conflict(
                 f"{config.precision}.enabled", False, f"precision is {config.precision!r}"
             )
         if config.precision == "auto" and lookup(file, "bf16.enabled") is False:
@@ -163,7 +172,7 @@ def _adopt_precision(config: Config, file: File) -> Config:
 
 def _adopt_loss_scale(config: Config, file: File) -> Config:
     scale, start = config.loss_scale, "fp16.initial_scale_power"
-    if _number(file, "fp16.loss_scale"):  # a fixed scale, which here is only the first
+    if _number(file, "fp16.loss_scale"):  # a fixed scale serves as the initial one
         start = "fp16.loss_scale"
     names = {start: "initial", "fp16.min_loss_scale": "floor"}
     for key, name in {**names, "fp16.loss_scale_window": "growth_window"}.items():

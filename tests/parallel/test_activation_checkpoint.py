@@ -8,7 +8,7 @@ from torch import nn
 
 import truestep as ts
 from tests import support
-from truestep.parallel.activation_checkpoint import recompute_blocks
+from truestep.parallel.activation_checkpoint import apply_activation_checkpointing
 from truestep.parallel.blocks import find_blocks
 
 
@@ -35,7 +35,7 @@ def test_blocks_run_twice_and_the_run_ends_with_the_same_bits(build):
 
 def test_a_copy_of_the_model_uses_its_own_weights():
     model = support.tagger()
-    recompute_blocks(model, None)
+    apply_activation_checkpointing(model, None)
     twin = copy.deepcopy(model)
     twin(support.tagged(2)[:][0]).sum().backward()
     assert all(p.grad is None for p in model.parameters())
@@ -48,7 +48,7 @@ def test_a_hugging_face_model_may_be_called_with_its_cache_on():
     models = [transformers.GPT2LMHeadModel(config)]
     models.append(copy.deepcopy(models[0]))
     assert list(find_blocks(models[1], None)) == ["transformer.h.0", "transformer.h.1"]
-    recompute_blocks(models[1], None)
+    apply_activation_checkpointing(models[1], None)
     tokens = support.tagged(3)[:][0]
     for model in models:
         torch.manual_seed(0)

@@ -1,0 +1,240 @@
+"""Every use of DeepSpeed's internals, so that a new version of it can break only this file."""
+
+import functools
+import itertools
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from typing import Any
+from unittest.mock import patch
+
+import deepspeed
+import torch
+import torch.distributed as dist
+from deepspeed.pipe import PipelineModule
+from deepspeed.runtime.pipe import schedule
+from deepspeed.runtime.zero.linear import zero3_linear_wrap
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from truestep.data.batches import map_tensors
+from truestep.distributed.init import COLLECTIVE_TIMEOUT
+from truestep.distributed.shards import LocalShards
+
+# Starting
+
+
+@contextmanager
+def process_groups(backend: str) -> Iterator[None]:
+    """Start DeepSpeed's communication, and make the groups that it asks for inside the block."""
+    # This extension serves only inference. Building it takes a compiler and a minute, and a
+    # killed build leaves a lock on which every later start waits for ever.
+    with patch.object(sys.modules["deepspeed.comm.torch"], "build_shm_op", lambda: None):
+        deepspeed.init_distributed(backend)
+    groups = deepspeed.utils.groups
+    groups.mpu = groups._WORLD_GROUP = None  # forget an earlier engine's
+
+    def new_group(ranks: Any) -> Any:
+        return _cached_group(dist.group.WORLD, tuple(ranks), backend)
+
+    with patch.object(sys.modules["deepspeed.comm.comm"].cdb, "new_group", new_group):
+        yield
+
+
+@functools.cache
+def _cached_group(default_group: Any, ranks: tuple[int, ...], backend: str) -> Any:
+    """DeepSpeed's own groups would time out during a long save, and each engine would add more."""
+    return dist.new_group(list(ranks), COLLECTIVE_TIMEOUT, backend)
+
+
+# ZeRO
+
+
+@dataclass
+class Fragment:
+    """The part of a flattened parameter that this rank updates."""
+
+    shape: tuple[int, ...]
+    """The whole parameter's."""
+    start: int
+    master: Tensor
+    """The elements that the optimizer steps."""
+    working: Tensor
+    """The same elements as the model reads them. Without offloading, also the same memory."""
+
+    def shards(self, flat: Tensor) -> LocalShards:
+        """Describe a flat tensor that is laid out like this fragment, such as Adam's moments."""
+        return LocalShards.of_flat(flat, self.start, self.shape)
+
+
+class FlatPartition:
+    """ZeRO 1 and 2: all parameters lie in one flat tensor, of which each rank updates a slice."""
+
+    def __init__(self, zero: Any, rank: int) -> None:
+        self._zero = zero
+        zero.scaled_global_norm = _skip_norm
+        self.offloaded: bool = zero.cpu_offload
+        self.fragments: dict[Tensor, Fragment] = {}
+        (self._master,) = zero.single_partition_of_fp32_groups
+        working = zero.parallel_partitioned_bit16_groups[0][rank]
+        if not self.offloaded:  # one copy saves memory, and keeps a callback's edits of weights
+            self._master.data = working.detach()
+        self._spans: list[slice] = []
+        for param in zero.params_in_partition[0]:
+            offset = param.storage_offset() - working.storage_offset()
+            span = slice(max(offset, 0), min(offset + param.numel(), len(working)))
+            views = self._master.detach()[span], working.detach()[span]
+            self.fragments[param] = Fragment(tuple(param.shape), span.start - offset, *views)
+            self._spans.append(span)
+
+    def gradients(self) -> list[Tensor]:
+        """Each fragment's reduced gradient, as a view of DeepSpeed's memory."""
+        if self.offloaded:
+            return [self._master.grad[span] for span in self._spans]
+        grads = self._zero.averaged_gradients[0]
+        real = [grad for grad in grads if not getattr(grad, "_zero_padding", False)]
+        return [grad.view(-1) for grad in real[: len(self._spans)]]
+
+
+class PerParameterPartition:
+    """ZeRO 3: each parameter is cut separately, and this rank's pieces lie in flat tensors."""
+
+    def __init__(self, zero: Any, rank: int) -> None:
+        self._zero = zero
+        zero._get_norm_groups = lambda: [_skip_norm()]
+        self.offloaded: bool = zero.offload_optimizer
+        self.fragments: dict[Tensor, Fragment] = {}
+        self._places: list[tuple[int, int, slice]] = []
+        for group, params in enumerate(zero.fp16_groups):
+            flat, offset = zero.fp32_partitioned_groups_flat[group].detach(), 0
+            for index, param in enumerate(params):
+                fragment = zero3_fragment(param, rank)
+                if size := len(fragment.working):
+                    fragment.master = flat[offset : offset + size]
+                    self.fragments[param] = fragment
+                    self._places.append((group, index, slice(offset, offset + size)))
+                offset += param.partition_numel()
+
+    def gradients(self) -> list[Tensor]:
+        """Each fragment's reduced gradient, as a view of DeepSpeed's memory."""
+        if self.offloaded:
+            flats = self._zero.fp32_partitioned_groups_flat
+            return [flats[group].grad[span] for group, _, span in self._places]
+        grads = self._zero.averaged_gradients
+        return [grads[group][index][: at.stop - at.start] for group, index, at in self._places]
+
+
+def _skip_norm() -> Tensor:
+    """Replaces DeepSpeed's gradient norm, since the trainer has already clipped."""
+    return torch.zeros((), device="cpu")
+
+
+def zero3_fragment(param: Any, rank: int) -> Fragment:
+    """This rank's piece of a ZeRO-3 parameter, without the padding at its end."""
+    start = param.partition_numel() * rank
+    piece: Tensor = param.ds_tensor.detach()[: max(0, param.ds_numel - start)]
+    return Fragment(tuple(param.ds_shape), start, piece, piece)
+
+
+def zero3_shards(tensor: Tensor, rank: int) -> LocalShards:
+    """What this rank holds of a parameter or a buffer at stage 3."""
+    if not hasattr(tensor, "ds_tensor"):
+        return LocalShards.of(tensor)
+    fragment = zero3_fragment(tensor, rank)
+    return fragment.shards(fragment.working)
+
+
+def partition_parameters(params: Iterator[Any], settings: dict[str, Any]) -> None:
+    """Make them ZeRO-3 parameters one at a time, so that the device never holds the whole model."""
+    first, group = next(params), deepspeed.utils.groups._get_data_parallel_group()
+    deepspeed.zero.Init(nn.ParameterList([first]), group, config_dict_or_path=settings)
+    for param in params:
+        first.convert_to_zero_parameters(param_list=[param])
+
+
+def memory_efficient_linear() -> AbstractContextManager[Any]:
+    """torch's `linear` saves a view of the gathered weight, which ZeRO 3 then cannot free."""
+    return patch.object(nn.functional, "linear", zero3_linear_wrap)
+
+
+def reduce_in_backward(engine: Any, enabled: bool) -> None:
+    engine.enable_backward_allreduce = enabled
+
+
+def reduce_gradients(engine: Any) -> None:
+    """Stages 0 and 1: sum the parameters' `.grad` over the data-parallel ranks."""
+    if engine.zero_optimization_stage():
+        engine.optimizer.setup_buckets()
+    if isinstance(engine.module, PipelineModule):
+        engine._exec_reduce_grads()
+    else:
+        engine.set_gradient_accumulation_boundary(True)
+        engine.allreduce_gradients()
+
+
+def finish_step(engine: Any) -> None:
+    """DeepSpeed's step, which here only sends out the master weights and frees the gradients."""
+    if isinstance(engine.module, PipelineModule):
+        engine._exec_optimizer_step()
+    else:
+        engine.step()
+
+
+# Pipelines
+
+
+class PresplitPipelineModule(PipelineModule):  # type: ignore[misc]
+    """Takes the stages as we cut them, and lets `around` wrap each forward pass."""
+
+    around: Callable[[Callable[[Any], Any], Any], Any] | None = None
+
+    def __init__(self, layers: list[nn.Module], starts: list[int]) -> None:
+        self.parts = [0, *starts, len(layers)]
+        super().__init__(layers, num_stages=len(starts) + 1, dynamic_shape=True)
+        # DeepSpeed's reentrant checkpoint would drop the gradient of a first embedding.
+        self.activation_checkpoint_func = functools.partial(checkpoint, use_reentrant=False)
+
+    def _partition_layers(self, method: str) -> None:
+        self._set_bounds(*self.parts[self.stage_id : self.stage_id + 2])
+
+    def forward(self, received: Any) -> Any:
+        assert self.around is not None
+        return self.around(super().forward, received)
+
+
+class _PassesOnly(schedule.TrainSchedule):  # type: ignore[misc]
+    """DeepSpeed's 1F1B schedule, without the reduction and the optimizer step at its end."""
+
+    def __init__(self, engine: Any, scopes: list[Any]) -> None:
+        super().__init__(len(scopes), engine.num_stages, engine.stage_id)
+        self._buffers, self._scopes = engine.pipe_buffers, iter(scopes)
+
+    def steps(self) -> Iterator[list[Any]]:
+        skipped = (schedule.ReduceTiedGrads, schedule.ReduceGrads, schedule.OptimizerStep)
+        for command in itertools.chain.from_iterable(super().steps()):
+            if isinstance(command, schedule.SendGrad):
+                map_tensors(_ensure_gradient, self._buffers["inputs"][command.buffer_id])
+            if isinstance(command, schedule.BackwardPass):
+                with next(self._scopes):  # DeepSpeed runs the command while this is suspended
+                    yield [command]
+            elif not isinstance(command, skipped):
+                yield [command]
+
+
+def run_pipeline(engine: Any, around: Callable[..., Any], scopes: list[Any]) -> None:
+    """Run a forward and a backward pass for each scope. `around` supplies inputs and the loss."""
+    nothing = torch.empty(0, device=engine.device)
+    engine.set_dataiterator(itertools.repeat((nothing, nothing)))
+    engine._compute_loss, engine.total_loss = False, None
+    engine.module.around = around
+    try:
+        engine._exec_schedule(_PassesOnly(engine, scopes))
+    finally:
+        engine.module.around = None
+
+
+def _ensure_gradient(tensor: Tensor) -> None:
+    """DeepSpeed sends a gradient for each of a stage's inputs, even one that was not used."""
+    if tensor.requires_grad and tensor.grad is None:
+        tensor.grad = torch.zeros_like(tensor)

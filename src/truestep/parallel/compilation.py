@@ -1,0 +1,57 @@
+"""`torch.compile` for a loss or a pipeline stage."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from truestep.config import Config
+from truestep.data.batches import map_tensors
+from truestep.losses.contract import lean
+
+_WITHOUT_CUDA_GRAPHS = {"reduce-overhead": "default", "max-autotune": "max-autotune-no-cudagraphs"}
+
+
+def uses_cuda_graphs(config: Config) -> bool:
+    """A graph needs weights at fixed addresses, and each backward right after its forward."""
+    parallel = config.parallel
+    whole_model = parallel.engine == "ddp" and parallel.tensor == parallel.pipeline == 1
+    return whole_model and config.compile in _WITHOUT_CUDA_GRAPHS
+
+
+def compile_function(function: Callable[..., Any], config: Config) -> Callable[..., Any]:
+    if not config.compile:
+        return function
+    from torch._functorch import config as functorch_config
+
+    mode: str = "default" if config.compile is True else config.compile
+    graphs = uses_cuda_graphs(config)
+    if not graphs:
+        mode = _WITHOUT_CUDA_GRAPHS.get(mode, mode)
+    compiled = torch.compile(lean(function), mode=mode)
+
+    @functools.wraps(compiled)
+    def run(*args: Any) -> Any:
+        if graphs:
+            torch.compiler.cudagraph_mark_step_begin()
+        # With this setting on, recomputed dropout on a GPU draws from generators of its own.
+        # Nothing reseeds those, so a resumed run would draw other masks.
+        with functorch_config.patch(graphsafe_rng_functionalization=False):
+            result = compiled(*args)
+        # A graph's next replay overwrites its outputs, and losses are read many steps later.
+        return map_tensors(Tensor.clone, result) if graphs else result
+
+    return run
+
+
+def mark_batch_size_static(tensor: Tensor) -> Tensor:
+    """Compile for each batch size separately.
+
+    Otherwise an epoch's short last batch would switch all later steps to kernels for dynamic
+    shapes. A resumed run starts with static ones again, and would round differently.
+    """
+    if tensor.ndim:
+        torch._dynamo.mark_static(tensor, 0)
+    return tensor

@@ -1,0 +1,100 @@
+"""Applies each kind of parallelism to a model, in order. A new kind goes into `parallelize`."""
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from torch import nn
+
+from truestep.config import Config
+from truestep.errors import UsageError
+from truestep.parallel.ddp import DDPReducer, broadcast_weights
+from truestep.parallel.dims import ParallelDims
+from truestep.parallel.grads import Reducer
+from truestep.parallel.meta_init import materialize
+from truestep.parallel.runner import ModelCaller, Runner, SequentialRunner
+
+if TYPE_CHECKING:
+    from truestep.parallel.fsdp import FSDPReducer
+    from truestep.parallel.pipeline.stage import Stage
+
+
+@dataclass
+class ParallelModel:
+    """What an engine needs to run the model after `parallelize` has changed it."""
+
+    caller: ModelCaller
+    runner: Runner
+    reducers: list[Reducer] = field(default_factory=list)
+    stage: "Stage | None" = None
+    fsdp: "FSDPReducer | None" = None
+
+
+def parallelize(model: nn.Module, dims: ParallelDims, config: Config) -> ParallelModel:
+    """Change the model in place. Each kind is imported only if it is used, as some take seconds."""
+    parallel, stage, fsdp_root, summed_modules = config.parallel, None, None, []
+    if dims.uses_fsdp or parallel.tensor > 1:
+        _make_shardable(model)
+    if dims.shards_model:
+        broadcast_weights(model, dims.world, on_host=True)
+
+    # First the model itself is changed.
+    if parallel.activation_checkpointing:
+        from truestep.parallel.activation_checkpoint import apply_activation_checkpointing
+
+        apply_activation_checkpointing(model, parallel.wrap)
+    if parallel.pipeline > 1:
+        from truestep.parallel.pipeline.stage import apply_pipeline
+
+        stage = apply_pipeline(model, dims, config, parallel.pipeline_split)
+    if parallel.tensor > 1:
+        from truestep.parallel.tensor_parallel import apply_tensor_parallel
+
+        summed_modules = apply_tensor_parallel(model, parallel.tensor_plan, dims.mesh["tensor"])
+    if dims.uses_fsdp:
+        from truestep.parallel.fsdp import apply_fsdp
+
+        fsdp_root = apply_fsdp(model, dims, config)
+    own_tensors = None if stage is None else stage.tensors
+    uninitialized = materialize(model, dims.device, config.seed, own_tensors)
+    if not dims.shards_model:
+        broadcast_weights(model, dims.batch)
+
+    # Then each kind adds what runs the passes, or what sums the gradients along its axes.
+    caller = ModelCaller(model, config, dims, uninitialized)
+    result = ParallelModel(caller, SequentialRunner(caller), stage=stage)
+    if fsdp_root is not None:
+        from truestep.parallel.fsdp import FSDPReducer
+
+        result.fsdp = FSDPReducer(fsdp_root, dims, caller.hooks)
+        result.runner = SequentialRunner(caller, result.fsdp.call_as_root)
+        result.reducers.append(result.fsdp)
+    elif dims.batch.size > 1:
+        params = [param for param in model.parameters() if not param.is_meta]
+        result.reducers.append(DDPReducer(model, params, dims.batch, caller.hooks))
+    if parallel.tensor > 1:
+        from truestep.parallel.tensor_parallel import TensorParallelReducer
+
+        result.reducers.append(TensorParallelReducer(model, summed_modules, dims))
+    if stage is not None:
+        from truestep.parallel.pipeline.schedule import PipelineRunner
+
+        result.runner = PipelineRunner(stage, caller, parallel.pipeline_schedule)
+        result.reducers.append(stage)
+    return result
+
+
+def check_embeddings(model: nn.Module, sharding: str, hint: str) -> None:
+    """Refuse the options of embeddings that need the whole weight on one rank."""
+    for name, module in model.named_modules():
+        is_embedding = isinstance(module, nn.Embedding | nn.EmbeddingBag)
+        if is_embedding and (module.sparse or module.max_norm):
+            raise UsageError(
+                f"The embedding {name} sets sparse or max_norm, which {sharding} cannot honour. "
+                f"Leave that out, or {hint}."
+            )
+
+
+def _make_shardable(model: nn.Module) -> None:
+    check_embeddings(model, "FSDP and tensor parallelism", "use parallel.engine='ddp' alone")
+    for param in model.parameters():
+        param.data = param.data.contiguous()

@@ -1,0 +1,119 @@
+"""Faults that only a GPU would show, tested on a CPU by forcing or imitating its condition."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import truestep as ts
+from tests import support
+from tests.parallel.layouts import TENSOR
+from tests.parallel.test_every_engine import TOLERANCE, trainer_on
+from tests.support import WIDTH, assert_close, plain_loop, tagged, tagger
+from truestep.parallel import ddp
+
+
+class Branching(nn.Module):
+    """Only rank 0 uses `extra`, whose gradient comes before the gather's in the backward pass."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.second, self.extra = (nn.Linear(WIDTH, WIDTH) for _ in range(3))
+
+    def forward(self, x):
+        keys = ts.all_gather(hidden := self.second(self.first(x)))
+        queries = self.extra(hidden @ keys.T @ keys) if dist.get_rank() == 0 else hidden @ keys.T
+        return queries.tanh().mean()
+
+
+def collectives_in_order():
+    calls, all_reduce = [], dist.all_reduce
+
+    def recording(tensor, *args, **kwargs):
+        calls.append((tensor.numel(), kwargs.get("async_op", False)))
+        return all_reduce(tensor, *args, **kwargs)
+
+    options = {"loss": lambda model, batch: model(batch), "guard": {"verify": False}}
+    options |= {"max_steps": 1, "micro_batch_size": None}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(ddp, "_BUCKET_BYTES", 64)
+        trainer = trainer_on({}, Branching(), torch.randn(10, WIDTH), **options)
+        patch.setattr(dist, "all_reduce", recording)
+        trainer.fit()
+    return calls
+
+
+def test_ranks_start_buckets_and_a_losss_collectives_in_one_order(ranks):
+    """NCCL may deadlock if they do not. gloo does not mind."""
+    first, second = ranks(2, collectives_in_order)
+    assert first == second
+    assert any(is_bucket for _, is_bucket in first)
+
+
+def train_with_uneven_rounding():
+    from truestep.parallel import tensor_parallel
+
+    def loss(model, batch):
+        hidden = model[:3](batch[0])
+        hidden.register_hook(lambda grad: grad * (1 + 1e-4 * dist.get_rank()))
+        return support.criterion(model[3](hidden), batch[1])
+
+    plan = {"tensor_plan": {"*.up": "colwise", "*.down": "rowwise"}}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(tensor_parallel, "_DETERMINISTIC_DEVICES", ())
+        trainer = trainer_on(TENSOR | plan, loss=loss, max_steps=2, guard={"verify": False})
+        trainer.fit()
+    return trainer.model[0].weight.detach()
+
+
+def test_a_tensor_groups_whole_weights_stay_equal_if_kernels_round_differently(ranks):
+    assert torch.equal(*ranks(2, train_with_uneven_rounding))
+
+
+def test_recomputed_dropout_is_compiled_to_draw_from_the_seeded_generator(monkeypatch):
+    from torch._functorch import config
+
+    def backend(graph, inputs):
+        seen.append(config.graphsafe_rng_functionalization)
+        return graph.forward
+
+    seen, compile = [], torch.compile
+    monkeypatch.setattr(torch, "compile", lambda function, **_: compile(function, backend=backend))
+    parallel = {"activation_checkpointing": True}
+    support.make_trainer(tagger(0.1), compile=True, max_steps=1, parallel=parallel).fit()
+    assert set(seen) == {False}
+    assert config.graphsafe_rng_functionalization
+
+
+@pytest.mark.parametrize("micro_batch_size", [None, 3])
+def test_results_outlive_a_cuda_graphs_next_replay(monkeypatch, micro_batch_size):
+    """Each replay overwrites the last one's outputs: the loss, and the gradients."""
+
+    def compile(function, mode):
+        def replay(model, batch):
+            while outputs:
+                outputs.pop().fill_(torch.nan)
+            result = function(model, batch)
+            outputs.append(result.total.data)
+            return result
+
+        modes.append(mode)
+        return replay
+
+    def note_first_gradient(param):
+        if id(param) not in accumulated:  # autograd keeps the graph's own output for the first
+            accumulated.add(id(param))
+            outputs.append(param.grad.data)
+
+    note_first_gradient.__module__ = "truestep.imitation"
+    outputs, modes, accumulated, model = [], [], set(), tagger()
+    for param in model.parameters():
+        param.register_post_accumulate_grad_hook(note_first_gradient)
+    monkeypatch.setattr(torch, "compile", compile)
+    options = {"max_steps": 3, "micro_batch_size": micro_batch_size}
+    trainer_on({}, model, compile="reduce-overhead", **options).fit()
+    trainer_on({}, run_dir="eager", **options).fit()
+    assert set(modes) == {"reduce-overhead"}
+    assert support.read_lines() == support.read_lines("eager")
+    expected = plain_loop(tagger(), tagged(21), 10, 3, clip_norm=0.5)
+    assert_close(ts.load_weights("run"), expected, TOLERANCE)

@@ -21,7 +21,7 @@ CPU = torch.device("cpu")
 
 @dataclass(frozen=True)
 class AmongEquals(Group):
-    """One rank of a group whose other ranks would all say the same. Enough for indexed data."""
+    """One rank of a group whose other ranks would all say the same. Enough for map-style data."""
 
     def all_gather_object(self, value):
         return [value] * self.size

@@ -67,3 +67,24 @@ def test_after_a_probe_the_step_can_still_be_kept_whole(convert, workers):
     assert "position_ids" in loader.probe(Position(), 0, 2).collate([0, 1])
     loader.keep_whole()
     assert [m.batch["input_ids"].shape for m in take(loader, 1)[0].micro_batches] == [(3, 90)]
+
+
+def test_a_reload_after_a_probe_loses_no_sample_and_still_sees_a_change():
+    class Wrapper:
+        offset = passes = 0
+
+        def __init__(self, source):
+            self.source = source
+
+        def __iter__(self):
+            self.passes += 1
+            return (self.offset + number for number in self.source)
+
+    for source, offset in [(iter(range(9)), None), (range(9), 100)]:
+        loader = loader_of(stream := Wrapper(source), batch_size=2)
+        loader.reload()
+        loader.probe(Position(), 0, 2)
+        if offset:
+            stream.offset = offset
+        loader.reload()
+        assert joined(take(loader, 1)) == [[stream.offset, stream.offset + 1]]

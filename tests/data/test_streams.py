@@ -222,7 +222,7 @@ def test_a_stream_that_never_repeats_resumes_with_a_warning(caplog):
     assert "does not repeat its samples" in caplog.text
 
 
-def test_a_stream_is_dealt_out_and_continues_on_another_number_of_ranks(ranks):
+def test_a_stream_is_split_over_ranks_and_continues_on_another_number_of_ranks(ranks):
     def start():
         loader = loader_of(Plain(9), size=None, batch_size=4, micro_batch_size=1)
         steps = take(loader, 4)

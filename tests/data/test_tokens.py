@@ -174,7 +174,7 @@ def test_with_known_lengths_a_rank_reads_only_its_share():
 
 
 @pytest.mark.parametrize("drop_last", [False, True])
-def test_a_stream_under_a_token_budget_takes_the_steps_of_its_indexed_form(drop_last):
+def test_a_stream_under_a_token_budget_takes_the_steps_of_its_map_style_form(drop_last):
     def numbers(data, count, *place):
         settings = {"batch_size": 7, "batch_tokens": 50, "shuffle": False, "drop_last": drop_last}
         steps = take(loader_of(data, ts.TokenCollator(), **settings), count, *place)

@@ -57,7 +57,7 @@ def assert_resumes_at_every_step(data, steps=5, **options):
         (lambda: ts.Mixture([Augmented(5), tagged(9)], [2, 1]), 0),
         (lambda: ts.Mixture([Augmented(5), Stream(Augmented(9), 9)], [1, 1]), 0),
     ],
-    ids=["indexed", "stream", "stream in a worker", "mixture", "mixture with a stream"],
+    ids=["map-style", "stream", "stream in a worker", "mixture", "mixture with a stream"],
 )
 def test_a_run_resumes_bit_for_bit_at_every_step(data, workers):
     assert_resumes_at_every_step(data, num_workers=workers)
@@ -85,7 +85,7 @@ def test_uneven_shards_give_the_gradient_and_the_score_of_all_their_samples(rank
         assert torch.equal(tokens, tagged(7).tensors[0])
 
 
-def test_a_dealt_stream_and_a_loader_train_as_a_plain_loop_does(ranks):
+def test_a_shared_stream_and_a_loader_train_as_a_plain_loop_does(ranks):
     def train():
         stream = make_trainer(data=Stream(tagged(17), 17), max_epochs=2, run_dir="stream")
         loader = make_trainer(data=DataLoader(tagged(17), 8), max_epochs=2, run_dir="loader")

@@ -73,7 +73,7 @@ def test_an_abandoned_pass_starts_again_from_the_first_sample():
     assert joined(take(loader)) == expected  # after close
 
 
-@pytest.mark.parametrize("data", [Noisy(5), ts.Sharded(Noisy(5))], ids=["indexed", "stream"])
+@pytest.mark.parametrize("data", [Noisy(5), ts.Sharded(Noisy(5))], ids=["map-style", "stream"])
 def test_workers_need_not_be_forked(data):
     loader = DataLoader(data, 2, num_workers=1, multiprocessing_context=warm_context())
     assert joined(take(loader_of(loader), 4)) == joined(take(loader_of(DataLoader(data, 2)), 4))
@@ -187,7 +187,9 @@ class Failing(Noisy):
 
 
 @pytest.mark.parametrize("workers", [0, 1])
-@pytest.mark.parametrize("data", [Failing(12), ts.Sharded(Failing(12))], ids=["indexed", "stream"])
+@pytest.mark.parametrize(
+    "data", [Failing(12), ts.Sharded(Failing(12))], ids=["map-style", "stream"]
+)
 def test_the_last_finished_step_can_be_saved_after_a_failed_read(data, workers):
     settings = {"batch_size": 2, "shuffle": False, "num_workers": workers}
     expected = joined(take(loader_of(data, **settings), 8))

@@ -88,10 +88,20 @@ class IterableLoader(StepLoader):
             with fork_rng(self._device):
                 self._read(position, keep_samples=True)
             self._probed = True
+            self._monitor.edits.ignore_changes()
         samples = (self._kept and self._kept[1].samples) or []
         if self._sharded:
             samples = max(self.ranks.all_gather_object(samples[:num_samples]), key=len)
         return self._probe_of(samples[:num_samples])
+
+    def reload(self) -> None:
+        before = self._monitor.edits.changes
+        super().reload()
+        # Going back in a training stream may lose samples, so a step that `probe` has read is
+        # only read again if a hook has changed the stream since.
+        changed = not self.training or self._monitor.edits.changes != before
+        if changed and not is_one_shot(self._stream):
+            self._kept = None
 
     def _reopen(self) -> None:
         if self.training and self._describe() != self._order:
@@ -99,8 +109,6 @@ class IterableLoader(StepLoader):
                 f"{self.name} has changed during the run, from {self._order} to "
                 f"{self._describe()}. Train in stages with init_from."
             )
-        if not is_one_shot(self._stream):
-            self._kept = None
 
     @property
     def fingerprint(self) -> Fingerprint | None:

@@ -141,7 +141,9 @@ class MapStyleLoader(StepLoader):
         def read(rows: Sequence[int]) -> Any:
             if reader.reads_batches:
                 return reader.reader.batch(job.indices[list(rows)])
-            return self._run_where_samples_are_read(reader.read_rows, job, list(rows))
+            samples = self._run_where_samples_are_read(reader.read_rows, job, list(rows))
+            self._monitor.edits.ignore_changes()
+            return samples
 
         if reader.reads_batches:
             return Probe(size, read, self._device)

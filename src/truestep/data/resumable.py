@@ -31,6 +31,7 @@ class StreamSnapshot:
     """Of the samples that came next."""
 
     def state_dict(self) -> dict[str, Any]:
+        """These keys are part of the checkpoint format, so they differ from the fields' names."""
         hashes = list(self.sample_hashes)
         return {"epoch": self.epoch, "count": self.count, "state": self.state, "witnesses": hashes}
 

@@ -117,10 +117,18 @@ def test_reusing_an_optimizer_that_has_run_is_no_change():
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     options = {"model": model, "optimizer": optimizer, **step_lr(1)}
     first = build(**options)
+    optimizer.step()
     first.step()
     state = first.state_dict()
     assert build(**options).load_state_dict(state) == []
     assert optimizer.param_groups[0]["lr"] == pytest.approx(0.01)
+    optimizer.param_groups[0]["momentum"] = 0.5
+    assert build(**options).load_state_dict(state) == [("the optimizer's momentum", 0, 0.5)]
+
+
+def test_a_new_rate_and_a_new_scheduler_are_both_named():
+    found = changes(step_lr(5), {**step_lr(6), "lr": 0.5})
+    assert found == ["the optimizer's lr", SCHEDULER]
 
 
 CALLS = []

@@ -66,32 +66,28 @@ def describe_definition(scheduler: Any) -> dict[str, Any]:
     return definition
 
 
-def find_changes(
-    was: Mapping[str, Any], now: Mapping[str, Any], saved: Mapping[str, Any]
-) -> list[Change]:
-    """`was` and `now` describe what two scripts built, and `saved` where the first had got to.
-
-    A setting that is as it was saved is no change: the script reuses an optimizer that has run.
-    """
+def find_changes(was: Mapping[str, Any], now: Mapping[str, Any]) -> list[Change]:
+    """Compare the settings of the parameter groups and schedulers that two scripts built."""
     changes: list[Change] = []
     for key in sorted(was["groups"].keys() & now["groups"].keys()):
-        if "attributes" in key:  # these may tell the rank or the world size
+        if "attributes" in key:  # not settings: they may hold the rank or the world size
             continue
-        old, new = was["groups"][key], now["groups"][key]
-        for name in changed_settings(old, new, saved["groups"].get(key, {}), now["defaults"]):
-            change = (f"the optimizer's {name}", _settings(old).get(name), _settings(new).get(name))
-            if change not in changes:
+        old, new = _settings(was["groups"][key]), _settings(now["groups"][key])
+        for name in changed_settings(old, new):
+            is_new_default = name in now["defaults"] and name not in old  # after a library upgrade
+            change = (f"the optimizer's {name}", old.get(name), new.get(name))
+            if not is_new_default and change not in changes:
                 changes.append(change)
 
-    if _schedulers_differ(was, now, saved):
-        if was["total_steps"] != now["total_steps"] and was["schedulers"] and now["schedulers"]:
-            changes.append(("the scheduler's total_steps", was["total_steps"], now["total_steps"]))
-        elif not now["schedulers"]:
-            changes.append(("the scheduler", "the saved one", None))
-        elif not changes:
-            changes.append(
-                ("the scheduler", "the saved one", "the new one, run forward to this step")
-            )
+    same_state = _without_rates(describe(was["schedulers"])) == _without_rates(now["schedulers"])
+    if same_state and was.get("definitions", now["definitions"]) == now["definitions"]:
+        return changes
+    if not now["schedulers"]:
+        changes.append(("the scheduler", "the saved one", None))
+    elif was["schedulers"] and was["total_steps"] != now["total_steps"]:
+        changes.append(("the scheduler's total_steps", was["total_steps"], now["total_steps"]))
+    else:
+        changes.append(("the scheduler", "the saved one", "the new one, run forward to this step"))
     return changes
 
 
@@ -102,18 +98,10 @@ def find_moved_parameters(was: Mapping[str, Any], now: Mapping[str, Any]) -> lis
     return [(f"the parameter group of {name}", before[name], after[name]) for name in moved[:1]]
 
 
-def changed_settings(
-    was: Mapping[str, Any], now: Mapping[str, Any], saved: Mapping[str, Any], defaults: list[str]
-) -> list[str]:
+def changed_settings(was: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
     """The names of one parameter group's changed settings."""
-    was, now, saved = _settings(was), _settings(now), _settings(saved)
-    changed = []
-    for name in dict(was) | dict(now):
-        if name in defaults and name not in was:  # a newer release of the optimizer added it
-            continue
-        if now.get(name) not in (was.get(name), saved.get(name, was.get(name))):
-            changed.append(name)
-    return changed
+    was, now = _settings(was), _settings(now)
+    return [name for name in {**was, **now} if was.get(name) != now.get(name)]
 
 
 def _settings(group: Mapping[str, Any]) -> dict[str, Any]:
@@ -124,20 +112,19 @@ def _settings(group: Mapping[str, Any]) -> dict[str, Any]:
     return settings
 
 
-def _schedulers_differ(
-    was: Mapping[str, Any], now: Mapping[str, Any], saved: Mapping[str, Any]
-) -> bool:
-    if was.get("definitions", now["definitions"]) != now["definitions"]:
-        return True
-    built = _without_last_lr(now["schedulers"])
-    return built not in (_without_last_lr(was["schedulers"]), _without_last_lr(saved["schedulers"]))
-
-
-def _without_last_lr(states: Any) -> Any:
-    return [{key: x for key, x in describe(state).items() if key != "_last_lr"} for state in states]
+def _without_rates(state: Any) -> Any:
+    """Drop a scheduler's copies of the groups' rates, so that a new rate is one change, not two."""
+    if isinstance(state, list):
+        return [_without_rates(each) for each in state]
+    if isinstance(state, dict):
+        kept = state.keys() - {"base_lrs", "_last_lr"}
+        return {key: _without_rates(state[key]) for key in kept}
+    return state
 
 
 class _SmallBuffer(io.BytesIO):
+    """Stops the pickling of a function that refers to something large, such as the model."""
+
     def write(self, data: Any) -> int:
         if self.tell() + memoryview(data).nbytes > _MAX_FUNCTION_BYTES:
             raise OverflowError

@@ -52,14 +52,13 @@ class LRSchedulers:
         self._per_step = [each for each in self.schedulers if each not in self.plateaus]
         self._steps = 0
         self._scores: list[tuple[int, float]] = []
-        self._as_built = {
+        self._has_run = any(getattr(each, "_opt_called", False) for each in optimizers)
+        self._as_built: dict[str, Any] = {
             "kinds": [type(optimizer).__name__ for optimizer in optimizers],
             "defaults": [name for each in optimizers for name in getattr(each, "defaults", ())],
-            "groups": describe(_snapshot(self._settings(), self._names)),
+            "groups": self._describe(self._settings()),
             "group_of": self._group_of(),
-            "schedulers": describe(
-                _snapshot([s.state_dict() for s in self.schedulers], self._names)
-            ),
+            "schedulers": self._describe([each.state_dict() for each in self.schedulers]),
             "definitions": [describe_definition(each) for each in self.schedulers],
             "total_steps": total_steps if self._per_step else None,
         }
@@ -112,7 +111,9 @@ class LRSchedulers:
         self._restore_added_groups(state["added"], saved["groups"])
         self._scores = [(step, score) for step, score in state["scores"]]
 
-        changes = find_changes(was, now, saved)
+        if self._has_run:
+            now = self._as_built = _as_first_built(now, was, describe(state))
+        changes = find_changes(was, now)
         replays = bool(changes and (was["schedulers"] or self.schedulers))
         if replays:
             self._replay(state["steps"])
@@ -121,12 +122,13 @@ class LRSchedulers:
                 scheduler.load_state_dict(_rebuild(each, scheduler.state_dict()))
         self._steps = state["steps"]
         self._restore_settings(was["groups"], saved["groups"], replays)
-        if not changes:  # a reused optimizer has moved on from how it was built
-            self._as_built = {**now, "groups": now["groups"] | was["groups"]}
         return changes + find_moved_parameters(was, now)
 
+    def _describe(self, value: Any) -> Any:
+        return describe(_snapshot(value, self._names))
+
     def _groups(self) -> dict[str, dict[str, Any]]:
-        """The live parameter groups, and each optimizer's attributes as if they were one more."""
+        """The live parameter groups, keyed "0.0", "0.1" and so on, and each optimizer's `vars`."""
         groups = {}
         for position, optimizer in enumerate(self._optimizers):
             for index, group in enumerate(optimizer.param_groups):
@@ -165,9 +167,9 @@ class LRSchedulers:
         for key, live in self._settings().items():
             if key not in saved:
                 continue
-            present = describe(_snapshot(live, self._names))
+            present = self._describe(live)
             built = now.get(key, present)
-            kept = changed_settings(was.get(key, built), built, saved[key], [])
+            kept = changed_settings(was.get(key, built), built)
             if replayed:
                 kept += ["lr", "initial_lr"]
                 kept += [name for name in built if present.get(name) != built[name]]
@@ -179,6 +181,7 @@ class LRSchedulers:
                     del groups[key][name]  # the optimizer added it after this state was taken
 
     def _replay(self, steps: int) -> None:
+        """Step the schedulers up to `steps`, with each validation score at the step it had."""
         for optimizer in self._optimizers:
             optimizer._opt_called = True  # type: ignore[attr-defined]
         for until, score in [*self._scores, (steps, None)]:
@@ -187,6 +190,25 @@ class LRSchedulers:
             if score is not None:
                 for scheduler in self.plateaus:
                     scheduler.step(score)
+
+
+def _as_first_built(
+    now: Mapping[str, Any], was: Mapping[str, Any], saved: Mapping[str, Any]
+) -> dict[str, Any]:
+    """For an optimizer that an earlier trainer ran: what is still as it was saved is no change."""
+    groups = {}
+    for key, group in now["groups"].items():
+        reached = saved["groups"].get(key, {})
+        edited = {name: group[name] for name in changed_settings(reached, group) if name in group}
+        if "lr" in edited and "initial_lr" in group:
+            edited["initial_lr"] = group["initial_lr"]
+        groups[key] = was["groups"].get(key, group) | edited
+    is_reused = now["schedulers"] == saved["schedulers"]
+    return {
+        **now,
+        "groups": groups,
+        "schedulers": was["schedulers"] if is_reused else now["schedulers"],
+    }
 
 
 def _counters(attributes: Mapping[str, Any]) -> dict[str, Any]:

@@ -107,9 +107,6 @@ class OptimizerStepper:
         for each in unwrap(optimizer):
             place_state(each)
 
-    def unfuse(self) -> None:
-        """Does nothing: `step` finds sparse gradients by itself."""
-
     def step(
         self, grad_scale: Tensor | float, found_inf: Tensor, closure: Callable[[], Tensor]
     ) -> None:

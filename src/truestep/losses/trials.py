@@ -43,7 +43,7 @@ def trial_copy(model: nn.Module) -> Iterator[Any]:
     python_state, numpy_state = random.getstate(), np.random.get_state()
     try:
         with torch.random.fork_rng([device.index for device in devices], device_type=device_type):
-            weights = {id(weight): _without_zeros(weight) for weight in model.parameters()}
+            weights = {id(weight): _trial_weight(weight) for weight in model.parameters()}
             clone = copy.deepcopy(unwrap(model), memo=weights)
             _use_portable_attention(transformers_model(clone))
             yield clone
@@ -52,12 +52,17 @@ def trial_copy(model: nn.Module) -> Iterator[Any]:
         np.random.set_state(numpy_state)
 
 
-def _without_zeros(weight: nn.Parameter) -> nn.Parameter:
-    is_plain = type(weight) is nn.Parameter and weight.is_floating_point() and weight.itemsize > 1
-    if not is_plain or weight.count_nonzero() > weight.numel() // 2:
-        return weight
-    filled = torch.where(weight == 0, 0.02 * torch.randn_like(weight), weight.detach())
-    return nn.Parameter(filled, requires_grad=False)
+def _trial_weight(weight: nn.Parameter) -> Tensor:
+    """A new object over the same memory, since quantized layers edit their weights' attributes."""
+    values = weight.detach()
+    if nn.Parameter in type(weight).__bases__:  # such as those of bitsandbytes
+        clone = values.as_subclass(type(weight))
+        vars(clone).update(vars(weight), quant_state=copy.copy(vars(weight).get("quant_state")))
+        return clone
+    is_plain = type(values) is Tensor and values.is_floating_point() and values.itemsize > 1
+    if is_plain and values.count_nonzero() <= values.numel() // 2:
+        values = torch.where(values == 0, 0.02 * torch.randn_like(values), values)
+    return nn.Parameter(values, weight.requires_grad)
 
 
 def _attention(base: Any) -> str:

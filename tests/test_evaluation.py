@@ -88,7 +88,7 @@ def test_a_metric_that_only_some_batches_return_is_averaged_over_those(ranks):
     def loss(model, batch):
         rare = batch[0][batch[0] >= 19].float()
         metrics = {"rare": (rare.sum(), len(rare))} if len(rare) else {}
-        return ts.Loss(model[0].weight.sum(), len(batch[0]), metrics)
+        return ts.Loss(model[0].weight.sum() * len(batch[0]), len(batch[0]), metrics)
 
     def run():
         data = TensorDataset(torch.arange(21))

@@ -63,7 +63,10 @@ def test_a_nan_on_one_rank_skips_the_update_on_all(ranks, world, how, kind):
             return getattr(torch.optim, kind)(model.parameters(), lr=0.01, **momentum)
 
         def look(trainer):
-            state = {"model": trainer.engine.weights(), "state": trainer.engine.optimizer_state()}
+            state = {
+                "model": trainer.engine.state_dict()["model"],
+                "state": trainer.engine.state_dict()["optimizer"],
+            }
             seen.append(torch.utils._pytree.tree_map(torch.clone, state))
 
         seen, model = [], tagger()

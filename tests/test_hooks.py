@@ -7,7 +7,6 @@ import truestep as ts
 from tests.support import (
     At,
     Crash,
-    crash_at,
     make_trainer,
     read_lines,
     saved_steps,
@@ -38,10 +37,15 @@ def test_the_order_of_hooks_over_a_stop_and_a_resume():
 
 
 def test_teardown_runs_after_an_error_and_unsaved_work_is_not_trusted():
-    trainer, calls = trace(crash_at(1))
+    def crash_in_second_update(*_):
+        if trainer.step == 1:
+            raise Crash
+
+    trainer, calls = trace()
+    trainer.optimizers[0].register_step_post_hook(crash_in_second_update)
     with pytest.raises(Crash):
         trainer.fit()
-    assert calls[-2:] == ["step_end", "teardown"]
+    assert calls[-2:] == ["update_start", "teardown"]
     with pytest.raises(ts.UsageError, match="Build the model and the trainer again"):
         trainer.fit()
 

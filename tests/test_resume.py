@@ -34,6 +34,7 @@ def noisy(run_dir, *callbacks, **options):
     model.insert(1, nn.BatchNorm1d(support.LENGTH))
     defaults = {"max_epochs": 2, "scheduler": support.decay, "clip_norm": 1.0, "log": {"every": 2}}
     defaults |= {"valid_data": tagged(5), "valid": {"every": 2}, "micro_batch_size": 3}
+    defaults["guard"] = {"verify": False}  # BatchNorm sees each micro-batch
     options = defaults | options
     return make_trainer(model, Augmented(21), run_dir=run_dir, callbacks=callbacks, **options)
 
@@ -91,6 +92,7 @@ def test_a_run_moved_from_2_ranks_to_1_to_3_sees_every_sample_once(ranks):
 
         options = {"loss": loss, "callbacks": callbacks, "scheduler": support.decay}
         options |= {"max_epochs": 3, "micro_batch_size": micro_batch_size}
+        options["guard"] = {"verify": False}  # the check would show the loss more samples
         make_trainer(None, Recording(22), run_dir=name, **options).fit()
         return [index for batch in seen for index in batch]
 
@@ -140,10 +142,10 @@ def test_a_parameter_that_never_had_a_gradient_loads_with_no_state():
     first, second = build(), build()
     first.fit()
     second.fit()
-    state = second.engine.optimizer_state()
+    state = second.engine.state_dict()["optimizer"]
     assert "idle" not in state
     assert "1.up.weight" not in state
-    torch.testing.assert_close(state, first.engine.optimizer_state(), atol=0, rtol=0)
+    torch.testing.assert_close(state, first.engine.state_dict()["optimizer"], atol=0, rtol=0)
 
 
 def test_what_a_callback_thaws_and_adds_to_the_optimizer_is_resumed(ranks):

@@ -220,9 +220,10 @@ def operations_between_log_lines(**options):
     """What steps 2 to 9 dispatch, with `tolist`, which bypasses the dispatcher."""
     seen, model = Operations(), tagger(dropout=0.1)
     model.insert(1, nn.BatchNorm1d(support.LENGTH))
+    unchecked = {"guard": {"verify": False}, "parallel": {"sync_batch_norm": False}}
     tolist, steps = torch.Tensor.tolist, Watch(seen, 2, 9)
     trainer = make_trainer(
-        model, max_steps=12, callbacks=[steps], scheduler=support.decay, **options
+        model, max_steps=12, callbacks=[steps], scheduler=support.decay, **unchecked, **options
     )
 
     def watched_tolist(tensor):
@@ -379,7 +380,7 @@ def test_each_step_and_each_rank_draws_its_own_random_numbers(ranks):
             draws.append(torch.rand(()).item())
             return support.loss(model, batch)
 
-        make_trainer(loss=loss, max_steps=4).fit()
+        make_trainer(loss=loss, max_steps=4, guard={"verify": False}).fit()
         return draws
 
     assert len({draw for draws in ranks(2, run) for draw in draws}) == 8

@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from truestep.errors import TruestepError as TruestepError
     from truestep.errors import UsageError as UsageError
     from truestep.errors import require as require
+    from truestep.evaluation.final import Result as Result
     from truestep.evaluation.validation import Validation as Validation
     from truestep.losses.contract import Loss as Loss
     from truestep.losses.cross_entropy import linear_cross_entropy as linear_cross_entropy
@@ -41,7 +42,6 @@ if TYPE_CHECKING:
     from truestep.metrics.media import Table as Table
     from truestep.metrics.media import Text as Text
     from truestep.metrics.trackers.base import Tracker as Tracker
-    from truestep.trainer import Result as Result
     from truestep.trainer import Trainer as Trainer
     from truestep.utils.messages import say as say
     from truestep.utils.messages import warn as warn
@@ -85,7 +85,8 @@ _HOMES = {
     "metrics.media": ["Image", "Table", "Text"],
     "metrics.trackers.base": ["Tracker"],
     "utils.settings": ["Settings"],
-    "trainer": ["Result", "Trainer"],
+    "evaluation.final": ["Result"],
+    "trainer": ["Trainer"],
     "evaluation.validation": ["Validation"],
 }
 _HOME_OF = {name: home for home, names in _HOMES.items() for name in names}

@@ -1,5 +1,6 @@
 """How often something happens: `500` (steps), `"2 epochs"` or `"15 minutes"`."""
 
+import math
 import re
 import time
 from dataclasses import dataclass
@@ -55,46 +56,45 @@ class Cadence:
 
 
 class Trigger:
-    """Tells when a cadence is due.
+    """Tells when a cadence is due: `every` so often, but not before `after`.
 
-    Steps and epochs are the same on every rank. Clocks are not, so a timed alarm `rings` on
-    one rank, and is due once all have heard that it rang.
+    Steps and epochs are the same on every rank, but clocks are not. So one rank calls
+    `pop_expired`, and all ranks then pass its answer to `is_due`.
     """
 
     def __init__(self, every: Cadence, after: Cadence | None = None) -> None:
         self._every = every
         self._after = after or Cadence(0, "step")
         self.timed = "second" in (every.unit, self._after.unit)
-        self._held = self._after.unit == "second"
-        now = time.monotonic()
-        waits = [c.amount for c in (every, self._after) if c.unit == "second"]
-        self._deadline = now + max(waits, default=float("inf"))
+        self._awaits_start_time = self._after.unit == "second"
+        waits = [each.amount for each in (every, self._after) if each.unit == "second"]
+        self._deadline = time.monotonic() + max(waits, default=math.inf)
 
-    def rings(self, now: float) -> bool:
-        """True once, when the time has come."""
+    def pop_expired(self, now: float) -> bool:
+        """True once, when the timer has run out."""
         if now < self._deadline:
             return False
-        self._deadline = float("inf")
+        self._deadline = math.inf
         return True
 
-    def due(self, step: int, data: "Batch", rang: bool) -> bool:
+    def is_due(self, step: int, batch: "Batch", timer_expired: bool) -> bool:
         """Whether it is due after this step."""
-        every, after, epoch = self._every, self._after, data.position.epoch
-        if rang:
-            self._held = False
+        every, after, epoch = self._every, self._after, batch.position.epoch
+        if timer_expired:
+            self._awaits_start_time = False
             self.restart()
-        if self._held or (after.unit == "step" and step < after.amount):
+        if self._awaits_start_time or (after.unit == "step" and step < after.amount):
             return False
         if after.unit == "epoch" and epoch < after.amount:
             return False
         if every.unit == "step":
             return step % every.amount == 0
         if every.unit == "epoch":
-            return data.ends_epoch and epoch % every.amount == 0
-        return rang
+            return batch.ends_epoch and epoch % every.amount == 0
+        return timer_expired
 
     def restart(self) -> None:
         """Count time from now, so that slow work is followed by a full period of training."""
-        if not self._held:
-            wait = self._every.amount if self._every.unit == "second" else float("inf")
+        if not self._awaits_start_time:
+            wait = self._every.amount if self._every.unit == "second" else math.inf
             self._deadline = time.monotonic() + wait

@@ -1,204 +1,245 @@
-"""One optimizer step: accumulate, normalise, clip, guard, update.
+"""One optimizer step: accumulate the gradient, reduce it, clip it, check it and apply it.
 
-Gradients are summed over micro-batches and ranks, and divided once, by the summed count. That is
-why any split gives one process's gradient on the whole batch. Normalising, unscaling and clipping
-make one divisor, which stays on the device with the flag that skips the update. Only fp16,
-`guard.spike` and a shared `"auto"` micro-batch size make the host wait for a step's result.
+The gradients of summed losses are added up over micro-batches and ranks, and divided by the summed
+target count. That is why any split gives one process's gradient on the whole batch. Dividing,
+undoing fp16's loss scale and clipping are folded into one number, `grad_scale`. It stays on the
+device with `found_inf`, the flag that skips an update, so the host does not wait for either.
 """
 
 import functools
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
-from truestep.callbacks.base import Hooks
+from truestep.callbacks.runner import CallbackRunner
+from truestep.config import Config
 from truestep.data.batches import Batch
-from truestep.data.build import StepLoader
 from truestep.data.seeding import seed_generators
-from truestep.distributed.control import Ballot
-from truestep.errors import TrainingError, UsageError
-from truestep.guards import LossScale, Skips
-from truestep.losses.contract import Loss, Number
-from truestep.metrics.accumulator import Outcome
-from truestep.parallel.base import Engine, Learned
-from truestep.utils.messages import say
+from truestep.diagnostics.split_check import SplitCheck
+from truestep.distributed.control import OUT_OF_MEMORY, ControlFlags
+from truestep.errors import UsageError
+from truestep.losses.contract import Loss, LossFunction, Number
+from truestep.metrics.accumulator import StepResult
+from truestep.optim import grad_hooks
+from truestep.optim.grad_scaler import GradScaler
+from truestep.optim.optimizers import may_draw_random_numbers
+from truestep.optim.skip_policy import SkipPolicy
+from truestep.parallel.engine import Engine
+from truestep.parallel.grads import divide_grads, grad_norm, has_grads
+from truestep.state.module_state import ModuleState, StepSnapshot
+from truestep.utils.memory import is_out_of_memory
 
 _CLIP_EPSILON = 1e-6  # as in torch's clip_grad_norm_
+_OPTIMIZER_SEED = -1  # stands in for the rank, so that all ranks' optimizers draw alike
 
 
 @dataclass(slots=True)
-class Passes:
-    """The forward and backward passes over a step's micro-batches."""
+class Gradients:
+    """What is known about the gradient that the parameters now hold."""
 
+    batch: Batch
     losses: list[Loss]
-    """This rank's."""
+    """Those of this rank's micro-batches."""
     total: Tensor
     count: Number
-    """Over all ranks, like `total`."""
-    scale: float
+    """The target count. Like `total`, it is summed over all ranks."""
+    grad_scale: Number
+    """The gradient divided by this is the gradient of the mean loss."""
 
 
-class Step:
-    def __init__(self, engine: Engine, feed: StepLoader, hooks: Hooks) -> None:
-        self._engine, self._feed, self._hooks = engine, feed, hooks
-        self._config = config = engine.config
-        self.skips = Skips(config.guard)
-        fp16 = config.precision == "fp16"
-        self.loss_scale = LossScale(config.loss_scale, config.batch_size) if fp16 else None
-        # An embedding with max_norm changes its weight in the forward pass.
-        self._passes_write = any(getattr(each, "max_norm", None) for each in engine.model.modules())
-        self._constant = functools.cache(self._make_constant)
-        self.ballot: Ballot | None = None
+@dataclass(eq=False)
+class TrainStep:
+    engine: Engine
+    loss: LossFunction
+    config: Config
+    callbacks: CallbackRunner
+    control: ControlFlags
+    module_state: ModuleState
+    split_check: SplitCheck
+    stage: Literal["idle", "forward", "reduced", "updating"] = "idle"
+    """How far the present step has come, which decides whether an error can be undone."""
 
-    def run(self, data: Batch, number: int) -> Outcome:
-        """Make step `number`, counted from 1."""
-        engine, hooks = self._engine, self._hooks
-        if self._passes_write:
-            engine.before_write()
-        hooks("on_backward_start")
-        self.seed(number)
-        learn = functools.partial(self._learn, number=number)
-        losses, norm, skipped = engine.perform(data, learn, alone=not hooks.interrupt_steps)
-        hooks("on_update_end")
-        return Outcome(number, losses, norm, skipped, data.samples, data.indices, data.ends_epoch)
-
-    def _learn(self, data: Batch, number: int) -> Learned:
-        engine, hooks = self._engine, self._hooks
-        if engine.buffers:
-            engine.buffers.remember()
-        passes = self._accumulate(data, number)
-
-        divisor = self._divisor(passes)
-        if hooks.see_gradients:
-            engine.divide_gradients(divisor)
-            divisor = 1.0
-        engine.divisor = divisor
-        hooks("on_backward_end")
-
-        norm = engine.gradient_norm() / divisor
-        skip = self._must_skip(passes.total, norm)
-        if number == 1:
-            self._check_something_learns(passes)
-        hooks("on_update_start")
-        engine.before_write()
-        engine.update(self._clipped(divisor, norm), skip, lambda: self._reevaluate(data, number))
-        engine.discard()
-        if engine.buffers:
-            engine.buffers.settle(skip)
-        return Learned(passes.losses, norm, skip)
-
-    def _accumulate(self, data: Batch, number: int) -> Passes:
-        """Leave the summed gradient in the model, repeating the passes until they succeed."""
-        while True:
-            passes = self._passes(data)
-            if passes is None:
-                data = self._halved(data, number)
-            elif self.loss_scale is None or not self._overflowed(passes, self.loss_scale, number):
-                return passes
-            self._start_over(number)
-
-    def _start_over(self, number: int) -> None:
-        self._engine.discard()
-        self._engine.buffers.revert()
-        self.seed(number)
+    def __post_init__(self) -> None:
+        config, self._dims = self.config, self.engine.dims
+        self._params = list(self.engine.params.values())
+        self._constant = functools.cache(self._tensor)
+        self.skip_policy = SkipPolicy(config.guard)
+        self.scaler = None
+        if config.precision == "fp16":
+            self.scaler = GradScaler(config.loss_scale, config.batch_size)
+        # On an accelerator, reading flags from the gradients' all-reduce would stall the host.
+        self._reduces_flags = self._dims.device.type == "cpu"
 
     def seed(self, number: int) -> None:
-        seed_generators(self._engine.device, self._config.seed, number, self._engine.seed_rank)
+        """Every random draw in a step follows from the run's seed, the step and the rank."""
+        seed_generators(self._dims.device, self.config.seed, number, self._dims.seed_rank)
 
-    def _passes(self, data: Batch) -> Passes | None:
-        """Run all micro-batches and sum over the ranks. None if any rank ran out of memory."""
-        engine, adapts = self._engine, self._config.micro_batch_size == "auto"
-        scale = self.loss_scale.factor if self.loss_scale else 1.0
-        try:
-            losses, fits = engine.backward(data.micro_batches, scale), True
-        except (RuntimeError, MemoryError) as error:
-            if not (adapts and _is_out_of_memory(error)):
-                raise
-            losses, fits = [], False
-
-        total, count = (losses[0].total, losses[0].count) if losses else (self._constant(0.0), 0.0)
-        for loss in losses[1:]:
-            total, count = total + loss.total, count + loss.count
-        if engine.world.size > 1:
-            votes = self.ballot.cast() if self.ballot else ()
-            own = torch.stack([total, self._on_device(count).to(total.dtype)])
-            sums = engine.synchronise(torch.cat([own, self._constant((not fits, *votes))]))
-            total, count, fits = sums[0], sums[1], not (adapts and sums[2])
-            if self.ballot:
-                self.ballot.receive(sums[3:])
-        return Passes(losses, total, count, scale) if fits else None
-
-    def _divisor(self, passes: Passes) -> Number:
-        """A step with no targets at all has a gradient of zero, not of 0/0."""
-        count = passes.count + (passes.count == 0)
-        return count if passes.scale == 1 else count * passes.scale
-
-    def _clipped(self, divisor: Number, norm: Tensor) -> Tensor:
-        limit = self._config.clip_norm
-        if limit is None:
-            return self._on_device(divisor)
-        return (norm + self._constant(_CLIP_EPSILON)).clamp_min_(limit).mul_(divisor / limit)
-
-    def _must_skip(self, total: Tensor, norm: Tensor) -> Tensor:
-        """1.0 if the loss or the gradient is not finite, else 0.0. The same on every rank."""
-        if self._config.guard.spike and self.skips.is_spike(float(norm)):
-            return self._constant(1.0)
-        both = total + norm
-        both -= both  # 0 if finite, and otherwise NaN, which alone differs from itself
-        return both.ne_(both).float()
-
-    def _overflowed(self, passes: Passes, loss_scale: LossScale, number: int) -> bool:
-        if not math.isfinite(passes.total):  # no scale mends the loss itself: skip the step
-            return False
-        if math.isfinite(self._engine.gradient_norm()):
-            loss_scale.succeeded(float(passes.count))
-            return False
-        loss_scale.overflowed(number, float(passes.count))
-        return True
-
-    def _halved(self, data: Batch, number: int) -> Batch:
-        halved = self._feed.halve(data)
-        if halved is None:
-            raise TrainingError(
-                f"Step {number} runs out of memory with one sample a pass. Try precision='bf16', "
-                "parallel.activation_checkpointing, or parallel.engine='fsdp' on more devices."
-            )
-        say(
-            f"Out of memory at step {number}: micro-batches now hold {self._feed.micro_batch_size}."
-        )
-        return halved
-
-    def _check_something_learns(self, passes: Passes) -> None:
-        if (
-            not any(self._engine.world.all_gather_object(self._engine.has_gradients()))
-            and passes.count
-        ):
+    def backward(self, batch: Batch, number: int, before: StepSnapshot) -> Gradients:
+        """Compute the whole batch's gradient for step `number`, which counts from 1."""
+        gradients = self._accumulate(batch, number, before)
+        if self.callbacks.use_gradients:
+            self._normalize(gradients)
+        self.engine.grad_scale = gradients.grad_scale
+        if number == 1 and not has_grads(self.engine, self._params) and gradients.count:
             raise UsageError(
                 "The loss does not depend on any trainable parameter. Look for .detach(), "
                 ".item(), argmax or no_grad between the model and the loss."
             )
+        return gradients
 
-    def _on_device(self, number: Number) -> Tensor:
-        if isinstance(number, Tensor):
-            return number.to(self._engine.device)
-        return torch.full((), number, dtype=torch.float32, device=self._engine.device)
+    def update(self, gradients: Gradients, number: int, before: StepSnapshot) -> StepResult:
+        """Clip, step the optimizers unless the gradient is not finite, and zero the gradients."""
+        norm = self._grad_norm(gradients)
+        found_inf = self._should_skip(gradients.total, norm)
+        self.callbacks.run("on_update_start")
 
-    def _make_constant(self, values: Any) -> Tensor:
-        return torch.tensor(values, dtype=torch.float32, device=self._engine.device)
+        self.stage = "updating"
+        optimizers = self.engine.optimizers
+        if any(map(may_draw_random_numbers, optimizers)):
+            seed_generators(self._dims.device, self.config.seed, number, _OPTIMIZER_SEED)
+        closure = functools.partial(self._closure, gradients.batch, number, before)
+        self.engine.optimizer_step(optimizers, self._clipped(gradients, norm), found_inf, closure)
+        self.engine.zero_grad(self._params)
+        self.module_state.finish_step(before, found_inf)
+        return StepResult(gradients.losses, norm, found_inf)
 
-    def _reevaluate(self, data: Batch, number: int) -> Tensor:
-        """The mean loss and its gradient at the present weights, for L-BFGS."""
-        self._start_over(number)
-        passes = self._accumulate(data, number)
-        divisor = self._divisor(passes)
-        norm = self._engine.gradient_norm() / divisor
-        self._engine.divide_gradients(self._clipped(divisor, norm))
-        return passes.total * passes.scale / divisor
+    def undo(self, before: StepSnapshot) -> None:
+        """Undo the forward and backward passes."""
+        self.engine.zero_grad(self._params)
+        before.restore()
+
+    def _accumulate(self, batch: Batch, number: int, before: StepSnapshot) -> Gradients:
+        """Run the batch, and again in smaller pieces or at a lower loss scale if that fails."""
+        while True:
+            self.seed(number)
+            gradients = self._forward_backward(batch, before)
+            if self.control.pop(OUT_OF_MEMORY):
+                batch = self.split_check.halve(batch, number)
+            elif not self._overflowed(gradients, number):
+                return gradients
+            self.undo(before)
+
+    def _forward_backward(self, batch: Batch, before: StepSnapshot) -> Gradients:
+        self.stage = "forward"
+        is_split = self._dims.batch.size > 1 or len(batch.micro_batches) > 1
+        scale = self._loss_scale(batch, is_split, before)
+        scale_of = (lambda loss: 1 / _nonzero(loss.count)) if scale is None else (lambda _: scale)
+        hooks = (
+            grad_hooks.find_grad_hooks(self._params, self._dims.shards_model) if is_split else []
+        )
+        try:
+            with grad_hooks.suspended(hooks):
+                losses = self.engine.forward_backward(
+                    self.loss, batch.micro_batches, self._params, scale_of
+                )
+        except (RuntimeError, MemoryError) as error:
+            if self.config.micro_batch_size != "auto" or not is_out_of_memory(error):
+                raise
+            losses = []
+            self.control.request(OUT_OF_MEMORY)
+            if self._dims.world.size == 1:
+                self.control.sync()
+        if is_split:
+            self.split_check.raise_known_fault()
+
+        total, count = self.reduce(losses)
+        grad_scale = 1.0 if scale is None else _nonzero(count) * scale
+        gradients = Gradients(batch, losses, total, count, grad_scale)
+        if hooks:
+            self._normalize(gradients)
+            grad_hooks.call_grad_hooks(hooks)
+        return gradients
+
+    def _loss_scale(self, batch: Batch, is_split: bool, before: StepSnapshot) -> float | None:
+        """What to multiply each summed loss by before `backward`. None means 1 / its own count.
+
+        That is the scale of a plain loop's mean loss, which is what gradient hooks expect to see.
+        A split step does not know its target count beforehand, so it uses its number of samples.
+        """
+        if self.scaler:
+            return self.scaler.scale_for_sum
+        if not is_split:
+            return None
+        if self.split_check.found_activation_hooks:
+            return 1 / self.split_check.count_targets(batch, before)
+        return 1 / batch.samples
+
+    def reduce(self, losses: list[Loss]) -> tuple[Tensor, Number]:
+        """Sum the gradients, the loss, the target count and the control flags over the ranks."""
+        self.stage = "reduced"
+        total, count = (losses[0].total, losses[0].count) if losses else (self._constant(0.0), 0.0)
+        for loss in losses[1:]:
+            total, count = total + loss.total, count + loss.count
+        if self._dims.world.size == 1:
+            return total, count
+        scalars = torch.stack([total, self._tensor(count).to(total.dtype)])
+        if self._reduces_flags:
+            scalars = torch.cat([scalars, self._constant(self.control.local_flags())])
+        sums = self.engine.reduce_gradients(self._params, scalars)
+        if self._reduces_flags:
+            self.control.update(sums[2:].numpy())
+        else:
+            self.control.sync()
+        return sums[0], sums[1]
+
+    def _normalize(self, gradients: Gradients) -> None:
+        if isinstance(gradients.grad_scale, Tensor) or gradients.grad_scale != 1:
+            divide_grads(self.engine, self._params, gradients.grad_scale)
+            gradients.grad_scale = 1.0
+
+    def _grad_norm(self, gradients: Gradients) -> Tensor:
+        norm, scale = grad_norm(self.engine, self._params), gradients.grad_scale
+        return norm / scale if isinstance(scale, Tensor) or scale != 1 else norm
+
+    def _clipped(self, gradients: Gradients, norm: Tensor) -> Number:
+        """`grad_scale`, raised by as much as the norm exceeds `clip_norm`."""
+        limit = self.config.clip_norm
+        if limit is None:
+            return gradients.grad_scale
+        at_least_limit = (norm + self._constant(_CLIP_EPSILON)).clamp_min_(limit)
+        return at_least_limit.mul_(gradients.grad_scale / limit)
+
+    def _should_skip(self, total: Tensor, norm: Tensor) -> Tensor:
+        """1.0 for a spike, or a loss or gradient that is not finite. Otherwise 0.0."""
+        if self.config.guard.spike and self.skip_policy.is_spike(float(norm)):
+            return self._constant(1.0)
+        # This is `~isfinite(x)` in fewer kernels: x - x is NaN unless x is finite, and NaN != NaN.
+        both = total + norm
+        both -= both
+        return both.ne_(both).float()
+
+    def _overflowed(self, gradients: Gradients, number: int) -> bool:
+        # No loss scale helps if the loss itself is not finite. That step is skipped instead.
+        if self.scaler is None or not math.isfinite(gradients.total):
+            return False
+        if math.isfinite(grad_norm(self.engine, self._params)):
+            self.scaler.on_success(float(gradients.count))
+            return False
+        self.scaler.on_overflow(number, float(gradients.count))
+        return True
+
+    def _closure(self, batch: Batch, number: int, before: StepSnapshot) -> Tensor:
+        """The mean loss and its clipped gradient at the present weights, for L-BFGS."""
+        self.undo(before)
+        try:
+            gradients = self._accumulate(batch, number, before)
+        finally:
+            self.stage = "updating"
+        gradients.grad_scale = self._clipped(gradients, self._grad_norm(gradients))
+        self._normalize(gradients)
+        return gradients.total / _nonzero(gradients.count)
+
+    def _tensor(self, values: Any) -> Tensor:
+        if isinstance(values, Tensor):
+            return values.to(self._dims.device)
+        if isinstance(values, tuple):
+            return torch.tensor(values, dtype=torch.float32, device=self._dims.device)
+        return torch.full((), values, dtype=torch.float32, device=self._dims.device)
 
 
-def _is_out_of_memory(error: Exception) -> bool:
-    known = isinstance(error, torch.OutOfMemoryError | MemoryError)
-    return known or any(text in str(error) for text in ("out of memory", "can't allocate memory"))
+def _nonzero(count: Number) -> Number:
+    """The count, or 1 in place of 0: a step without targets has a gradient of 0, not of 0 / 0."""
+    return count + (count == 0)

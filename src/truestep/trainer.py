@@ -1,60 +1,55 @@
-"""The trainer and its loop. One step is in `step.py`, and the work around steps in `run.py`."""
+"""The trainer and its loop. Start reading at `fit`. The inside of one step is in `step.py`."""
 
-import inspect
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import closing
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager
 from os import PathLike, fspath
 from time import perf_counter
 from typing import Any, Literal, Never
 
+import torch
 from torch import nn
-from torch.optim import Optimizer
-from torch.utils.data import DataLoader, default_collate
 
-from truestep.callbacks.base import Callback, Hooks
+from truestep.callbacks.base import Callback
 from truestep.callbacks.debugging import debug_callbacks
+from truestep.callbacks.runner import CallbackRunner
 from truestep.checkpoint.load import open_checkpoint
 from truestep.checkpoint.run_dir import RunDirectory
 from truestep.config import Config
 from truestep.data.batches import Batch
-from truestep.data.build import StepLoader, build_loader
 from truestep.data.from_dataloader import Collate, adopt_settings
+from truestep.data.seeding import fork_rng
+from truestep.diagnostics import arguments
+from truestep.diagnostics.split_check import SplitCheck
 from truestep.diagnostics.verify import Verdict, verify
-from truestep.distributed.control import SAVE, STOP
+from truestep.distributed.collectives import use_batch_group
+from truestep.distributed.control import SAVE, STOP, ControlFlags, Due
 from truestep.distributed.init import connect
 from truestep.distributed.watchdog import Watchdog
-from truestep.errors import UsageError, nearest
-from truestep.evaluation import prediction
-from truestep.evaluation.evaluator import Sets, Validator
-from truestep.evaluation.validation import Scoring, named_sets
-from truestep.losses.choose import choose_loss, missing_loss
+from truestep.errors import UsageError
+from truestep.evaluation.final import FinalEvaluation, Result
+from truestep.evaluation.loop import EvalLoop, EvalSets, Predictor
+from truestep.evaluation.prediction import join
+from truestep.evaluation.validation import cadences_of, named_sets
+from truestep.evaluation.validator import Validator
+from truestep.losses.choose import choose_loss, loss_modules
 from truestep.losses.contract import LossFunction
-from truestep.losses.hugging_face import mixes_packed_samples
+from truestep.metrics.logger import MetricLogger
 from truestep.optim.optimizers import OptimizerSource
-from truestep.parallel.build import create_engine
-from truestep.run import Run
-from truestep.state import State, check_weights
-from truestep.utils.messages import say
+from truestep.parallel import build
+from truestep.parallel.loaders import Batching, LoaderFactory
+from truestep.state.checkpointer import Checkpointer, create_manager
+from truestep.state.module_state import ModuleState
+from truestep.state.progress import Progress
+from truestep.state.recovery import Recovery
+from truestep.state.training_state import TrainingState
+from truestep.state.weights import Weights
+from truestep.step import TrainStep
+from truestep.utils.messages import ignore_closed_output
 from truestep.utils.onednn import onednn_matmul
-
-Predictor = Callable[[Any, Any], Any]
-
-
-@dataclass(frozen=True)
-class Result:
-    """How a run ended."""
-
-    step: int
-    metrics: dict[str, float]
-    """The latest value of each, such as `train/loss`, `valid/loss` and `test/loss`."""
-    run_dir: str
-    stopped: Literal["request", "patience"] | None = None
-    """Why it ended before its limit, if it did."""
 
 
 class Trainer:
-    """Trains, evaluates and runs a model. With several ranks, all make every call.
+    """Trains, evaluates and runs a model. With several ranks, every rank makes every call.
 
     Args:
         loss: `loss(model, batch)`, returning a `Loss` or a mean over the samples. The default is
@@ -65,6 +60,7 @@ class Trainer:
         test_data: The same, scored once when `fit` ends.
         collate: Makes a batch from a list of samples.
         hyperparameters: Anything else to record in `config.yaml` and the trackers.
+        fixed: The dotted names of hyperparameters that must not change when the run resumes.
     """
 
     def __init__(
@@ -81,158 +77,252 @@ class Trainer:
         callbacks: Iterable[Callback] = (),
         config: Config | Mapping[str, Any] | None = None,
         hyperparameters: Mapping[str, Any] | None = None,
-        **misplaced: Never,
+        fixed: Iterable[str] = (),
+        **unknown: Never,
     ) -> None:
-        _refuse(misplaced)
+        arguments.check_keywords(unknown, Trainer)
         config = adopt_settings(train_data, Config.parse(config))
-        self.ranks, self.device = connect(config.device)
-        self._loss = choose_loss(loss, model, self.device)
-        self._may_pack = not mixes_packed_samples(model)
-        if getattr(collate, "pack", False) and not self._may_pack:
-            say("This model may let packed samples see each other, so they are padded instead.")
-        self.engine = create_engine(model, self._loss, config, self.ranks, self.device)
-        self.engine.set_optimizers(optimizer)
-        self.model, self.config = self.engine.model, self.engine.config
-        self.hyperparameters = dict(hyperparameters or {})
-        self.folder = RunDirectory(self.config.run_dir, self.ranks)
-
-        self._train_data, self._collate = train_data, collate
+        stall = config.guard.stall.amount if config.guard.stall else None
+        self.ranks, self.device = world, device = connect(config.device, stall)
+        self.watchdog = Watchdog(world, stall)
+        self.hyperparameters, self._fixed = dict(hyperparameters or {}), list(fixed)
         self.valid_data = named_sets(valid_data, "valid")
         self.test_data = named_sets(test_data, "test")
-        for name in self.valid_data.keys() & self.test_data.keys():
-            raise UsageError(f"{name!r} names both a validation set and a test set. Rename one.")
-        self._tests = Sets(self.test_data, self.engine, self._open)
-        self._state = State(
-            self.engine,
-            None if train_data is None else self._open(train_data, "train_data", training=True),
-            Hooks([*callbacks, *debug_callbacks(self.config.debug)], self),
-            Validator(self.valid_data, self.engine, self._open),
-            scheduler,
-        )
-        self._run: Run | None = None
+        self.progress = progress = Progress()
+
+        with self._public_call():
+            arguments.check_arguments(model, world, config, self.valid_data, self.test_data)
+            self.config = config = build.resolve_config(config, model, world, device)
+            self.folder = RunDirectory(config.run_dir, world)
+            self._checkpoints = create_manager(self.folder, config, world)
+            self._control = ControlFlags(world, config, cadences_of(self.valid_data, config))
+            self._logger = MetricLogger(config, world, device, self.folder, self.request_save)
+            self._callbacks = CallbackRunner([*callbacks, *debug_callbacks(config.debug)], self)
+
+            loss = choose_loss(loss, model, device)
+            all_data = [train_data, *self.valid_data.values(), *self.test_data.values()]
+            batching = Batching.find(model, loss, collate, all_data, config, world)
+            arguments.check_grad_hooks(model, config, world)
+            fence = self._checkpoints.wait_for_staging
+            self.engine = engine = build.build_engine(
+                model, optimizer, config, world, device, fence
+            )
+            self.model, self.optimizers = engine.model, engine.optimizers
+            self._loaders = LoaderFactory(engine, config, batching, collate, train_data)
+
+            self._modules = ModuleState(engine, loss_modules(loss))
+            self._weights = Weights(engine, self._callbacks)
+            self._check = SplitCheck(engine, config, loss, self._loaders, self._modules)
+            loss = build.prepare_loss(loss, config)
+            parts = self._callbacks, self._control, self._modules
+            self._step = TrainStep(engine, loss, config, *parts, self._check)
+            self._eval = EvalLoop(engine, config, loss, self._loaders, self._check)
+            valid_sets = EvalSets(self.valid_data, self._eval)
+            self.validator = Validator(
+                valid_sets, config, progress, self._weights, self._logger, *parts
+            )
+            scheduler = build.resolve_scheduler(config, scheduler)
+            self._state = TrainingState(self._step, self.validator, scheduler)
+            self._checkpointer = Checkpointer(self._checkpoints, self._state, self.folder.url)
+            self._recovery = Recovery(self._state)
+            test_sets = EvalSets(self.test_data, self._eval)
+            self._final = FinalEvaluation(
+                test_sets, self._state, self._checkpoints, self.folder.url
+            )
 
     def fit(self) -> Result:
         """Start the run, or resume it if `run_dir` holds one.
 
-        Raises `Interrupted`, after saving, on a signal or at `max_time`.
+        On a signal or at `max_time`, it saves and raises `Interrupted`. On an error, it saves the
+        last finished step if it can.
         """
-        state = self._state
-        if self._loss is missing_loss:
-            missing_loss()
-        state.check_can_train()
+        arguments.check_can_train(self._state, self._check.loss)
         settings = {**self.hyperparameters, "trainer": self.config}
-        self._run = run = Run(state, self._tests, self.folder, settings)
-        with onednn_matmul(self.model, self.device), run.opened():
-            if run.start_or_resume():
-                self._train(run)
-                run.close_with_a_save()
-                run.finish()
-        return Result(self.step, dict(self.metrics), self.folder.url, state.stopped)
+        with self._open_run():
+            resumed, changes = self._checkpointer.resume_or_initialize(settings, self._fixed)
+            if not self._final.is_already_done(changes):
+                self._checkpointer.start_log(changes)
+                with self._recovery.saving_on_error(self._save):
+                    self._train(resumed)
+                    self._finish()
+        return self._final.result()
 
-    def _train(self, run: Run) -> None:
-        state, validator, ballot = self._state, self._state.validator, run.ballot
-        state.hooks("on_fit_start")
-        state.journal.write_held(state.step)
-        ballot.poll()
-        if self.config.valid.at_start and not run.resumed:
-            run.validate(list(validator.sets), scheduled=False)
-        save_due = bool(self.config.guard.rollbacks) and not run.resumed
-        steps = self._steps(run)
+    def _train(self, resumed: bool) -> None:
+        state, control, validator, progress = (
+            self._state,
+            self._control,
+            self.validator,
+            self.progress,
+        )
+        self._callbacks.run("on_fit_start")
+        self._callbacks.run_unfinished()  # those that an error cut short before the last save
+        self._flush_metrics()
+        control.sync()
+        if self._callbacks.run_between_epochs:
+            state.loader.reload()
+        if not state.finished:
+            self._check.check_training(progress.position, progress.step)
+        validator.data.check()
+        self._final.test_sets.check()
+        if self.config.valid.at_start and not resumed:
+            self._validate(list(self.valid_data), scheduled=False)
+        batches = state.loader.steps(progress.position, progress.step)
+        must_save = bool(self.config.guard.rollbacks) and not resumed  # a rollback needs one
+        save_due = False
 
         while True:
-            if validator.owed:
-                run.validate(validator.owed, scheduled=True)
-                save_due |= run.score_is_kept()
-            if state.finished or ballot.stop:
+            if validator.pending:
+                self._validate(validator.pending, scheduled=True)
+                must_save |= self._checkpointer.is_among_best()
+            if state.finished or control.should_stop:
                 return
-            save_due |= ballot.carried(SAVE)
-            if save_due and not state.stepper.skips.may_roll_back:
-                run.save()
-                save_due = False
+            must_save |= control.pop(SAVE)
+            if (must_save or save_due) and self._checkpointer.may_save(periodic=not must_save):
+                self._save()
+                must_save = save_due = False
 
-            data = self._step(run, steps)
-            validator.note_due(state.step, data, ballot)
-            save_due |= run.save_alarm.due(state.step, data, ballot.carried("checkpoint"))
+            due = self._train_step(batches)
 
-    def _step(self, run: Run, steps: Iterator[Batch]) -> Batch:
-        state, hooks, ballot = self._state, self._state.hooks, run.ballot
+            validator.pending += due.validate
+            self._callbacks.raise_deferred()
+            if self._callbacks.run_in_step or (
+                self._callbacks.run_between_epochs and progress.at_epoch_start
+            ):
+                control.sync()  # so that a hook's request to stop or save applies at this step
+            if due.log or self._logger.queue_is_full or self.config.guard.rollbacks:
+                self._flush_metrics()
+            if self._step.skip_policy.should_roll_back:
+                self._checkpointer.roll_back()
+            state.check_replicas()
+            self._checkpoints.check()  # raises an error of the background writer
+            save_due |= due.save
+
+    def _train_step(self, batches: Iterator[Batch]) -> Due:
+        callbacks, step, number = self._callbacks, self._step, self.step + 1
         began = perf_counter()
-        data = next(steps)
-        fetched = perf_counter()
+        with self._recovery.begin_step():  # up to the update, an error can be undone
+            if self.progress.at_epoch_start:
+                step.seed(number)
+                callbacks.run("on_epoch_start")
+            if self.progress.at_epoch_start and callbacks.run_between_epochs:
+                self._state.loader.reload()  # a hook may have changed the data set
+            batch = next(batches)
+            loaded = perf_counter()
+            if callbacks.run_before_forward:
+                step.seed(number)
+            callbacks.run("on_step_start")
+            callbacks.run("on_backward_start")
+            before = self._recovery.before_forward()
+            gradients = step.backward(batch, number, before)
+            callbacks.run("on_backward_end")
+        result = step.update(gradients, number, before)
 
-        if hooks.before_passes:
-            state.stepper.seed(state.step + 1)
-        if state.position.offset == 0:
-            hooks("on_epoch_start")
-        hooks("on_step_start")
-        outcome = state.stepper.run(data, state.step + 1)
-        rates = state.advance(data)
-        hooks("on_step_end")
-        if data.ends_epoch:
-            hooks("on_epoch_end")
+        callbacks.run_or_defer("on_update_end")
+        learning_rates = self._state.schedulers.step()
+        self.progress.advance(batch)
+        self._recovery.end_step()
+        callbacks.run_or_defer("on_step_end")
+        if batch.ends_epoch:
+            callbacks.run_or_defer("on_epoch_end")
 
-        ballot.count()
-        if hooks.steer_steps or (data.ends_epoch and hooks.steer_epochs):
-            ballot.poll()  # or a request made after the step's collective would be a step late
-        if run.log_alarm.due(state.step, data, ballot.carried("log")) or state.finished:
-            outcome.closes_line = True
-            state.journal.hold(state.describe(rates))
-        outcome.values = state.journal.take()
-        if state.window.add(outcome) or self.config.guard.rollbacks:
-            run.review()
-        state.check_drift()
+        due = self._control.due(number, batch)
+        ends_line = due.log or self._state.finished
+        if ends_line:
+            self._logger.log_settings(learning_rates, self.epoch, step.scaler)
+        self._logger.log_step(
+            number, batch, result, ends_line, loaded - began, perf_counter() - loaded
+        )
+        self.watchdog.heartbeat()
+        return due
 
-        run.watchdog.heartbeat()
-        run.checkpoints.check()
-        state.journal.advance(state.step, fetched - began, perf_counter() - fetched)
-        return data
+    def _flush_metrics(self) -> None:
+        """Wait for the device, write the log, and count the updates that were skipped."""
+        for metrics in self._logger.flush(self.step):
+            self._step.skip_policy.update(metrics.queued.step, metrics.skip_reason)
 
-    def _steps(self, run: Run) -> Iterator[Batch]:
-        steps = self._state.feed.steps(self._state.position, self.step)
-        if run.resumed:  # a stream may have to be replayed
-            with run.watchdog.patient("finding its place in the data"):
-                first = next(steps)
-            yield first
-        yield from steps
+    def _validate(self, names: list[str], *, scheduled: bool) -> None:
+        if names and not self._control.interrupted_by:
+            self._flush_metrics()
+            with self._logger.phase("validation", "validating"):
+                record = scheduled or self._state.finished
+                self.validator.validate(names, self._state.schedulers, scheduled, record)
+            self._flush_metrics()
 
-    # Besides training
+    def _save(self, log_position: Any = None) -> None:
+        self._checkpointer.save(self._flush_metrics, log_position)
+
+    def _finish(self) -> None:
+        """Validate and save the last step. Unless a signal came, test and write the summary."""
+        self._flush_metrics()
+        if not self._control.interrupted_by:
+            self._state.check_replicas(at_end=True)
+        # An unbroken run would not validate at a stop, so a resume drops those lines of the log.
+        log_position = None if self._state.finished else self._logger.position()
+        self._validate(self.validator.stale_sets(), scheduled=False)
+        if self.progress.unsaved:
+            self._save(log_position)
+        self._checkpointer.wait_and_raise_if_interrupted()
+        self._final.run(self._flush_metrics)
+
+    @contextmanager
+    def _open_run(self) -> Iterator[None]:
+        """Hold the signals, the folder's lock, the log, the checkpoint writer and the workers."""
+        with ignore_closed_output(), self._public_call(), ExitStack() as stack:
+            stack.enter_context(onednn_matmul(self.model, self.device))
+            stack.enter_context(self._recovery.waiting_for_all_ranks())
+            for resource in (self._control, self.folder, self._logger.opened()):
+                stack.enter_context(resource)
+            for each in (self._checkpoints, self._state.loader, self.validator.data, self._final):
+                stack.callback(each.close)
+            stack.callback(self._callbacks.run, "teardown")
+            self._callbacks.run("setup")
+            yield
+
+    @contextmanager
+    def _public_call(self) -> Iterator[None]:
+        """Watch for a hang, and leave the caller's generators and current device as they were."""
+        with ExitStack() as stack:
+            stack.enter_context(self.watchdog)
+            if self.device.index is not None:
+                stack.enter_context(torch.accelerator.device_index(self.device.index))
+            stack.enter_context(fork_rng(self.device))
+            if hasattr(self, "engine"):
+                stack.enter_context(use_batch_group(self.engine.dims.batch))
+            yield
 
     def evaluate(self, data: Any, weights: Mapping[str, Any] | None = None) -> dict[str, float]:
         """The mean loss and metrics of data or a `Validation`, the same on every rank.
 
         `weights` stand in for the model's own meanwhile. So does a weight average, by default.
         """
-        if weights is not None:
-            check_weights(self.engine, weights, "the given weights", partial=True)
-        sets = Sets(named_sets(data, "evaluated"), self.engine, self._open)
-        self._state.fit_in_memory(sets.feeds)
-        with closing(sets), self._state.final_weights(weights):
-            if isinstance(data, dict):
-                return sets.measure(sets.sets, self._beat)
-            return sets.evaluate("evaluated", self._beat)
+        with self._public_call(), self._modules.preserved(), self._weights.final(weights):
+            sets = EvalSets(named_sets(data, "evaluated"), self._eval)
+            with closing(sets):
+                metrics = sets.evaluate()
+        if isinstance(data, dict):
+            return metrics
+        return {name.removeprefix("evaluated/"): value for name, value in metrics.items()}
 
     def rate(self, weights: Mapping[str, Any] | None = None) -> float:
         """The run's `valid.score` for the live weights or the given ones. Nothing is logged."""
-        sets = [name for name in self.valid_data if name in self.scoring.sets]
-        with self.engine.using(weights or {}):
-            return self.scoring.of(self._state.validator.measure(sets, self._beat))
+        with self._public_call():
+            return self.validator.rate(weights)
 
     def predict(
         self, data: Any, fn: Predictor | None = None, *, collate: Collate | None = None
     ) -> Any:
         """`fn(model, batch)` for all the data, joined in the data's order, on every rank."""
-        return prediction.join(list(self.predict_batches(data, fn, collate=collate)))
+        seed = self._eval.draw_seed()
+        with self._public_call(), self._modules.preserved(), self._weights.final():
+            return join(list(self._eval.predict(data, fn, collate, seed)))
 
     def predict_batches(
         self, data: Any, fn: Predictor | None = None, *, collate: Collate | None = None
     ) -> Iterator[Any]:
         """Like `predict`, but `batch_size` samples at a time, so that memory does not grow."""
-        feed = self._open(data, "The data to predict", collate=collate, predicting=True)
-        self._state.fit_in_memory([feed])
-        with closing(feed), self._state.final_weights():
-            for outputs in prediction.predict_steps(self.engine, feed, fn or prediction.forward):
-                self._beat()
-                yield outputs
+        batches = self._eval.predict(data, fn, collate, self._eval.draw_seed())
+        with closing(batches), self._weights.final():
+            yield from self._modules.isolated(batches, self._public_call)
 
     def load(
         self,
@@ -241,72 +331,42 @@ class Trainer:
     ) -> None:
         """Put a saved run's weights in the model: by default, those of this trainer's run."""
         source = fspath(path or self.config.run_dir or self.folder.url)
-        self._state.load(
-            open_checkpoint(source, which, weights_only=True, world=self.ranks), source
-        )
+        with self._public_call():
+            checkpoint = open_checkpoint(source, which, weights_only=True, world=self.ranks)
+            self._weights.load(checkpoint, source)
 
     def verify(self, *, strict: bool = True) -> Verdict:
-        """Check that the configured split gives the whole batch's gradient on the first step.
+        """Compare the first step's gradient under this split with that of the whole batch.
 
-        If it does not, raise an error that says what is likely at fault, or without `strict`
-        return it. Nothing is changed or saved.
+        If they differ, raise an error with the likely cause, or without `strict` return it.
         """
-        data = self._state.feed and self._train_data
-        verdict = verify(self.engine, data, self._collate, self._may_pack)
+        with self._public_call():
+            verdict = verify(self._check, self._state.loader)
         if strict and not verdict.ok:
             raise UsageError(str(verdict))
         return verdict
 
-    def _beat(self) -> None:
-        if self._run:
-            self._run.watchdog.heartbeat()
-
-    def _open(
-        self,
-        data: Any,
-        name: str,
-        *,
-        collate: Collate | None = None,
-        training: bool = False,
-        predicting: bool = False,
-    ) -> StepLoader:
-        has_own = isinstance(data, DataLoader) and data.collate_fn is not default_collate
-        engine, has_own = self.engine, has_own and not training
-        return build_loader(
-            data,
-            collate or (None if has_own else self._collate),
-            self.config,
-            engine.data,
-            self.device,
-            training=training,
-            name=name,
-            may_pack=self._may_pack and not predicting,
-            min_micro_batches=engine.min_micro_batches if training else 1,
-        )
-
-    # For callbacks
-
     def request_stop(self) -> None:
         """From any rank: finish this step, validate, save, and return from `fit`."""
-        self._state.requests.add(STOP)
+        self._control.request(STOP)
 
     def request_save(self) -> None:
         """From any rank: save after this step."""
-        self._state.requests.add(SAVE)
+        self._control.request(SAVE)
 
     def log(self, values: Mapping[str, Any]) -> None:
         """Log numbers, scalar tensors, `Text`, `Image` or `Table` at this step, from rank 0."""
-        self._state.journal.hold(values)
+        self._logger.log(values)
 
     @property
     def step(self) -> int:
         """Optimizer steps finished."""
-        return self._state.step
+        return self.progress.step
 
     @property
     def epoch(self) -> int:
         """Epochs finished."""
-        return self._state.position.epoch
+        return self.progress.position.epoch
 
     @property
     def total_steps(self) -> int | None:
@@ -315,37 +375,14 @@ class Trainer:
     @property
     def metrics(self) -> dict[str, float]:
         """The latest logged value of each."""
-        return self._state.journal.latest
-
-    @property
-    def optimizers(self) -> list[Optimizer]:
-        return self.engine.optimizers
+        return self._logger.latest
 
     @property
     def score(self) -> float | None:
-        """Of the latest validation, if its sets give one."""
-        return self._state.validator.score
-
-    @property
-    def scoring(self) -> Scoring:
-        return self._state.scoring
+        """That of the latest validation, if its sets give one."""
+        return self.validator.score
 
     @property
     def scheduled(self) -> bool:
         """False during an extra validation, which must not change the course of the run."""
-        return self._state.validator.scheduled
-
-    @property
-    def watchdog(self) -> Watchdog:
-        """`with trainer.watchdog.patient("why"):` allows a hook any time."""
-        if self._run is None:
-            raise UsageError("There is a watchdog only during fit().")
-        return self._run.watchdog
-
-
-def _refuse(arguments: Mapping[str, object]) -> None:
-    for name in arguments:
-        known = list(inspect.signature(Trainer).parameters)[:-1]
-        in_config = f"Write config=ts.Config({name}=...)."
-        cure = in_config if name in Config.model_fields else nearest(name, known)
-        raise UsageError(f"The trainer has no argument {name!r}. {cure}")
+        return self.validator.scheduled

@@ -38,7 +38,7 @@ def test_a_window_cut_short_is_still_written():
     debug = {"profile_skip": 0, "profile_steps": 9}
     with pytest.raises(Crash):
         make_trainer(max_steps=9, debug=debug, callbacks=[crash_at(2)]).fit()
-    assert phases("step_000001_rank_0.json") == [2, 2, 2, 0]
+    assert phases("step_000001_rank_0.json") == [3, 2, 2, 0]  # data follows the last save too
     assert not torch.autograd._profiler_enabled()
 
 

@@ -29,15 +29,15 @@ class _Average(Callback):
         self.count = 0
         self._engine = trainer.engine
         self._averages: dict[str, LocalShards] = {}
-        parameters = self._engine.parameters()
+        parameters = self._engine.params
         self._frozen = {name: p for name, p in parameters.items() if not p.requires_grad}
-        statistics = [name for name in self._engine.weights() if name.endswith(_STATISTICS)]
+        statistics = [name for name in self._weights() if name.endswith(_STATISTICS)]
         self._include([name for name in parameters if name not in self._frozen] + statistics)
 
     def on_backward_start(self, trainer: "Trainer") -> None:
-        # Until its first update, a weight that was frozen is its own average.
-        if thawed := [name for name, p in self._frozen.items() if p.requires_grad]:
-            self._include(thawed)
+        # A weight that has just been unfrozen starts its average from its present value.
+        if unfrozen := [name for name, p in self._frozen.items() if p.requires_grad]:
+            self._include(unfrozen)
 
     def final_weights(self, trainer: "Trainer") -> dict[str, TensorOrShards] | None:
         return self._under_all_names(self._averages) if self.count else None
@@ -48,41 +48,50 @@ class _Average(Callback):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.count = state["count"]
         # A pipeline stage holds only some of the names.
-        saved = state["weights"].keys() & self._engine.weights().keys()
-        # Weights that were frozen then and not at the start of this job, or the other way round.
+        saved = state["weights"].keys() & self._weights().keys()
+        # Add the weights that were frozen in only one of the saved run and this one.
         self._include(sorted(saved ^ self._averages.keys()))
         for name in saved:
             self._averages[name].fill_from(state["weights"][name])
 
+    def _weights(self) -> dict[str, Any]:
+        weights: dict[str, Any] = self._engine.state_dict(optimizer=False)["model"]
+        return weights
+
     def _include(self, names: list[str]) -> None:
-        live = self._engine.weights()
+        live = self._weights()
         for name in names:
+            if name not in live:
+                raise UsageError(
+                    f"{type(self).__name__} cannot average {name}, since the model's state_dict "
+                    "does not have it under that name."
+                )
             self._frozen.pop(name, None)
             self._averages[name] = LocalShards.of(live[name]).map(_precise_copy)
         self._live: list[TensorOrShards] = []
 
-    def _add(self, share: float) -> None:
-        """Move the average this share of the way to the live weights."""
-        self._blend(self._averages, share if self.count else 1.0)
+    def _add(self, weight: float) -> None:
+        """Blend the model's present weights into the average, with this weight."""
+        self._blend(self._averages, weight if self.count else 1.0)
         self.count += 1
 
     @torch.no_grad()
-    def _blend(self, averages: dict[str, LocalShards], share: float) -> None:
+    def _blend(self, averages: dict[str, LocalShards], weight: float) -> None:
         if not self._live:
-            weights = self._engine.weights()
+            weights = self._weights()
             self._live = [weights[name] for name in averages]
-        ours = [box for pieces in averages.values() for box in pieces.tensors]
-        live = [box for held in self._live for box in _boxes(held)]
+        ours = [shard for shards in averages.values() for shard in shards.tensors]
+        live = [shard for value in self._live for shard in _local_tensors(value)]
         live = [b if b.dtype == a.dtype else b.to(a.dtype) for a, b in zip(ours, live, strict=True)]
-        if ours and share == 1:
+        if ours and weight == 1:
             torch._foreach_copy_(ours, live)
         elif ours:
-            torch._foreach_lerp_(ours, live, share)
+            torch._foreach_lerp_(ours, live, weight)
 
     def _under_all_names(self, averages: dict[str, LocalShards]) -> dict[str, TensorOrShards]:
         """Tied names share one average."""
-        live = self._engine.weights()
-        by_identity = {id(live[name]): pieces for name, pieces in averages.items()}
+        live = self._weights()
+        by_identity = {id(live[name]): shards for name, shards in averages.items()}
         return {name: by_identity[id(w)] for name, w in live.items() if id(w) in by_identity}
 
 
@@ -116,10 +125,10 @@ class _Periodic(_Average):
     def _take(self, trainer: "Trainer") -> None:
         done = trainer.step if self._first.unit == "step" else trainer.epoch
         if self.count or done >= self._first.amount:
-            self._add(self._share())
+            self._add(self._next_weight())
 
-    def _share(self) -> float:
-        """The next snapshot's share of the average."""
+    def _next_weight(self) -> float:
+        """The next snapshot's weight in the average."""
         raise NotImplementedError
 
 
@@ -145,7 +154,7 @@ class EMA(_Periodic):
         self._decay = decay
         self._debias = debias
 
-    def _share(self) -> float:
+    def _next_weight(self) -> float:
         missing = math.pow(self._decay, self.count + 1) if self._debias else 0.0
         return (1 - self._decay) / (1 - missing)
 
@@ -159,7 +168,7 @@ class SWA(_Periodic):
     def __init__(self, start: float | str = 0.75, *, every: int | str = 1) -> None:
         super().__init__(start, every)
 
-    def _share(self) -> float:
+    def _next_weight(self) -> float:
         return 1 / (self.count + 1)
 
 
@@ -177,19 +186,19 @@ class AdaptiveSWA(_Average):
         # A validation that a signal cuts short starts again when the run resumes.
         if not trainer.scheduled or trainer.step == self._last["step"]:
             return
-        scoring, live = trainer.scoring, trainer.rate()
-        share, score = 1.0, live
+        early_stopping, live = trainer.validator.early_stopping, trainer.rate()
+        weight, score = 1.0, live
         if self.count:
-            trial = {name: pieces.map(torch.clone) for name, pieces in self._averages.items()}
+            trial = {name: shards.map(torch.clone) for name, shards in self._averages.items()}
             self._blend(trial, 1 / (self.count + 1))
             extended = trainer.rate(self._under_all_names(trial))
-            if not scoring.better(live, extended):
-                share, score = 1 / (self.count + 1), extended
+            if not early_stopping.is_better(live, extended):
+                weight, score = 1 / (self.count + 1), extended
         self._last |= {"step": trainer.step, "live_score": live}
-        if scoring.better(score, self._last["score"]):
+        if early_stopping.is_better(score, self._last["score"]):
             self._last["score"] = score
-            self.count = 0 if share == 1 else self.count
-            self._add(share)
+            self.count = 0 if weight == 1 else self.count
+            self._add(weight)
 
     def on_validation_end(self, trainer: "Trainer") -> None:
         if trainer.step == self._last["step"]:
@@ -214,14 +223,14 @@ def _cadence(owner: Callback, name: str, value: object) -> Cadence:
     return cadence
 
 
-def _precise_copy(box: Tensor) -> Tensor:
-    """In 16 bits, a step's small share would be lost to rounding."""
-    return box.to(torch.promote_types(box.dtype, torch.float32), copy=True)
+def _precise_copy(shard: Tensor) -> Tensor:
+    """At least fp32, since in 16 bits one step's small contribution would round to nothing."""
+    return shard.to(torch.promote_types(shard.dtype, torch.float32), copy=True)
 
 
-def _boxes(held: TensorOrShards) -> list[Tensor]:
+def _local_tensors(value: TensorOrShards) -> list[Tensor]:
     """Looked up each time, since FSDP may give a parameter new storage."""
-    if isinstance(held, LocalShards):
-        return held.tensors
-    box = local(held)
-    return [box] if box is held or box.numel() else []
+    if isinstance(value, LocalShards):
+        return value.tensors
+    shard = local(value)
+    return [shard] if shard is value or shard.numel() else []

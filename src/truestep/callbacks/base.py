@@ -1,11 +1,8 @@
 """Hooks into a run."""
 
-from collections import Counter
-from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from truestep.distributed.shards import TensorOrShards
-from truestep.errors import UsageError, nearest
 
 if TYPE_CHECKING:
     from truestep.trainer import Trainer
@@ -16,13 +13,13 @@ class Callback:
 
     passive = False
     """Set by a callback that neither touches `.grad` nor asks for a stop or a save from a step's
-    hooks. The trainer then need not divide the gradients early or poll the ranks for it."""
+    hooks. The trainer then skips normalising the gradients early, and a collective a step."""
 
     def setup(self, trainer: "Trainer") -> None:
-        """Before a checkpoint is loaded: allocate the state that it will fill."""
+        """Before a checkpoint is loaded. Allocate here any state that is to be loaded."""
 
     def teardown(self, trainer: "Trainer") -> None:
-        """However `fit` ends, also by a signal or an error, and then perhaps on one rank alone."""
+        """Runs whenever `fit` ends. After an error, it may run on only some of the ranks."""
 
     def on_fit_start(self, trainer: "Trainer") -> None:
         """After any checkpoint is loaded."""
@@ -75,58 +72,3 @@ class Callback:
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None: ...
-
-
-_IN_A_STEP = ("on_step", "on_backward", "on_update")
-_HOOKS = ["setup", "teardown", *(name for name in vars(Callback) if name.startswith("on_"))]
-
-
-class Hooks:
-    """The callbacks of one trainer. Only the hooks that they override are ever called."""
-
-    def __init__(self, callbacks: Iterable[Callback], trainer: "Trainer") -> None:
-        self._trainer = trainer
-        self.by_name: dict[str, Callback] = {}
-        seen: Counter[str] = Counter()
-        for callback in callbacks:
-            _check(callback)
-            kind = type(callback).__name__
-            seen[kind] += 1
-            self.by_name[kind if seen[kind] == 1 else f"{kind}#{seen[kind]}"] = callback
-        self._used = {
-            hook: [each for each in self.by_name.values() if _overrides(each, hook)]
-            for hook in _HOOKS
-        }
-        self.before_passes = self._any("on_epoch_start", "on_step_start", "on_backward_start")
-        self.see_gradients = self._any("on_backward_end", "on_update_start")
-        self.interrupt_steps = bool(self._used["on_backward_end"] or self._used["on_update_start"])
-        self.steer_steps = self._any(*(hook for hook in _HOOKS if hook.startswith(_IN_A_STEP)))
-        early = self.before_passes or self.see_gradients
-        self.may_write_before_update = early or self._any("on_save_end")
-        self.steer_epochs = self._any("on_epoch_end")
-
-    def __call__(self, hook: str) -> None:
-        for callback in self._used[hook]:
-            getattr(callback, hook)(self._trainer)
-
-    def _any(self, *hooks: str) -> bool:
-        return any(not each.passive for hook in hooks for each in self._used[hook])
-
-    def final_weights(self) -> dict[str, TensorOrShards] | None:
-        offers = (each.final_weights(self._trainer) for each in self.by_name.values())
-        return next((weights for weights in offers if weights is not None), None)
-
-
-def _overrides(callback: Callback, hook: str) -> bool:
-    return getattr(getattr(callback, hook), "__func__", None) is not getattr(Callback, hook)
-
-
-def _check(callback: object) -> None:
-    if not isinstance(callback, Callback):
-        raise UsageError(f"A callback must be an instance of ts.Callback, not {callback!r:.80}.")
-    for name in dir(type(callback)):
-        if name.startswith("on_") and name not in _HOOKS and callable(getattr(callback, name)):
-            raise UsageError(
-                f"{type(callback).__name__}.{name} is not a hook, so it would never run. "
-                + nearest(name, _HOOKS)
-            )

@@ -11,7 +11,6 @@ from torch.profiler import profile, record_function
 from truestep.callbacks.base import Callback
 from truestep.config import DebugConfig
 from truestep.errors import UsageError, require
-from truestep.utils.credentials import scrub
 from truestep.utils.filesystems import locate
 from truestep.utils.messages import say, warn
 
@@ -31,7 +30,7 @@ def debug_callbacks(settings: DebugConfig) -> list[Callback]:
 
 
 class Profiler(Callback):
-    """Lets `skip` of this job's steps pass, and records `steps` in a trace for each rank."""
+    """Waits for `skip` steps, and then records `steps` steps in a trace for each rank."""
 
     passive = True
 
@@ -42,8 +41,8 @@ class Profiler(Callback):
         self._phase: Any = None
 
     def on_fit_start(self, trainer: "Trainer") -> None:
-        self._opens_at = trainer.step + self._skip
-        self._follow(trainer)
+        self._first_step = trainer.step + self._skip
+        self._start_or_stop(trainer)
 
     def on_step_start(self, trainer: "Trainer") -> None:
         self._enter(None)
@@ -58,7 +57,7 @@ class Profiler(Callback):
         self._enter(None)
 
     def on_step_end(self, trainer: "Trainer") -> None:
-        self._follow(trainer)
+        self._start_or_stop(trainer)
 
     def on_validation_start(self, trainer: "Trainer") -> None:
         self._enter("validation")
@@ -73,7 +72,7 @@ class Profiler(Callback):
         self._enter("data")
 
     def on_fit_end(self, trainer: "Trainer") -> None:
-        if trainer.step <= self._opens_at:
+        if trainer.step <= self._first_step:
             warn(
                 f"Nothing was profiled: the run ended within debug.profile_skip={self._skip} steps."
             )
@@ -81,11 +80,11 @@ class Profiler(Callback):
     def teardown(self, trainer: "Trainer") -> None:
         self._finish(trainer)
 
-    def _follow(self, trainer: "Trainer") -> None:
-        if trainer.step == self._opens_at:
+    def _start_or_stop(self, trainer: "Trainer") -> None:
+        if trainer.step == self._first_step:
             self._profile = profile(record_shapes=True, acc_events=True)
             self._profile.start()
-        elif trainer.step == self._opens_at + self._steps:
+        elif trainer.step == self._first_step + self._steps:
             self._finish(trainer)
         self._enter("data")
 
@@ -102,17 +101,17 @@ class Profiler(Callback):
         if recording is None:
             return
         recording.stop()
-        if trainer.step == self._opens_at:
+        if trainer.step == self._first_step:
             return
         folder = f"{trainer.folder.url}/profile"
-        name = f"step_{self._opens_at + 1:06}_rank_{trainer.ranks.rank}.json"
+        name = f"step_{self._first_step + 1:06}_rank_{trainer.ranks.rank}.json"
         with tempfile.TemporaryDirectory() as scratch:
             recording.export_chrome_trace(str(trace := Path(scratch, name)))
             files, path = locate(folder)
             files.makedirs(path, exist_ok=True)
             with trace.open("rb") as source, files.open(f"{path}/{name}", "wb") as target:
                 shutil.copyfileobj(source, target)
-        say(f"Profiled steps {self._opens_at + 1} to {trainer.step}. Traces are in {scrub(folder)}")
+        say(f"Profiled steps {self._first_step + 1} to {trainer.step}. Traces are in {folder}")
 
 
 class AnomalyDetection(Callback):

@@ -1,36 +1,58 @@
-"""The few lines with which a run says what it is about to do."""
+"""The lines with which a run describes itself when it starts."""
 
 import math
 
-from truestep.state import State
+from truestep.config import Config
+from truestep.data.loader import StepLoader
+from truestep.parallel.engine import Engine
 
 
-def introduce(state: State) -> str:
-    engine = state.engine
-    config, ranks = engine.config, engine.data.size
-    weights, trainable = engine.weights(), {}
-    for name, parameter in engine.parameters().items():
-        trainable[name] = (math.prod(weights.get(name, parameter).shape), parameter.requires_grad)
-    everyone = {
-        name: each
-        for own in engine.world.all_gather_object(trainable)
-        for name, each in own.items()
+def describe_run(
+    engine: Engine, config: Config, loader: StepLoader, total_steps: int | None
+) -> str:
+    layout = [engine.dims.description, config.precision]
+    if config.compile:
+        layout.append("compiled")
+    lines = {
+        "Model": _describe_model(engine),
+        "Layout": layout,
+        "Batch": _describe_batch(config, engine.dims.batch.size, loader, total_steps),
     }
-    total = sum(size for size, _ in everyone.values())
-    frozen = sum(size for size, learns in everyone.values() if not learns)
-    resting = sum(not module.training for module in engine.model.modules())
-
-    model = [f"{total:,} parameters"]
-    model += [f"{total - frozen:,} trainable"] * bool(frozen)
-    model += [f"{resting:,} modules left in eval mode"] * bool(resting)
-    layout = [engine.describe(), config.precision, *["compiled"] * bool(config.compile)]
-
-    share = math.ceil(config.batch_size / ranks)
-    micro = min(share, state.feed.micro_batch_size)
-    batch = [f"{config.batch_size:,} samples a step"]
-    batch += [f"at most {config.batch_tokens or 0:,} tokens"] * bool(config.batch_tokens)
-    batch += [f"{share:,} on each of {ranks} ranks"] * (ranks > 1)
-    batch += [f"in {math.ceil(share / micro)} micro-batches of {micro:,}"] * (micro < share)
-    batch += [f"{state.total_steps or 0:,} steps in all"] * bool(state.total_steps)
-    lines = {"Model": model, "Layout": layout, "Batch": batch}
     return "\n".join(f"{label}: {', '.join(parts)}" for label, parts in lines.items())
+
+
+def _describe_model(engine: Engine) -> list[str]:
+    weights = engine.state_dict(optimizer=False)["model"]
+    own = {
+        name: (math.prod(weights.get(name, param).shape), param.requires_grad)
+        for name, param in engine.params.items()
+    }
+    params = {}
+    for theirs in engine.dims.world.all_gather_object(own):
+        params.update(theirs)
+    total = sum(size for size, _ in params.values())
+    trainable = sum(size for size, requires_grad in params.values() if requires_grad)
+
+    parts = [f"{total:,} parameters"]
+    if trainable < total:
+        parts.append(f"{trainable:,} trainable")
+    if in_eval_mode := sum(not module.training for module in engine.model.modules()):
+        parts.append(f"{in_eval_mode:,} modules left in eval mode")
+    return parts
+
+
+def _describe_batch(
+    config: Config, ranks: int, loader: StepLoader, total_steps: int | None
+) -> list[str]:
+    per_rank = math.ceil(config.batch_size / ranks)
+    micro = min(per_rank, loader.micro_batch_size)
+    parts = [f"{config.batch_size:,} samples a step"]
+    if config.batch_tokens:
+        parts.append(f"at most {config.batch_tokens:,} tokens")
+    if ranks > 1:
+        parts.append(f"{per_rank:,} on each of {ranks} ranks")
+    if micro < per_rank:
+        parts.append(f"in {math.ceil(per_rank / micro)} micro-batches of {micro:,}")
+    if total_steps:
+        parts.append(f"{total_steps:,} steps in all")
+    return parts

@@ -1,9 +1,9 @@
-"""Checks, on the user's own model and data, that the split does not change the gradient."""
+"""`Trainer.verify`: compares the split step's gradient with that of the whole batch in one pass."""
 
 import dataclasses
 import math
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,14 +11,14 @@ import torch
 from torch import Tensor, nn
 
 from truestep.data.batches import MicroBatch, Position
-from truestep.data.build import build_loader
-from truestep.data.from_dataloader import Collate
+from truestep.data.loader import StepLoader
 from truestep.data.seeding import seed_generators
-from truestep.data.tokens import TokenCollator
+from truestep.diagnostics.op_modes import FixedNoise
+from truestep.diagnostics.split_check import SplitCheck
 from truestep.distributed.group import Group
-from truestep.evaluation.loop import undisturbed
-from truestep.metrics import sums as metric_sums
-from truestep.parallel.base import Engine
+from truestep.metrics.sums import read_sums
+from truestep.parallel.grads import dense_grads
+from truestep.utils.modules import enter_training_mode, eval_mode
 
 _TOLERANCE = {"fp32": 1e-3, "bf16": 5e-2, "fp16": 1e-2}
 
@@ -40,128 +40,117 @@ class Verdict:
         return f"The split's gradient is {self.error:.1%} off the whole batch's. {self.cause}"
 
 
-@dataclass
-class _Trial:
-    gradients: list[Tensor]
-    count: float
+def verify(check: SplitCheck, loader: StepLoader) -> Verdict:
+    """Run the first step as configured, and in one unpacked micro-batch, with dropout off."""
+    dims, tolerance = check.engine.dims, _TOLERANCE[check.config.precision]
+    is_whole = loader.micro_batch_size >= math.ceil(check.config.batch_size / dims.batch.size)
+    in_sequence = not is_whole or dims.batch.size == 1 or dims.min_micro_batches > 1
+    with check.module_state.preserved():
+        enter_training_mode(check.engine.model)
+        fault = check.find_fault(check.loss, loader, Position(), 0, in_sequence)
+        error = _compare(check, nullcontext)
+        if error > tolerance and fault is None:
+            error = min(error, _compare(check, lambda: FixedNoise(fix_scalars=False)))
+        if error <= tolerance and fault is None:
+            return Verdict(True, error)
 
-
-def verify(engine: Engine, data: Any, collate: Collate | None, may_pack: bool) -> Verdict:
-    """Run the first step's passes as configured, and in one padded piece, with dropout off."""
-    config, tolerance = engine.config, _TOLERANCE[engine.config.precision]
-    padding = collate.unpacked() if isinstance(collate, TokenCollator) else collate
-    collate = collate if may_pack else padding
-    split = _first_step(engine, data, collate, engine.data, config.micro_batch_size)
-    if engine.data.size == 1 and len(split) == 1:  # nothing is split, so try what others would
-        split = _first_step(engine, data, collate, engine.data, math.ceil(split[0].size / 2))
-    (whole,) = _first_step(engine, data, padding, Group(), None, whole=True)
-    is_padding = dataclasses.replace(whole, is_padding=True)
-    alone = [is_padding if engine.data.rank else whole]
-    alone += [dataclasses.replace(is_padding) for _ in range(engine.min_micro_batches - 1)]
-
-    reference, parts = _trial(engine, alone), _trial(engine, split)
-    error = _distance(engine, parts, reference)
-    if error <= tolerance:
-        return Verdict(True, error)
-    if math.isnan(error):
-        cause = "A gradient is not finite: a mean over a micro-batch with no targets is NaN."
-    elif not math.isclose(parts.count, reference.count, rel_tol=tolerance):
-        cause = (
-            f"The micro-batches' counts add up to {parts.count:g}, but the whole batch counts "
-            f"{reference.count:g}. Count the targets themselves, without padding."
-        )
-    elif _distance(engine, _trial(engine, alone, seed=1), reference) > tolerance:
-        cause = "The model or the loss draws random numbers, and each micro-batch draws its own."
-    elif (
-        _distance(engine, *(_trial(engine, x, batch_norm=False) for x in (split, alone)))
-        <= tolerance
-    ):
-        cause = (
-            "BatchNorm takes its statistics from each micro-batch. Set parallel.sync_batch_norm "
-            "and leave micro_batch_size unset, or use GroupNorm or LayerNorm."
-        )
-    elif getattr(collate, "pack", False):
-        cause = (
+        if math.isnan(error):
+            fault = "A gradient is not finite: a mean over a micro-batch with no targets is NaN."
+        elif fault is None and _is_random(check, tolerance):
+            fault = (
+                "The model or the loss draws random numbers, and each micro-batch draws its own."
+            )
+        elif fault is None and _batch_norms(check.engine.model):
+            fault = "BatchNorm takes its statistics from each rank. Set parallel.sync_batch_norm."
+    if getattr(check.loaders.collate, "pack", False):
+        fault = (
             "Packed samples may see each other. The model must keep them apart where position_ids "
-            "restart. If it cannot, use pack=False."
+            f"restart. If it cannot, use pack=False. Otherwise: {fault}"
         )
-    else:
-        cause = (
-            "The loss is not a sum over samples. If it is a mean over tokens or weights, return "
-            "ts.Loss(total, count) with the sum. If it compares samples, use ts.all_gather and "
-            "leave micro_batch_size unset. Otherwise look for a penalty that each micro-batch adds "
-            "again, padding that reaches the loss, or randomness in collate."
-        )
-    return Verdict(False, error, cause)
+    return Verdict(False, error, fault or "Look for a step of the loss that mixes samples.")
 
 
-def _first_step(
-    engine: Engine, data: Any, collate: Any, ranks: Group, size: Any, whole: bool = False
-) -> list[MicroBatch]:
-    config = engine.config.model_copy(update={"micro_batch_size": size, "num_workers": 0})
-    feed = build_loader(
-        data,
-        _Unsplit(collate) if whole and hasattr(collate, "length") else collate,
-        config,
-        ranks,
-        engine.device,
-        training=True,
-        name="train_data",
-        min_micro_batches=1 if whole else engine.min_micro_batches,
-    )
-    with closing(feed):
-        return next(feed.steps(Position(), 0)).micro_batches
+def _compare(check: SplitCheck, mode: Any) -> float:
+    """The relative distance between the two gradients, with each computed under `mode()`."""
+    with mode():
+        split, whole = _split_step(check), _whole_step(check)
+    return _distance(check, _gradient(check, split, mode()), _gradient(check, whole, mode()))
 
 
-class _Unsplit:
-    """A collate that knows lengths, for which no further pass is ever worth its cost."""
-
-    pass_cost = math.inf
-
-    def __init__(self, collate: Any) -> None:
-        self._collate, self.length = collate, collate.length
-
-    def __call__(self, samples: Any) -> Any:
-        return self._collate(samples)
+def _is_random(check: SplitCheck, tolerance: float) -> bool:
+    one, other = (_gradient(check, _whole_step(check), nullcontext(), seed) for seed in (0, 1))
+    return _distance(check, one, other) > tolerance
 
 
-def _trial(
-    engine: Engine, micro_batches: list[MicroBatch], seed: int = 0, batch_norm: bool = True
-) -> _Trial:
-    engine.buffers.remember()
+def _split_step(check: SplitCheck) -> list[MicroBatch]:
+    group = check.engine.dims.batch
+    split = _first_step(check, check.config.micro_batch_size, group)
+    if group.size == 1 and len(split) == 1:  # this run does not split, so try what another would
+        split = _first_step(check, math.ceil(split[0].size / 2), group)
+    return split
+
+
+def _whole_step(check: SplitCheck) -> list[MicroBatch]:
+    """The whole batch on rank 0. Every other micro-batch that the engine needs is padding."""
+    dims, options = check.engine.dims, {"may_split": False, "may_pack": False}
+    (whole,) = _first_step(check, None, Group(), min_micro_batches=1, **options)
+    micro_batches = [dataclasses.replace(whole, is_padding=dims.batch.rank > 0)]
+    while len(micro_batches) < dims.min_micro_batches:
+        micro_batches.append(dataclasses.replace(whole, is_padding=True))
+    return micro_batches
+
+
+def _first_step(check: SplitCheck, size: Any, group: Group, **options: Any) -> list[MicroBatch]:
+    config = check.config.model_copy(update={"micro_batch_size": size, "num_workers": 0})
+    with closing(check.loaders.for_training(config, group, **options)) as loader:
+        return next(loader.steps(Position(), 0)).micro_batches
+
+
+def _gradient(
+    check: SplitCheck,
+    micro_batches: list[MicroBatch],
+    mode: AbstractContextManager[Any],
+    seed: int = 0,
+) -> list[Tensor]:
+    engine, dims = check.engine, check.engine.dims
+    params = list(engine.params.values())
     try:
-        with _without_dropout(engine, batch_norm):
-            seed_generators(engine.device, seed, engine.seed_rank)
-            (sums,) = metric_sums.read_sums([engine.backward(micro_batches, 1.0)])
-        totals = torch.tensor(sums.get("loss", [0.0, 0.0]), device=engine.device)
-        count = float((engine.synchronise(totals) if engine.world.size > 1 else totals)[1])
-        return _Trial([each / (count or 1) for each in engine.dense_gradients()], count)
+        with check.module_state.preserved(), _without_dropout(engine.model), mode:
+            seed_generators(dims.device, seed, dims.seed_rank)
+            losses = engine.forward_backward(check.loss, micro_batches, params, lambda _: 1.0)
+        (sums,) = read_sums([losses])
+        totals = torch.tensor(sums.get("loss", [0.0, 0.0]), device=dims.device)
+        if dims.world.size > 1:
+            totals = engine.reduce_gradients(params, totals)
+        count = float(totals[1])
+        return [each / (count or 1) for each in dense_grads(engine, params)]
     finally:
-        engine.discard()
-        engine.buffers.revert()
+        engine.zero_grad(params)
+
+
+def _batch_norms(model: nn.Module) -> list[nn.Module]:
+    return [
+        x for x in model.modules() if isinstance(x, nn.modules.batchnorm._BatchNorm) and x.training
+    ]
 
 
 @contextmanager
-def _without_dropout(engine: Engine, batch_norm: bool) -> Iterator[None]:
-    modules = list(engine.model.modules())
+def _without_dropout(model: nn.Module) -> Iterator[None]:
+    """Evaluation mode, except for BatchNorm. Call it where the modules' state is preserved."""
     # cuDNN differentiates a recurrent layer only in training mode.
-    recurrent = {module: module.dropout for module in modules if isinstance(module, nn.RNNBase)}
-    norms = [m for m in modules if isinstance(m, nn.modules.batchnorm._BatchNorm) and m.training]
-    with undisturbed(engine), torch.enable_grad():
-        for module in [*recurrent, *(norms if batch_norm else ())]:
+    recurrent = [module for module in model.modules() if isinstance(module, nn.RNNBase)]
+    stay_training = [*recurrent, *_batch_norms(model)]
+    with eval_mode(model), torch.enable_grad():
+        for module in stay_training:
             module.training = True
-        try:
-            for module in recurrent:
-                module.dropout = 0.0
-            yield
-        finally:
-            for module, dropout in recurrent.items():
-                module.dropout = dropout
+        for module in recurrent:
+            module.dropout = 0.0
+        yield
 
 
-def _distance(engine: Engine, trial: _Trial, reference: _Trial) -> float:
-    pairs = list(zip(trial.gradients, reference.gradients, strict=True))
+def _distance(check: SplitCheck, trial: list[Tensor], reference: list[Tensor]) -> float:
+    pairs = list(zip(trial, reference, strict=True))
     apart = sum(float((ours - theirs).double().square().sum()) for ours, theirs in pairs)
     size = sum(float(theirs.double().square().sum()) for _, theirs in pairs)
-    apart, size = map(sum, zip(*engine.world.all_gather_object((apart, size)), strict=True))
-    return math.sqrt(apart / (size or 1))
+    ranks = check.engine.dims.world.all_gather_object((apart, size))
+    return math.sqrt(sum(x for x, _ in ranks) / (sum(x for _, x in ranks) or 1))

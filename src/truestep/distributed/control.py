@@ -1,98 +1,171 @@
-"""How one rank's signal, request or clock becomes a decision of all, at the same step."""
+"""How one rank's signal, request, timer or error reaches all ranks at the same step.
+
+Each of those is a flag. The flags are summed over the ranks once a step, and a flag that is set on
+any rank is then set on all of them.
+"""
 
 import signal
 import time
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from datetime import timedelta
+from typing import TYPE_CHECKING, NamedTuple, Self
 
 import torch
-from torch import Tensor
+import torch.distributed as dist
 
-from truestep.cadence import Trigger
+from truestep.cadence import Cadence, Trigger
+from truestep.config import Config
+from truestep.distributed.failures import PeerFailure
 from truestep.distributed.group import Group
+from truestep.distributed.init import split
 from truestep.distributed.signals import STOP_SIGNALS, StopSignals
 
-OUT_OF_TIME = 75
-"""The exit code for the time limit: EX_TEMPFAIL, which asks for another try."""
-STOP, SAVE, TIME_LIMIT = "stop", "save", "max_time"
+if TYPE_CHECKING:
+    from truestep.data.batches import Batch
+
+STOP, SAVE, OUT_OF_MEMORY, FAILED = "stop", "save", "out of memory", "failed"
 EXIT_CODES = {number.name: 128 + number for number in STOP_SIGNALS}
-EXIT_CODES[TIME_LIMIT] = OUT_OF_TIME
+EXIT_CODES["max_time"] = 75  # EX_TEMPFAIL, which asks a scheduler to try again
 
 
-class Ballot:
-    """Votes ride in the collective that a step makes anyway. One vote carries a question.
+class Due(NamedTuple):
+    """What the cadences call for after a step."""
 
-    On a GPU they are counted a step later, so that the host never waits for the step in flight.
-    """
+    log: bool
+    validate: list[str]
+    save: bool
 
-    def __init__(
-        self, world: Group, signals: StopSignals, requests: set[str], alarms: Mapping[str, Trigger]
-    ) -> None:
-        self._world = world
-        self._signals = signals
-        self._questions = [STOP, SAVE, *dict.fromkeys([*EXIT_CODES, *alarms])]
-        timed = {name: alarm for name, alarm in alarms.items() if alarm.timed}
-        self._alarms = timed if world.rank == 0 else {}
-        self._requests = requests
-        self._carried: set[str] = set()
-        self._in_flight: list[tuple[Tensor, Any]] = []
-        self._landed: list[tuple[Tensor, Any]] = []
-        self.cause: str | None = None
-        """The signal or the time limit, once all ranks know of it."""
-        self.exit_code = 0
-        self.stop = False
-        """Set once all ranks know of any reason to stop."""
 
-    def cast(self) -> tuple[int, ...]:
-        """This rank's votes, to be summed over the ranks and given to `receive`."""
-        proposed = self._take_proposals()
-        return tuple(int(question in proposed) for question in self._questions)
+class ControlFlags:
+    """Enter it for the length of a `fit`: that clears the flags and catches the signals."""
 
-    def receive(self, votes: Tensor) -> None:
-        if votes.is_cpu:
-            self._landed.append((votes, None))
-            return
-        votes, copied = votes.to("cpu", non_blocking=True), torch.Event(votes.device)
-        copied.record()
-        self._in_flight.append((votes, copied))
+    def __init__(self, world: Group, config: Config, validations: Mapping[str, Cadence]) -> None:
+        self._world, self._config, self._validations = world, config, validations
+        self._requests: set[str] = set()
+        control_group(world)  # all ranks must create it together, before any can fail alone
+        self._reset()
+        self._names = [STOP, SAVE, OUT_OF_MEMORY, FAILED, *(EXIT_CODES | self._triggers)]
 
-    def count(self) -> None:
-        """Take note of what has been decided. Call it after each step."""
+    def _reset(self) -> None:
+        self.signals = StopSignals()
+        self._agreed: set[str] = set()
+        self.should_stop = False
+        self.interrupted_by: str | None = None
+        """The name of the signal, or `"max_time"`, once all ranks know of it."""
+        self.start_timers()
+
+    def start_timers(self) -> None:
+        config = self._config
+        self._triggers = {
+            "log": Trigger(config.log.every),
+            "checkpoint": Trigger(config.checkpoint.every, config.checkpoint.after),
+        }
+        if config.max_time:
+            self._triggers["max_time"] = Trigger(config.max_time)
+        for name, every in self._validations.items():
+            self._triggers[f"validate {name}"] = Trigger(every, config.valid.after)
+        # Clocks differ between ranks, so only rank 0 looks at its own.
+        timers = {name: each for name, each in self._triggers.items() if each.timed}
+        self._timers = timers if self._world.rank == 0 else {}
+
+    def __enter__(self) -> Self:
+        self._reset()
+        self.signals.__enter__()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.signals.__exit__()
+
+    def request(self, flag: str) -> None:
+        """Set a flag on this rank. The others learn of it at the next exchange."""
+        self._requests.add(flag)
+
+    def local_flags(self) -> tuple[int, ...]:
+        """This rank's new flags as ones and zeros, to be summed over the ranks for `update`."""
+        flags = self._pop_local()
+        return tuple(int(name in flags) for name in self._names)
+
+    def update(self, sums: Iterable[float]) -> None:
+        """Take in the summed flags. Raises `PeerFailure` if a rank has failed."""
+        self._agree({name for name, total in zip(self._names, sums, strict=True) if total})
+
+    def sync(self) -> None:
+        """Exchange the flags now, on the CPU, so that the host does not wait for the device."""
         if self._world.size == 1:
-            self._carry(self._take_proposals())
-            return
-        for votes, copied in self._landed:
-            if copied is not None:
-                copied.synchronize()
-            self._carry({self._questions[index] for index in votes.numpy().nonzero()[0]})
-        self._landed, self._in_flight = self._in_flight, []
+            self._agree(self._pop_local())
+        else:
+            self.update(all_reduce_or_time_out(self._world, self.local_flags()))
 
-    def poll(self) -> None:
-        """Ask all ranks now, on the host, without waiting for the next step."""
-        votes = self._world.all_reduce_ints(list(self.cast()))
-        self._carry({name for name, vote in zip(self._questions, votes, strict=True) if vote})
-
-    def carried(self, question: str) -> bool:
-        """Whether this was decided since it was last asked about."""
-        if question not in self._carried:
+    def report_failure(self, timeout: float) -> bool:
+        """Tell the others that this rank has failed. False if they do not answer in time."""
+        flags = [name == FAILED for name in self._names]
+        try:
+            all_reduce_or_time_out(self._world, flags, timeout)
+        except RuntimeError:
             return False
-        self._carried.remove(question)
         return True
 
-    def _take_proposals(self) -> set[str]:
-        proposed = set(self._requests)
-        self._requests -= proposed  # another thread may add one meanwhile
-        if self._signals.received:
-            proposed.add(signal.Signals(self._signals.received).name)
-        now = time.monotonic()
-        for name, alarm in self._alarms.items():
-            if alarm.rings(now):
-                proposed.add(name)
-        return proposed
+    def pop(self, flag: str) -> bool:
+        """Whether all ranks know this flag to be set. That clears it."""
+        if flag not in self._agreed:
+            return False
+        self._agreed.remove(flag)
+        return True
 
-    def _carry(self, questions: set[str]) -> None:
-        if questions:
-            self._carried |= questions
-            self.cause = self.cause or next((x for x in EXIT_CODES if x in questions), None)
-            self.exit_code = EXIT_CODES.get(self.cause or "", 0)
-            self.stop = self.stop or STOP in questions or bool(self.exit_code)
+    def due(self, step: int, batch: "Batch") -> Due:
+        if self._world.size == 1:  # several ranks have exchanged their flags during the step
+            self.sync()
+        log, save = self._is_due("log", step, batch), self._is_due("checkpoint", step, batch)
+        sets = [name for name in self._validations if self._is_due(f"validate {name}", step, batch)]
+        return Due(log, sets, save)
+
+    def restart_timer(self, name: str) -> None:
+        """Start a full period now, even if the last one ran out during the work that it timed."""
+        self.pop(name)
+        self._triggers[name].restart()
+
+    def _is_due(self, name: str, step: int, batch: "Batch") -> bool:
+        return self._triggers[name].is_due(step, batch, timer_expired=self.pop(name))
+
+    def _pop_local(self) -> set[str]:
+        flags = set(self._requests)
+        self._requests -= flags  # not `clear`, since another thread may have added one
+        if self.signals.received:
+            flags.add(signal.Signals(self.signals.received).name)
+        now = time.monotonic()
+        for name, timer in self._timers.items():
+            if timer.pop_expired(now):
+                flags.add(name)
+        return flags
+
+    def _agree(self, flags: set[str]) -> None:
+        if not flags:
+            return
+        if FAILED in flags:
+            raise PeerFailure("another rank failed")
+        self._agreed |= flags
+        if self.interrupted_by is None:
+            self.interrupted_by = next((name for name in EXIT_CODES if name in flags), None)
+        if STOP in flags or self.interrupted_by:
+            self.should_stop = True
+
+
+def control_group(world: Group) -> Group:
+    """The same ranks in a group of their own, whose messages cannot meet another collective's."""
+    return split(world, [list(range(world.size))], name="control")
+
+
+def all_reduce_or_time_out(
+    world: Group, numbers: Sequence[float], timeout: float | None = None
+) -> Sequence[float]:
+    """Sum numbers over the ranks on the CPU. Raises `RuntimeError` after `timeout` seconds."""
+    if world.size == 1:
+        return numbers
+    sums = torch.tensor(numbers, dtype=torch.float64, device="cpu")
+    work = dist.all_reduce(sums, group=control_group(world).cpu_group, async_op=True)
+    assert work is not None
+    if timeout is None:
+        work.wait()
+    else:
+        work.wait(timedelta(seconds=timeout))
+    return list(sums.numpy())

@@ -1,133 +1,147 @@
-"""A pass over a data set without learning, in which every sample counts once, on any layout."""
+"""Runs the model over a data set without training it. Every sample counts once, on any layout."""
 
-import copy
 import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Generator, Iterator, Mapping
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
-from torch import Tensor, nn
 
-from truestep.data.batches import MicroBatch, Position, map_tensors
-from truestep.data.build import StepLoader
+from truestep.config import Config
+from truestep.data.batches import Batch, MicroBatch, Position
+from truestep.data.loader import StepLoader
 from truestep.data.seeding import fork_rng, seed_generators
-from truestep.errors import UsageError
+from truestep.diagnostics.split_check import SplitCheck
+from truestep.distributed.heartbeat import heartbeat
+from truestep.evaluation.prediction import default_predict, gather_outputs
+from truestep.evaluation.stateful_metrics import StatefulMetrics
+from truestep.evaluation.validation import Validation
 from truestep.losses.contract import Loss, LossFunction, as_loss
-from truestep.metrics import sums as metric_sums
-from truestep.parallel.base import Engine
+from truestep.metrics.sums import Sums, add, means, read_sums
+from truestep.parallel.engine import Engine
+from truestep.parallel.loaders import LoaderFactory
 from truestep.utils.modules import eval_mode
 from truestep.utils.onednn import onednn_matmul
 
-_EVALUATION_KEY = 2**31  # keeps these draws apart from a training step's
-_MOST_UNREAD = 256
+Predictor = Callable[[Any, Any], Any]
+
+_EVALUATION_SEED = 2**31  # keeps these random draws apart from a training step's
+_MAX_UNREAD_LOSSES = 256
 
 
-def run_over(
-    engine: Engine, feed: StepLoader, function: Callable[[Any, Any], Any]
-) -> Iterator[list[tuple[MicroBatch, Any]]]:
-    """For each step of the feed, what `function` gave on this rank's real micro-batches."""
-    for index, data in enumerate(feed.steps(Position(), 0)):
-        seed_generators(engine.device, engine.config.seed, index, engine.seed_rank, _EVALUATION_KEY)
-        results = [(each, engine.apply(function, each)) for each in data.micro_batches]
-        yield [(each, result) for each, result in results if engine.reports and not each.is_padding]
+@dataclass(eq=False)
+class EvalLoop:
+    engine: Engine
+    config: Config
+    loss: LossFunction
+    """The training loss, which is used for a set that has none of its own."""
+    loaders: LoaderFactory
+    split_check: SplitCheck
 
+    def check(self, validation: Validation, loader: StepLoader) -> None:
+        """Raise if this set's score would depend on how its batches are split."""
+        self.loaders.limit_micro_batches(loader)
+        with self._eval_mode():
+            self.split_check.check_evaluation(validation.loss, loader)
 
-@contextmanager
-def undisturbed(engine: Engine) -> Iterator[None]:
-    """Evaluation mode, after which training finds its modes and its generators as they were."""
-    try:
-        with (
-            fork_rng(engine.device),
-            eval_mode(engine.model),
-            onednn_matmul(engine.model, engine.device),
-        ):
+    def evaluate(
+        self, validation: Validation, loader: StepLoader, after_batch: Callable[[], None]
+    ) -> dict[str, float]:
+        """The mean loss and the metrics, the same on every rank."""
+        loss_fn, dims = validation.loss or self.loss, self.engine.dims
+        stateful = None
+        if validation.metrics:
+            stateful = StatefulMetrics(validation.metrics, dims.world, dims.device)
+        self.check(validation, loader)
+
+        sums: Sums = {}
+        unread: list[Loss] = []
+        with self._eval_mode():
+            batches = itertools.islice(loader.steps(Position(), 0), validation.max_batches)
+            for index, batch in enumerate(batches):
+                results = self._forward(loss_fn, batch, self.config.seed, index)
+                losses = [as_loss(result, micro.size) for micro, result in results]
+                if stateful:
+                    stateful.update(losses)
+                unread += map(Loss.detached, losses)
+                del results, losses  # the outputs may be large
+                if len(unread) >= _MAX_UNREAD_LOSSES:
+                    add(sums, *read_sums([unread]))
+                    unread = []
+                after_batch()
+        add(sums, *read_sums([unread]))
+
+        totals: Sums = {}
+        for theirs in dims.world.all_gather_object(sums):
+            add(totals, theirs)
+        metrics = {"loss": math.nan} | means(totals)
+        if getattr(loss_fn, "perplexity", False):
+            metrics.setdefault("perplexity", math.exp(min(metrics["loss"], 700)))
+        return metrics | (stateful.compute() if stateful else {})
+
+    def draw_seed(self) -> int:
+        """One draw from the caller's generator, so that each `predict` samples afresh."""
+        own = int(torch.randint(2**62, (), device="cpu"))
+        return self.engine.dims.world.broadcast(own)
+
+    def predict(
+        self, data: Any, fn: Predictor | None, collate: Any, seed: int
+    ) -> Generator[Any, None, None]:
+        """Each batch's outputs, on the CPU, on every rank."""
+        with closing(self.loaders.for_prediction(data, collate, seed)) as loader:
+            batches = loader.steps(Position(), 0)
+            for index in itertools.count():
+                # Entered for each batch, since the caller's own code runs between them.
+                with self._eval_mode():
+                    if (batch := next(batches, None)) is None:
+                        return
+                    results = self._forward(fn or default_predict, batch, seed, index)
+                yield gather_outputs(results, self.engine.dims.world)
+
+    def _forward(
+        self, fn: Predictor, batch: Batch, seed: int, index: int
+    ) -> list[tuple[MicroBatch, Any]]:
+        """What `fn` returns for those of this rank's micro-batches that count."""
+        dims = self.engine.dims
+        seed_generators(dims.device, seed, index, dims.batch.rank, _EVALUATION_SEED)
+        results = self.engine.forward(fn, batch.micro_batches)
+        heartbeat()
+        pairs = zip(batch.micro_batches, results, strict=True)
+        return [pair for pair in pairs if dims.contributes_loss and not pair[0].is_padding]
+
+    @contextmanager
+    def _eval_mode(self) -> Iterator[None]:
+        model, device = self.engine.model, self.engine.dims.device
+        with fork_rng(device), eval_mode(model), onednn_matmul(model, device):
             yield
-    finally:
-        engine.rest()
 
 
-def evaluate(
-    engine: Engine,
-    feed: StepLoader,
-    loss: LossFunction,
-    *,
-    metrics: Mapping[str, Any] | None = None,
-    max_batches: int | None = None,
-    between_steps: Callable[[], None] = lambda: None,
-) -> dict[str, float]:
-    """The mean loss and the metrics, the same on every rank."""
-    sums: metric_sums.Sums = {}
-    unread: list[Loss] = []
-    scorers = _Scorers(metrics, engine) if metrics else None
-    with undisturbed(engine):
-        for results in itertools.islice(run_over(engine, feed, loss), max_batches):
-            losses = [as_loss(result, micro_batch.size) for micro_batch, result in results]
-            if scorers:
-                scorers.update(losses)
-            unread += map(Loss.detached, losses)
-            del results, losses  # the outputs may be large
-            if len(unread) >= _MOST_UNREAD:
-                metric_sums.add(sums, *metric_sums.read_sums([unread]))
-                unread = []
-            between_steps()
-    metric_sums.add(sums, *metric_sums.read_sums([unread]))
-    everyone: metric_sums.Sums = {}
-    for theirs in engine.world.all_gather_object(sums):
-        metric_sums.add(everyone, theirs)
-    means = {"loss": math.nan} | metric_sums.means(everyone)
-    if getattr(loss, "perplexity", False):
-        means.setdefault("perplexity", math.exp(min(means["loss"], 700)))
-    return means | (scorers.compute() if scorers else {})
+class EvalSets:
+    """Named data sets. Each has a loader whose workers last from one evaluation to the next."""
 
+    def __init__(self, sets: Mapping[str, Validation], loop: EvalLoop) -> None:
+        self.sets, self._loop = dict(sets), loop
+        self.loaders = {
+            name: loop.loaders.for_evaluation(each, f"The {name} set")
+            for name, each in sets.items()
+        }
 
-class _Scorers:
-    """Metrics that are not sums, such as AUROC. Rank 0 sees all outputs, so any metric is exact."""
+    def check(self) -> None:
+        for name, validation in self.sets.items():
+            self._loop.check(validation, self.loaders[name])
 
-    def __init__(self, metrics: Mapping[str, Any], engine: Engine) -> None:
-        self._world, self._device = engine.world, engine.device
-        self._metrics = {name: copy.deepcopy(metric) for name, metric in metrics.items()}
-        for metric in self._metrics.values():
-            metric.reset()
-            for part in metric.to(self._device).modules() if isinstance(metric, nn.Module) else ():
-                part.distributed_available_fn = lambda: False  # type: ignore[assignment]
+    def evaluate(
+        self, names: list[str] | None = None, after_batch: Callable[[], None] = lambda: None
+    ) -> dict[str, float]:
+        """The metrics of the named sets, or of all, as `set/metric`."""
+        metrics: dict[str, float] = {}
+        for name in self.sets if names is None else names:
+            own = self._loop.evaluate(self.sets[name], self.loaders[name], after_batch)
+            metrics |= {f"{name}/{metric}": value for metric, value in own.items()}
+        return metrics
 
-    def update(self, losses: list[Loss]) -> None:
-        outputs = [loss.outputs for loss in losses]
-        if None in outputs:
-            raise UsageError(
-                f"The metrics {list(self._metrics)} need the loss function to return "
-                "ts.Loss(total, count, outputs=(predictions, targets))."
-            )
-        if self._world.size > 1:
-            ranks = self._world.all_gather_object(map_tensors(on_host, outputs))
-            outputs = list(itertools.chain(*ranks)) if self._world.rank == 0 else []
-        for arguments in map_tensors(self._for_scoring, outputs):
-            for metric in self._metrics.values():
-                metric.update(*arguments)
-
-    def compute(self) -> dict[str, float]:
-        return self._world.run_on_rank0(
-            lambda: dict(_numbers("", {name: m.compute() for name, m in self._metrics.items()}))
-        )
-
-    def _for_scoring(self, tensor: Tensor) -> Tensor:
-        half = tensor.dtype in (torch.float16, torch.bfloat16)
-        return tensor.to(self._device, torch.float32 if half else None)
-
-
-def on_host(tensor: Tensor) -> Tensor:
-    return tensor.to("cpu", copy=True)  # a view would take its whole storage along
-
-
-def _numbers(name: str, value: Any) -> Iterator[tuple[str, float]]:
-    """A metric may give a dict, or a number for each class."""
-    if isinstance(value, Tensor | np.ndarray):
-        value = value.squeeze().tolist()
-    if not isinstance(value, Mapping | list | tuple):
-        yield name, float(value)
-        return
-    for key, each in value.items() if isinstance(value, Mapping) else enumerate(value):
-        yield from _numbers(f"{name}_{key}" if name else str(key), each)
+    def close(self) -> None:
+        for loader in self.loaders.values():
+            loader.close()

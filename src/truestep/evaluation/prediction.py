@@ -1,18 +1,16 @@
-"""A model's outputs for a data set: once for each sample, in the data's order."""
+"""Joins the outputs of `predict`, so that each sample appears once and in the data's order."""
 
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from truestep.data.batches import is_record, map_tensors, record_fields
-from truestep.data.build import StepLoader
+from truestep.data.batches import MicroBatch, is_record, map_tensors, record_fields
+from truestep.distributed.group import Group
 from truestep.errors import UsageError
-from truestep.evaluation.loop import on_host, run_over, undisturbed
-from truestep.parallel.base import Engine
 
 _RULE = (
     "predict needs a tensor, an array or a list with an entry for each sample, "
@@ -20,7 +18,7 @@ _RULE = (
 )
 
 
-def forward(model: Any, batch: Any) -> Any:
+def default_predict(model: Any, batch: Any) -> Any:
     """The default for `predict`: the model on a batch's inputs."""
     if isinstance(batch, Mapping):
         output = model(**{key: batch[key] for key in batch if key not in ("label", "labels")})
@@ -28,26 +26,20 @@ def forward(model: Any, batch: Any) -> Any:
     return model(batch[0] if isinstance(batch, tuple | list) else batch)
 
 
-def predict_steps(
-    engine: Engine, feed: StepLoader, function: Callable[[Any, Any], Any]
-) -> Iterator[Any]:
-    """Each step's outputs, on the host, on every rank."""
-    steps = run_over(engine, feed, function)
-    while True:
-        # The caller's own code runs between steps, and must not find gradients turned off.
-        with undisturbed(engine):
-            results = next(steps, None)
-        if results is None:
-            return
-        own = [(np.asarray(each.rows), map_tensors(on_host, output)) for each, output in results]
-        rows, outputs = zip(
-            *(x for theirs in engine.world.all_gather_object(own) for x in theirs), strict=True
-        )
-        yield join(outputs, [len(each) for each in rows], np.argsort(np.concatenate(rows)))
+def gather_outputs(results: list[tuple[MicroBatch, Any]], world: Group) -> Any:
+    """One batch's outputs from all ranks and micro-batches, on the CPU, in the batch's order."""
+    own = [(np.asarray(micro.rows), map_tensors(to_cpu, output)) for micro, output in results]
+    everyone = [pair for theirs in world.all_gather_object(own) for pair in theirs]
+    rows, outputs = zip(*everyone, strict=True)
+    return join(outputs, [len(each) for each in rows], np.argsort(np.concatenate(rows)))
+
+
+def to_cpu(tensor: Tensor) -> Tensor:
+    return tensor.to("cpu", copy=True)  # pickling a view would send its whole storage
 
 
 def join(parts: Any, sizes: list[int] | None = None, order: Any = None) -> Any:
-    """Put outputs end to end. Tensors that differ in shape become a list, a sample each."""
+    """Concatenate outputs. Tensors that differ in shape become a list, a sample each."""
     first = parts[0]
     if first is None:
         return None

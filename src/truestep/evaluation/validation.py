@@ -6,14 +6,14 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from truestep.cadence import Cadence
-from truestep.config import ValidConfig
+from truestep.config import Config, ValidConfig
 from truestep.errors import UsageError, nearest
 from truestep.losses.contract import LossFunction
 
 
 @dataclass(frozen=True, eq=False)
 class Validation:
-    """A data set to evaluate on, with whatever it does not share with training."""
+    """A data set to evaluate on, with any settings that differ from training's."""
 
     data: Any
     _: KW_ONLY
@@ -55,8 +55,12 @@ def named_sets(given: Any, default_name: str) -> dict[str, Validation]:
     }
 
 
-class Scoring:
-    """Turns validation metrics into one score, and follows the best so far."""
+def cadences_of(sets: Mapping[str, Validation], config: Config) -> dict[str, Cadence]:
+    return {name: Cadence.parse(each.every or config.valid.every) for name, each in sets.items()}
+
+
+class EarlyStopping:
+    """Turns validation metrics into one score, and counts validations since it last improved."""
 
     def __init__(self, settings: ValidConfig, cadences: Mapping[str, Cadence]) -> None:
         self._settings = settings
@@ -66,37 +70,40 @@ class Scoring:
         self.sets = {key.partition("/")[0] for key in self.keys}
         self.best: float | None = None
         """The last score that counted as an improvement."""
-        self.stale = 0
-        """Scores since then."""
-        for name in sorted(self.sets - set(cadences)) if cadences else ():
+        self.without_improvement = 0
+        if cadences and (unknown := self.sets - set(cadences)):
+            name = min(unknown)
             raise UsageError(f"valid.score names the set {name!r}. {nearest(name, cadences)}")
         if len({cadences.get(name) for name in self.sets}) > 1:
             raise UsageError("The sets that valid.score averages must have the same cadence.")
 
-    def of(self, metrics: Mapping[str, float]) -> float:
+    def score(self, metrics: Mapping[str, float]) -> float:
         for key in self.keys:
             if key not in metrics:
                 raise UsageError(f"valid.score names the metric {key!r}. {nearest(key, metrics)}")
         return sum(metrics[key] for key in self.keys) / len(self.keys)
 
-    def better(self, score: float, than: float | None, by: float = 0.0) -> bool:
+    def is_better(self, score: float, than: float | None, by: float = 0.0) -> bool:
         """A NaN is never better."""
         if than is None or math.isnan(than):
             return not math.isnan(score)
         return score < than - by if self.mode == "min" else score > than + by
 
-    def note(self, score: float) -> None:
-        if self.better(score, self.best, self._settings.min_delta):
-            self.best, self.stale = score, 0
+    def update(self, score: float) -> None:
+        if self.is_better(score, self.best, self._settings.min_delta):
+            self.best, self.without_improvement = score, 0
         else:
-            self.stale += 1
+            self.without_improvement += 1
 
     @property
     def out_of_patience(self) -> bool:
-        return self._settings.patience is not None and self.stale >= self._settings.patience
+        return (
+            self._settings.patience is not None
+            and self.without_improvement >= self._settings.patience
+        )
 
-    def state(self) -> dict[str, Any]:
-        return {"best": self.best, "stale": self.stale}
+    def state_dict(self) -> dict[str, Any]:
+        return {"best": self.best, "stale": self.without_improvement}
 
-    def restore(self, state: Mapping[str, Any]) -> None:
-        self.best, self.stale = state["best"], state["stale"]
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.best, self.without_improvement = state["best"], state["stale"]

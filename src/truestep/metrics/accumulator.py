@@ -1,110 +1,118 @@
-"""The steps since the last look at the device, and the log lines that come of them."""
+"""Averages the steps' losses and metrics into log lines."""
 
 import copy
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from truestep.distributed.group import Group
-from truestep.metrics import sums as metric_sums
+from truestep.metrics.sums import Sums, add, means, read_sums, to_python
 
-# However seldom a run logs, it looks this often: a run of NaNs must not go unseen.
-_MOST_UNREAD = 200
+
+class StepResult(NamedTuple):
+    """What a step leaves on the device."""
+
+    losses: list[Any]
+    """A `Loss` for each of this rank's micro-batches."""
+    grad_norm: Tensor
+    """Before clipping."""
+    skipped: Tensor
 
 
 @dataclass(slots=True)
-class Outcome:
-    """What one step did. Its tensors are read later, with those of other steps."""
+class QueuedStep:
+    """A step whose results have not been read from the device yet."""
 
     step: int
-    losses: list[Any]
-    """Of this rank's micro-batches."""
-    norm: Tensor
-    """Of the gradient, before clipping."""
-    skipped: Tensor
-    samples: int
+    result: StepResult
     indices: Sequence[int]
+    """Those of the step's samples, over all ranks."""
     ends_epoch: bool
-    values: dict[str, Any] = field(default_factory=dict)
-    """To log at this step."""
-    closes_line: bool = False
+    ends_line: bool
+    values: dict[str, Any]
+    """Anything else to log at this step."""
 
 
 @dataclass(slots=True)
-class Reading:
-    """An outcome in Python numbers, over all ranks."""
+class StepMetrics:
+    """A step's results as Python numbers, over all ranks."""
 
-    outcome: Outcome
-    loss: float
+    queued: QueuedStep
     targets: float
-    norm: float
-    skipped: bool
+    skip_reason: str | None
     line: dict[str, Any]
+    """What to write to the log at this step. It may be nothing."""
 
 
-class Window:
-    """Averages steps into log lines.
-
-    Steps are added one at a time, in order, so a line does not depend on when they were read.
-    """
+class MetricAccumulator:
+    """Steps are added one at a time, in order, so a line does not depend on when they were read."""
 
     def __init__(self, world: Group, clip_norm: float | None) -> None:
         self._world = world
         self._clip_norm = clip_norm
-        self._unread: list[Outcome] = []
-        self._line: metric_sums.Sums = {}
-        self._epoch: metric_sums.Sums = {}
+        self.queue: list[QueuedStep] = []
+        self._line: Sums = {}
+        self._epoch: Sums = {}
         self._skipped = 0
 
-    def add(self, outcome: Outcome) -> bool:
-        """Returns whether it is time to `read`."""
-        self._unread.append(outcome)
-        return outcome.closes_line or len(self._unread) >= _MOST_UNREAD
-
-    def read(self) -> Iterator[Reading]:
-        """Wait for the device and the other ranks."""
-        outcomes, self._unread = self._unread, []
-        if not outcomes:
+    def reduce(self) -> Iterator[StepMetrics]:
+        """Read the queued steps from the device, and sum them over the ranks."""
+        queue, self.queue = self.queue, []
+        if not queue:
             return
-        ranks = self._world.all_gather_object(
-            metric_sums.read_sums([outcome.losses for outcome in outcomes])
-        )
-        asked = [x for each in outcomes for x in (each.norm, each.skipped, *each.values.values())]
-        numbers = iter(metric_sums.read(asked))
-        for outcome, sums, *others in zip(outcomes, *ranks, strict=True):
-            for more in others:
-                metric_sums.add(sums, more)
-            norm, skipped = next(numbers), bool(next(numbers))
-            values = {name: next(numbers) for name in outcome.values}
-            total, targets = sums.get("loss", (0.0, 0.0))
-            line = self._count(outcome, sums, norm, skipped) | values
-            yield Reading(outcome, total / (targets or 1), targets, norm, skipped, line)
+        ranks = self._world.all_gather_object(read_sums([each.result.losses for each in queue]))
+        tensors = []
+        for each in queue:
+            tensors += [each.result.grad_norm, each.result.skipped, *each.values.values()]
+        numbers = iter(to_python(tensors))
 
-    def _count(
-        self, outcome: Outcome, sums: metric_sums.Sums, norm: float, skipped: bool
-    ) -> dict[str, Any]:
-        if skipped:
-            self._skipped += 1
-        else:
-            if "loss" in sums:
-                metric_sums.add(self._epoch, {"epoch_loss": sums["loss"]})
-            sums["grad_norm"] = [norm, 1]
-            sums["grad_norm_clipped"] = [min(norm, self._clip_norm or norm), 1]
-            metric_sums.add(self._line, sums)
+        for queued, sums, *other_ranks in zip(queue, *ranks, strict=True):
+            for more in other_ranks:
+                add(sums, more)
+            norm, skipped = next(numbers), bool(next(numbers))
+            values = {name: next(numbers) for name in queued.values}
+            total, targets = sums.get("loss", (0.0, 0.0))
+            if skipped:
+                self._skipped += 1
+            else:
+                self._add(sums, norm)
+            reason = _skip_reason(total, norm) if skipped else None
+            yield StepMetrics(queued, targets, reason, self._pop_line(queued) | values)
+
+    def _add(self, sums: Sums, norm: float) -> None:
+        if "loss" in sums:
+            total, count = sums["loss"]
+            if total and not count:  # a loss that is defined as a plain sum
+                sums["loss"] = [total, 1]
+            add(self._epoch, {"epoch_loss": sums["loss"]})
+        sums["grad_norm"] = [norm, 1]
+        sums["grad_norm_clipped"] = [min(norm, self._clip_norm or norm), 1]
+        add(self._line, sums)
+
+    def _pop_line(self, queued: QueuedStep) -> dict[str, float]:
         line: dict[str, float] = {}
-        if outcome.closes_line:
-            line = {**metric_sums.means(self._line), "skipped_steps": self._skipped}
+        if queued.ends_line:
+            line = {**means(self._line), "skipped_steps": self._skipped}
             self._line = {}
-        if outcome.ends_epoch:
-            line |= metric_sums.means(self._epoch)
+        if queued.ends_epoch:
+            line |= means(self._epoch)
             self._epoch = {}
         return {f"train/{name}": value for name, value in line.items()}
 
-    def state(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, Any]:
         return copy.deepcopy({"line": self._line, "epoch": self._epoch, "skipped": self._skipped})
 
-    def restore(self, state: dict[str, Any]) -> None:
-        self._unread = []
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.queue = []
         self._line, self._epoch, self._skipped = state["line"], state["epoch"], state["skipped"]
+
+
+def _skip_reason(loss: float, norm: float) -> str:
+    if not math.isfinite(loss):
+        return f"the loss is {loss}"
+    if not math.isfinite(norm):
+        return "the gradient is not finite"
+    return f"the gradient's norm spiked to {norm:.3g}"

@@ -11,7 +11,7 @@ Sums = dict[str, list[float]]
 """Each name's sum and count."""
 
 
-def read(numbers: list[Any]) -> list[Any]:
+def to_python(numbers: list[Any]) -> list[Any]:
     """The same list with Python numbers for its scalar tensors, in one transfer for each dtype."""
     numbers = list(numbers)
     places = defaultdict(list)
@@ -21,9 +21,9 @@ def read(numbers: list[Any]) -> list[Any]:
                 numbers[place] = number.item()
             else:
                 places[number.dtype].append(place)
-    for alike in places.values():
-        values = torch.stack([numbers[place] for place in alike]).tolist()
-        for place, value in zip(alike, values, strict=True):
+    for same_dtype in places.values():
+        values = torch.stack([numbers[place] for place in same_dtype]).tolist()
+        for place, value in zip(same_dtype, values, strict=True):
             numbers[place] = value
     return numbers
 
@@ -37,7 +37,7 @@ def read_sums(groups: list[list[Any]]) -> list[Sums]:
         for name, total, count in _terms(losses):
             places.append(each.setdefault(name, [0.0, 0.0]))
             numbers += (total, count)
-    values = iter(read(numbers))
+    values = iter(to_python(numbers))
     for place in places:
         place[0] += next(values)
         place[1] += next(values)
@@ -52,8 +52,11 @@ def add(sums: Sums, more: Sums) -> None:
 
 
 def means(sums: Sums) -> dict[str, float]:
-    """A metric is averaged over the batches that returned it, and left out if none counted."""
-    return {name: total / count for name, (total, count) in sums.items() if count}
+    """A metric is averaged over the batches that returned it, and left out if none did.
+
+    A loss that is defined as a plain sum has a count of zero, and is reported as that sum.
+    """
+    return {name: total / (count or 1) for name, (total, count) in sums.items() if count or total}
 
 
 def _terms(losses: Iterable[Any]) -> Iterator[tuple[str, Any, Any]]:

@@ -26,9 +26,7 @@ def unwrap(model: nn.Module) -> nn.Module:
 
 
 def adopt_model(model: Any, precision: str) -> nn.Module:
-    """The user's model, checked, out of any data-parallel wrapper, with fp32 master weights."""
-    if not isinstance(model, nn.Module):
-        raise UsageError(f"The model must be a torch.nn.Module, not {type(model).__name__}.")
+    """Remove any DDP wrapper from the user's model, and cast its trainable weights to fp32."""
     if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
         model = model.module
     if unwrap(model) in _on_reuse:
@@ -36,6 +34,10 @@ def adopt_model(model: Any, precision: str) -> nn.Module:
     for name, parameter in model.named_parameters():
         if nn.parameter.is_lazy(parameter):
             raise UsageError(f"{name} has no shape yet. Call the model once before training it.")
+    for module in model.modules():
+        # On some CPUs, bitsandbytes repacks 4-bit weights lossily in an evaluation's forward pass.
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            vars(module)["support_avx512bf16_for_cpu"] = False
     widened = [p for p in model.parameters() if p.requires_grad and p.dtype in _HALF]
     if widened:
         say(f"Master weights are kept in fp32, so the model's {widened[0].dtype} ones are widened.")
@@ -59,9 +61,14 @@ def refuse_reuse() -> NoReturn:
 
 
 def enter_training_mode(model: nn.Module) -> None:
-    """Undo an `eval()` of the whole model, as loaders leave it, but not one of a submodule."""
+    """Call `train()` on a model in eval mode, as `from_pretrained` leaves it.
+
+    If only submodules are in eval mode, the user chose that, and they stay so.
+    """
     root: Any = unwrap(model)
-    if hasattr(root, "get_base_model"):  # peft's wrapper is new, and so always in training mode
+    if hasattr(
+        root, "get_base_model"
+    ):  # peft's wrapper is in training mode even if its model is not
         root = root.get_base_model()
     if not root.training:
         model.train()

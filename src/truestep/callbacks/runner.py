@@ -1,0 +1,182 @@
+"""Calls the hooks of a trainer's callbacks, and saves their state."""
+
+import random
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+from truestep.callbacks.base import Callback
+from truestep.checkpoint.load import read_tensors
+from truestep.distributed.shards import TensorOrShards
+from truestep.errors import UsageError, nearest
+from truestep.utils.snapshot import Snapshot, find_mutables, is_small
+
+if TYPE_CHECKING:
+    from truestep.trainer import Trainer
+
+_HOOKS = ["setup", "teardown", *(name for name in vars(Callback) if name.startswith("on_"))]
+_BEFORE_FORWARD = {"on_epoch_start", "on_step_start", "on_backward_start"}
+_BEFORE_UPDATE = {"on_backward_end", "on_update_start"}
+_IN_STEP = {"on_step_start", "on_backward_start", *_BEFORE_UPDATE, "on_update_end", "on_step_end"}
+_MAY_TAKE_LONG = {"on_validation_end", "on_fit_end", "on_save_start", "on_save_end"}
+_MAY_TAKE_LONG |= {"on_load_start", "on_load_end"}
+_BETWEEN_EPOCHS = {"on_epoch_start", "on_epoch_end", "on_validation_start", "on_validation_end"}
+
+
+class CallbackRunner:
+    def __init__(self, callbacks: Iterable[Callback], trainer: "Trainer") -> None:
+        self._trainer = trainer
+        self.by_name = _by_name(callbacks)
+        self._names = {
+            hook: [name for name, each in self.by_name.items() if _overrides(each, hook)]
+            for hook in (*_HOOKS, "final_weights", "state_dict")
+        }
+        self.users_with_state = [
+            self.by_name[name]
+            for name in self._names["state_dict"]
+            if not type(self.by_name[name]).__module__.startswith("truestep.")
+        ]
+        """The user's own callbacks that have a `state_dict`."""
+        self._generator_state: Any = None
+        self.unfinished: list[tuple[str, str]] = []
+        """The hook that raised in `run_or_defer` and all those after it, as (hook, callback)."""
+        self._error: BaseException | None = None
+
+        # Ranks may have different callbacks, but must make the same collectives.
+        own = {
+            hook
+            for hook in _HOOKS
+            if not all(self.by_name[name].passive for name in self._names[hook])
+        }
+        ranks = trainer.ranks.all_gather_object((own, self._names["final_weights"]))
+        if any(averages != ranks[0][1] for _, averages in ranks):
+            raise UsageError(
+                "A callback that supplies final_weights, such as ts.EMA, must be on every rank."
+            )
+        hooks = set().union(*(theirs for theirs, _ in ranks))
+        self.run_before_forward = bool(hooks & _BEFORE_FORWARD)
+        self.use_gradients = bool(hooks & _BEFORE_UPDATE)
+        self.run_in_step = bool(hooks & _IN_STEP)
+        self.may_write_weights = bool(hooks & {*_BEFORE_FORWARD, *_BEFORE_UPDATE, "on_save_end"})
+        self.run_between_epochs = bool(hooks & _BETWEEN_EPOCHS)
+
+    def run(self, hook: str) -> None:
+        for name in self._names[hook]:
+            self._call(hook, name)
+
+    def run_or_defer(self, hook: str) -> None:
+        """Run a hook that follows work which cannot be undone, such as the update.
+
+        An error is kept for `raise_deferred`, so that the caller can first record that work. Until
+        then no more hooks run. They are listed in `unfinished`, to run when the run resumes.
+        """
+        for name in self._names[hook]:
+            if self._error is None:
+                self._try(hook, name)
+            if self._error is not None:
+                self.unfinished.append((hook, name))
+
+    def raise_deferred(self) -> None:
+        if self._error is not None:
+            error, self._error = self._error, None
+            raise error
+
+    def run_unfinished(self) -> None:
+        """Run the hooks that an error kept from running."""
+        if self.unfinished:
+            torch.set_rng_state(self._generator_state[0])
+            np.random.set_state(self._generator_state[1])
+            random.setstate(self._generator_state[2])
+        progress = self._trainer.progress
+        while self.unfinished:
+            hook, name = self.unfinished[0]
+            if name in self._names[hook]:
+                # In `on_update_end`, `trainer.step` does not count the present step yet.
+                step = progress.step
+                progress.step = step - 1 if hook == "on_update_end" else step
+                try:
+                    self._call(hook, name)
+                finally:
+                    progress.step = step
+            del self.unfinished[0]
+
+    def unfinished_state(self) -> dict[str, Any] | None:
+        """The hooks left to run, and the state of the generators that they would draw from."""
+        if not self.unfinished:
+            return None
+        return {"hooks": self.unfinished, "generators": self._generator_state}
+
+    def load_unfinished_state(self, state: Mapping[str, Any] | None) -> None:
+        self.unfinished = list(state["hooks"]) if state else []
+        self._generator_state = state and state["generators"]
+
+    def _call(self, hook: str, name: str) -> None:
+        method = getattr(self.by_name[name], hook)
+        if hook in _MAY_TAKE_LONG:
+            with self._trainer.watchdog.patient(f"running {hook}"):
+                method(self._trainer)
+        else:
+            method(self._trainer)
+
+    def _try(self, hook: str, name: str) -> None:
+        callback = self.by_name[name]
+        before = None
+        if any(callback is each for each in self.users_with_state):
+            before = Snapshot(filter(is_small, find_mutables([callback])))
+        try:
+            self._call(hook, name)
+        except (Exception, SystemExit) as error:
+            self._error = error
+            self._generator_state = torch.get_rng_state(), np.random.get_state(), random.getstate()
+            if before is not None:
+                before.restore()  # the hook will run again from its start
+
+    def has_state(self, name: str) -> bool:
+        return name in self._names["state_dict"]
+
+    def supplies_weights(self, name: str) -> bool:
+        return name in self._names["final_weights"]
+
+    def final_weights(self) -> dict[str, TensorOrShards] | None:
+        for name in self._names["final_weights"]:
+            if (weights := self.by_name[name].final_weights(self._trainer)) is not None:
+                return weights
+        return None
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: callback.state_dict() for name, callback in self.by_name.items()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        for name, callback in self.by_name.items():
+            if state.get(name):
+                callback.load_state_dict(read_tensors(state[name], callback.state_dict()))
+
+
+def _by_name(callbacks: Iterable[Callback]) -> dict[str, Callback]:
+    """A callback's state is stored under its class's name, with a number if there are several."""
+    named = {}
+    seen: Counter[str] = Counter()
+    for callback in callbacks:
+        _check(callback)
+        kind = type(callback).__name__
+        seen[kind] += 1
+        named[kind if seen[kind] == 1 else f"{kind}#{seen[kind]}"] = callback
+    return named
+
+
+def _overrides(callback: Callback, hook: str) -> bool:
+    return getattr(getattr(callback, hook), "__func__", None) is not getattr(Callback, hook)
+
+
+def _check(callback: object) -> None:
+    if not isinstance(callback, Callback):
+        raise UsageError(f"A callback must be an instance of ts.Callback, not {callback!r:.80}.")
+    for name in dir(type(callback)):
+        if name.startswith("on_") and name not in _HOOKS and callable(getattr(callback, name)):
+            raise UsageError(
+                f"{type(callback).__name__}.{name} is not a hook, so it would never run. "
+                + nearest(name, _HOOKS)
+            )

@@ -1,0 +1,79 @@
+"""Checks of the trainer's arguments, made before any work."""
+
+import inspect
+from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from torch import nn
+
+from truestep.config import Config
+from truestep.distributed.group import Group
+from truestep.errors import UsageError, nearest
+from truestep.losses.choose import missing_loss
+from truestep.losses.contract import LossFunction
+from truestep.metrics.redaction import flatten, redact
+from truestep.optim.grad_hooks import find_grad_hooks
+from truestep.optim.optimizers import EXAMPLE
+
+if TYPE_CHECKING:
+    from truestep.state.training_state import TrainingState
+
+# These change neither the result nor which collectives a rank makes.
+_MAY_DIFFER = (
+    *("device", "num_workers", "run_dir", "init_from", "debug", "max_time"),
+    *("log.trackers", "log.progress", "log.project", "parallel.deepspeed", "parallel.wrap"),
+    "parallel.tensor_plan",
+)
+
+
+def check_keywords(unknown: Iterable[str], function: Callable[..., Any]) -> None:
+    if name := next(iter(unknown), None):
+        known = list(inspect.signature(function).parameters)[:-1]
+        is_setting = name in Config.model_fields
+        hint = f"Write config=ts.Config({name}=...)." if is_setting else nearest(name, known)
+        raise UsageError(f"The trainer has no argument {name!r}. {hint}")
+
+
+def check_arguments(
+    model: object, world: Group, config: Config, valid: Mapping[str, Any], test: Mapping[str, Any]
+) -> None:
+    if not isinstance(model, nn.Module):
+        raise UsageError(f"The model must be a torch.nn.Module, not {type(model).__name__}.")
+    if both := valid.keys() & test.keys():
+        raise UsageError(f"{min(both)!r} names both a validation set and a test set. Rename one.")
+    _check_same_on_all_ranks(world, config, valid_data=list(valid), test_data=list(test))
+
+
+def check_grad_hooks(model: nn.Module, config: Config, world: Group) -> None:
+    """Sharding replaces the parameters, which would silently drop their hooks."""
+    parallel = config.parallel
+    shards = parallel.engine != "ddp" or parallel.tensor > 1 or parallel.pipeline > 1
+    find_grad_hooks(model.parameters(), sharded=shards and world.size > 1)
+
+
+def _check_same_on_all_ranks(world: Group, config: Config, **arguments: object) -> None:
+    """Ranks with different settings or data sets would wait for each other for ever."""
+    if world.size == 1:
+        return
+    settings = flatten(redact({"config": config}))
+    own = {key.removeprefix("config."): value for key, value in settings.items()} | arguments
+    first, *others = world.all_gather_object(own)
+    for rank, theirs in enumerate(others, start=1):
+        for key in first:
+            if not key.startswith(_MAY_DIFFER) and first[key] != theirs.get(key):
+                raise UsageError(
+                    f"{key} is {first[key]!r} on rank 0, but {theirs.get(key)!r} on rank {rank}. "
+                    "Give the trainer the same value on every rank. It divides the data and "
+                    "derives each rank's random seeds by itself."
+                )
+
+
+def check_can_train(state: "TrainingState", loss: LossFunction) -> None:
+    if loss is missing_loss:
+        missing_loss()
+    config = state.loader.config
+    if not state.engine.optimizers:
+        raise UsageError(f"The trainer has no optimizer. Give it {EXAMPLE}.")
+    state.validator.check([])
+    if not (config.max_steps or config.max_epochs or config.max_time or config.valid.patience):
+        raise UsageError("The run would never end. Set max_steps or max_epochs.")

@@ -1,0 +1,159 @@
+"""Dispatch modes under which the checks run the user's loss.
+
+A dispatch mode sees every tensor operation, and can change its arguments or its result.
+"""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from truestep.optim.grad_hooks import is_user_hook
+
+_QUANTILE = 0.1  # below any usual masking rate, so that a masked language model has targets
+# A loop that draws until it gets distinct values would never end on constants.
+_MAX_FIXED_DRAWS = 2000
+_MATMULS = ("mm", "addmm", "bmm", "baddbmm", "mv", "convolution", "linear")
+_NLL_LOSSES = ("nll_loss_forward", "nll_loss2d_forward")
+_MEAN = 1  # torch's code for reduction="mean"
+
+
+class _Mode(TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not hasattr(op, "overloadpacket"):  # a higher-order operator, such as flex_attention
+            return op(*args, **(kwargs or {}))
+        return self.call(op, op.overloadpacket.__name__, args, kwargs or {})
+
+    def call(self, op: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+        raise NotImplementedError
+
+
+class FixedNoise(_Mode):
+    """Turns dropout off and makes other random tensors constant.
+
+    A sample then gets the same noise whichever batch it is in, so that results can be compared.
+    """
+
+    def __init__(self, fix_scalars: bool = True) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._fix_scalars = fix_scalars
+        self.draws = 0
+        """How many random operations have run, apart from dropout."""
+
+    def call(self, op: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+        if torch.Tag.nondeterministic_seeded not in op.tags:
+            return op(*args, **kwargs)
+        names = [argument.name for argument in op._schema.arguments]
+        given = dict(zip(names, args, strict=False)) | kwargs
+        for rate in ("dropout_p", "dropout", *(["p"] if "dropout" in name else [])):
+            if rate in names:
+                fixed = [0.0 if key == rate else x for key, x in zip(names, args, strict=False)]
+                return op(*fixed, **{key: x for key, x in kwargs.items() if key != rate})
+
+        result = op(*args, **kwargs)
+        if name == "bernoulli_" and not isinstance(given.get("p"), Tensor):  # dropout on a CPU
+            return result.fill_(given.get("p", 0.5) > _QUANTILE)
+        self.draws += 1
+        if self.draws <= _MAX_FIXED_DRAWS and isinstance(result, Tensor):
+            constant = _constant_draw(name.rstrip("_").removesuffix("_like"), given, result)
+            if constant is not None and (self._fix_scalars or result.numel() > 1):
+                result.copy_(torch.as_tensor(constant))
+        return result
+
+
+def _constant_draw(distribution: str, given: dict[str, Any], result: Tensor) -> Any:
+    match distribution:
+        case "rand" | "uniform":
+            low, high = given.get("from", 0.0), given.get("to", 1.0)
+            return low + _QUANTILE * (high - low)
+        case "randn" | "normal":
+            return given.get("mean", 0.0) + 0.5 * given.get("std", 1.0)
+        case "bernoulli":
+            return given.get("p", given["self"]) > _QUANTILE
+        case "randint":
+            return (given.get("low", 0) + given["high"] - 1) // 2
+        case "randperm":
+            return torch.arange(len(result))
+        case "exponential":
+            return 1.0
+    return None
+
+
+class Observer(_Mode):
+    """Records collectives and in-place writes, and makes a wrongly weighted mean easy to see."""
+
+    def __init__(self, watched: Iterable[Tensor]) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._watched = {_address(tensor): tensor for tensor in watched if tensor.numel()}
+        self.written: dict[Tensor, Tensor] = {}
+        """Each watched tensor that was written to, with a copy of what it held before."""
+        self.process_groups: list[Any] = []
+        self.class_weighted_means: list[Tensor] = []
+
+    def call(self, op: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+        if op.namespace == "c10d":
+            self.process_groups += [x for x in args if isinstance(x, torch.ScriptObject)][:1]
+        elif op._schema.is_mutable and name != "embedding_renorm_":
+            self._note_writes(kwargs.get("out", args[0] if args else None))
+        if name in _NLL_LOSSES and args[3] == _MEAN and args[0].ndim > 1:
+            return self._nll_mean(op, *args)
+        return op(*args, **kwargs)
+
+    def _note_writes(self, targets: Any) -> None:
+        for target in targets if isinstance(targets, list | tuple) else [targets]:
+            tensor = self._watched.get(_address(target))
+            if tensor is not None and tensor not in self.written:
+                self.written[tensor] = tensor.detach().clone()
+
+    def _nll_mean(self, op: Any, log_probs: Tensor, target: Tensor, weight: Any, *rest: Any) -> Any:
+        """An untrained model gives every target about the same loss, and then any mean of them is
+        the same. Scaling each class differently spreads them out, and keeps a sum a sum."""
+        factors = 1 + torch.arange(log_probs.shape[1], device=log_probs.device) % 5
+        factors = factors.to(log_probs.dtype).view(-1, *[1] * (log_probs.ndim - 2))
+        result = op(log_probs * factors, target, weight, *rest)
+        if weight is not None and weight.min() != weight.max():
+            self.class_weighted_means.append(result[0])
+        return result
+
+
+def _address(tensor: Any) -> int | None:
+    is_plain = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
+    return tensor.untyped_storage().data_ptr() if is_plain else None
+
+
+class RoundingNoise(_Mode):
+    """Perturbs matrix products by about their rounding error, to measure its effect on the loss."""
+
+    def __init__(self, seed: int) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._generator = torch.Generator().manual_seed(seed)
+
+    def call(self, op: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+        result = op(*args, **kwargs)
+        if name not in _MATMULS or type(result) is not Tensor or not result.is_floating_point():
+            return result
+        error = torch.finfo(result.dtype).eps
+        if result.dtype == torch.float32:
+            # cuDNN's convolutions round their inputs to TF32 by default.
+            uses_tf32 = name == "convolution" or torch.get_float32_matmul_precision() != "highest"
+            error = 2.0**-10 if uses_tf32 and not result.is_cpu else 8 * error
+        noise = torch.randn(result.shape, generator=self._generator, device="cpu")
+        return result.mul_(1 + error * noise.to(result.device))
+
+
+class HookObserver(TorchFunctionMode):
+    """Notices a gradient hook that the user's code puts on an activation."""
+
+    found = False
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if func is Tensor.register_hook and is_user_hook(args[1]):
+            self.found = True
+        return func(*args, **(kwargs or {}))

@@ -1,0 +1,276 @@
+"""The check, before the first update or score, that splitting a batch does not change its loss.
+
+A step may be split in sequence, into micro-batches, and across data-parallel ranks. The check runs
+the loss on a few samples, whole and in parts, in each of the ways that the run splits.
+"""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import torch
+from torch import nn
+
+from truestep.config import Config
+from truestep.data.batches import Batch, MicroBatch, Position, map_tensors
+from truestep.data.loader import StepLoader
+from truestep.data.seeding import fork_rng
+from truestep.diagnostics.additivity import find_moving_state, find_non_additive
+from truestep.diagnostics.trials import Rows, TrialError, Trials
+from truestep.distributed.control import all_reduce_or_time_out
+from truestep.distributed.sync_batchnorm import is_synchronized
+from truestep.errors import TrainingError, UsageError
+from truestep.losses.contract import LossFunction, as_loss
+from truestep.optim.grad_hooks import is_user_hook
+from truestep.parallel.engine import Engine
+from truestep.state.checksums import find_drift
+from truestep.state.module_state import ModuleState, StepSnapshot
+from truestep.utils.messages import say, warn
+from truestep.utils.snapshot import GENERATORS
+
+if TYPE_CHECKING:
+    from truestep.parallel.loaders import LoaderFactory
+
+# Small micro-batches are tried several times, so that the check sees about this many samples.
+_MIN_SAMPLES = 8
+_WAY_OUT = 'To accept a separate loss for each micro-batch, set guard={"verify": False}.'
+
+
+@dataclass(eq=False)
+class SplitCheck:
+    engine: Engine
+    config: Config
+    loss: LossFunction
+    """The training loss, not compiled."""
+    loaders: "LoaderFactory"
+    module_state: ModuleState
+
+    def __post_init__(self) -> None:
+        self.found_collectives: bool | None = None
+        """Whether the forward pass communicates with other ranks. None if that is not known."""
+        self.found_activation_hooks = False
+        self._micro_batch_fault: str | None = None
+        self._evaluated: dict[tuple[LossFunction, int], bool] = {}
+
+    def check_training(self, position: Position, step: int) -> None:
+        loader = self.loaders.train
+        assert loader is not None
+        hooks = (
+            x for module in self.engine.model.modules() for x in module._backward_hooks.values()
+        )
+        own = any(map(is_user_hook, hooks))
+        self.found_activation_hooks = any(self.engine.dims.world.all_gather_object(own))
+        if self.config.guard.verify:
+            self._micro_batch_fault = self._check(self.loss, loader, position, step, "gradient")
+
+    def check_evaluation(self, loss: LossFunction | None, loader: StepLoader) -> None:
+        """Call it in evaluation mode. Each loss is tried once for each micro-batch size."""
+        key = (loss or self.loss, loader.micro_batch_size)
+        if self.config.guard.verify and key not in self._evaluated:
+            self._evaluated[key] = bool(self._check(key[0], loader, Position(), 0, "score"))
+        if self._evaluated.get(key):
+            loader.keep_whole()
+
+    def raise_known_fault(self) -> None:
+        """A Hugging Face model's loss can tell exactly that it does not add up."""
+        if self.config.guard.verify and (fault := getattr(self.loss, "split_error", None)):
+            raise _refusal("gradient", fault)
+
+    def halve(self, batch: Batch, number: int) -> Batch:
+        """After running out of memory: this batch, and all later ones, in smaller micro-batches."""
+        if self._micro_batch_fault:
+            raise _refusal(
+                "gradient", f"Step {number} ran out of memory. {self._micro_batch_fault}"
+            )
+        loader = self.loaders.train
+        assert loader is not None
+        if (halved := loader.halve(batch)) is None:
+            raise TrainingError(
+                f"Step {number} runs out of memory with one sample in a micro-batch. Try "
+                "precision='bf16', parallel.activation_checkpointing, or parallel.engine='fsdp'."
+            )
+        say(f"Out of memory at step {number}: micro-batches now hold {loader.micro_batch_size}.")
+        return halved
+
+    def count_targets(self, batch: Batch, before: StepSnapshot) -> float:
+        """A step's target count over all ranks, at the cost of one more forward pass."""
+        dims, count = self.engine.dims, 0.0
+        with fork_rng(dims.device):
+            for micro in batch.micro_batches:
+                copy = map_tensors(torch.clone, micro.batch)
+                trial = MicroBatch(copy, micro.size, micro.is_padding, micro.rows)
+                (result,) = self.engine.forward(self.loss, [trial])
+                if dims.contributes_loss and not micro.is_padding:
+                    count += float(as_loss(result, micro.size).count)
+        before.restore()
+        return all_reduce_or_time_out(dims.world, [count])[0] or 1.0
+
+    def _check(
+        self, loss: LossFunction, loader: StepLoader, position: Position, step: int, result: str
+    ) -> str | None:
+        """Raise if the split that was asked for changes the result.
+
+        Where the trainer would only have split by its own choice, it keeps batches whole instead,
+        and the reason is returned.
+        """
+        dims = self.engine.dims
+        per_rank = math.ceil(loader.config.batch_size / dims.batch.size)
+        is_required = loader.micro_batch_size < per_rank
+        is_required |= loader.training and dims.min_micro_batches > 1
+        is_optional = loader.splits_by_length or self.config.micro_batch_size == "auto"
+
+        fault = None
+        if is_required or is_optional:
+            fault = self.find_fault(loss, loader, position, step, in_sequence=True)
+            if fault is None:
+                return None  # a loss that adds up over micro-batches adds up over ranks too
+            if is_required:
+                raise _refusal(result, fault)
+            if loader.splits_by_length:
+                loader.keep_whole()
+                say(f"Batches of {loader.name} stay whole and unpacked. {fault}")
+        if dims.batch.size > 1:
+            across = self.find_fault(loss, loader, position, step, in_sequence=False)
+            # If the parts add up on one rank, the loss differs by rank, which is the user's choice.
+            if across is not None and self._fails_on_one_rank(loss, loader, position, step):
+                raise _refusal(result, across)
+        return fault
+
+    def _fails_on_one_rank(
+        self, loss: LossFunction, loader: StepLoader, position: Position, step: int
+    ) -> bool:
+        found_collectives = self.found_collectives
+        with _in_eval_mode([x for x in self.engine.model.modules() if _uses_batch(x)]):
+            fault = self.find_fault(loss, loader, position, step, in_sequence=True)
+        self.found_collectives = found_collectives
+        return fault is not None
+
+    def find_fault(
+        self,
+        loss: LossFunction,
+        loader: StepLoader,
+        position: Position,
+        step: int,
+        in_sequence: bool,
+    ) -> str | None:
+        """Why this kind of split changes the loss, with the cure. None if it does not."""
+        dims, batch_size = self.engine.dims, loader.config.batch_size
+        if in_sequence and (fault := self._find_batch_norm()):
+            return fault
+        per_rank = math.ceil(batch_size / dims.batch.size)
+        size = max(2, min(loader.micro_batch_size, per_rank))
+        if self.config.micro_batch_size == "auto" or loader.splits_by_length:
+            size = min(size, _MIN_SAMPLES)  # the real micro-batches may be far smaller
+        wanted = max(size, min(batch_size, _MIN_SAMPLES))
+
+        # With `sync_batch_norm: false`, the user has accepted statistics for each rank.
+        layers = self.engine.model.modules()
+        unsynchronized = [x for x in layers if _uses_batch(x) and not is_synchronized(x)]
+        with fork_rng(dims.device), _in_eval_mode(unsynchronized):
+            probe = loader.probe(position, step, wanted)
+            if not len(probe):
+                return None
+            size = max(2, min(size, len(probe)))
+            groups = [
+                range(start, start + size) for start in range(0, max(1, len(probe) - 1), size)
+            ]
+            trials = Trials(self.engine, self.module_state, loss, probe)
+            # Gradients show the user's hooks, and some losses need them. But they take memory, and
+            # a sharded model expects a backward pass to follow.
+            fits = size <= loader.micro_batch_size and not dims.shards_model
+            trials.with_grad = loader.training and fits
+            for _ in range(2):
+                try:
+                    fault = self._run_trials(trials, groups, in_sequence, loader.training)
+                    break
+                except TrialError as error:
+                    failure, trials.with_grad = error, loader.training and not trials.with_grad
+            else:
+                warn(
+                    "Could not check that the loss adds up over parts of a batch, since on a part "
+                    f"it raised {failure}."
+                )
+                return None
+
+        if loader.training:
+            self.found_collectives = trials.uses_collectives
+            self.found_activation_hooks |= trials.registers_hooks
+        if fault and trials.uses_default_group and not in_sequence:
+            warn("The loss calls torch.distributed itself, so it could not be checked over ranks.")
+            return None
+        return fault
+
+    def _run_trials(
+        self, trials: Trials, groups: list[range], in_sequence: bool, training: bool
+    ) -> str | None:
+        split = trials.in_sequence if in_sequence else trials.across_ranks
+        for rows in groups:
+            if fault := find_non_additive(trials, split, rows):
+                return fault
+        if training and trials.changes_state:
+            return self._find_state_fault(trials, groups[0], in_sequence)
+        return None
+
+    def _find_state_fault(self, trials: Trials, rows: Rows, in_sequence: bool) -> str | None:
+        moving = find_moving_state(trials, rows)
+        world = self.engine.dims.world
+        if not moving or any(
+            world.all_gather_object(any(isinstance(x, GENERATORS) for x in moving))
+        ):
+            return None  # a module's own generator is only noise
+        own = {self.module_state.name_of(each) for each in moving if each is not None}
+        names = ", ".join(sorted(set().union(*world.all_gather_object(own)))[:3])
+        if in_sequence:
+            return (
+                f"Each forward pass changes the state of {names}, and the next pass's loss depends "
+                "on it. Leave micro_batch_size unset, or update that state in a callback."
+            )
+        # Ranks may keep attributes of their own, but they all get rank 0's buffers after a step.
+        with trials.undoing():
+            trials.run([rows[::2], rows[1::2]])
+            buffers = dict(enumerate(self.module_state.buffers()))
+            drift = find_drift(buffers, self.engine.dims.batch)  # type: ignore[arg-type]
+        if not any(world.all_gather_object(drift)):
+            return None
+        return (
+            f"The forward pass updates a buffer of {names} from one rank's samples alone. "
+            "Use ts.all_gather to update it from the whole batch."
+        )
+
+    def _find_batch_norm(self) -> str | None:
+        own = [name for name, layer in self.engine.model.named_modules() if _uses_batch(layer)]
+        names = [
+            name for theirs in self.engine.dims.world.all_gather_object(own) for name in theirs
+        ]
+        if not names:
+            return None
+        return (
+            f"The BatchNorm layer {names[0]!r} takes its statistics from each micro-batch. Leave "
+            "micro_batch_size unset, put the layer in eval mode, or use GroupNorm or LayerNorm."
+        )
+
+
+def _uses_batch(layer: nn.Module) -> bool:
+    is_batch_norm = isinstance(layer, nn.modules.batchnorm._BatchNorm)
+    return is_batch_norm and (layer.training or layer.running_mean is None)
+
+
+@contextmanager
+def _in_eval_mode(layers: list[nn.Module]) -> Iterator[None]:
+    layers = [layer for layer in layers if layer.training]
+    for layer in layers:
+        layer.training = False
+    try:
+        yield
+    finally:
+        for layer in layers:
+            layer.training = True
+
+
+def _refusal(result: str, fault: str) -> UsageError:
+    return UsageError(
+        f"The {result} would depend on how a batch is split over ranks and micro-batches. "
+        f"{fault} {_WAY_OUT}"
+    )

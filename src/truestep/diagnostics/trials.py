@@ -1,0 +1,182 @@
+"""Runs the loss on chosen samples for the split check, and then undoes all that the run changed."""
+
+import random
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from truestep.data.batches import MicroBatch
+from truestep.data.loader import Probe
+from truestep.data.seeding import derive, seed_generators
+from truestep.diagnostics.op_modes import FixedNoise, HookObserver, Observer
+from truestep.distributed.control import all_reduce_or_time_out
+from truestep.distributed.heartbeat import heartbeat
+from truestep.losses.contract import Loss, LossFunction, as_loss
+from truestep.parallel.engine import Engine
+from truestep.state.module_state import ModuleState
+
+Rows = Sequence[int]
+
+# How long a rank whose loss has raised waits to hear that the other ranks' did too.
+_WAIT_SECONDS = 5.0
+# The attributes of `Trials` that say what the loss was seen to do, on any rank.
+_FINDINGS = (
+    "is_noisy",
+    "changes_state",
+    "registers_hooks",
+    "returns_scalar",
+    "returns_class_weighted_mean",
+    "uses_collectives",
+    "uses_default_group",
+)
+
+
+class TrialError(Exception):
+    """The loss raised on a trial's samples. It may need a batch of exactly the real size."""
+
+
+@dataclass(frozen=True)
+class Measurement:
+    total: float
+    count: float
+
+    @property
+    def mean(self) -> float:
+        return self.total / (self.count or 1)
+
+
+class Trials:
+    """All ranks have the same samples, and call each method together."""
+
+    def __init__(
+        self, engine: Engine, module_state: ModuleState, loss: LossFunction, probe: Probe
+    ) -> None:
+        self._engine, self._loss, self._probe = engine, loss, probe
+        self._dims = engine.dims
+        self._params = [] if self._dims.shards_model else list(module_state.params().values())
+        self._param_data = [param.data for param in self._params]
+        self._before = module_state.snapshot()
+        self._observer = Observer(self._params)
+        self._runs = 0
+        self.with_grad = False
+        self.is_noisy = False
+        """Whether the loss draws random numbers other than dropout's."""
+        self.changes_state = self.registers_hooks = False
+        self.returns_scalar = self.returns_class_weighted_mean = False
+        self.uses_collectives = self.uses_default_group = False
+
+    def whole(self, rows: Rows, **options: Any) -> Measurement:
+        """These samples in one micro-batch on rank 0. The other ranks run them as padding."""
+        return self.across_ranks([rows], **options)
+
+    def in_sequence(self, parts: list[Rows], **options: Any) -> Measurement:
+        """Each part as a micro-batch of its own, one after the other."""
+        results = [self.whole(rows, **options) for rows in parts]
+        return Measurement(sum(x.total for x in results), sum(x.count for x in results))
+
+    def across_ranks(self, parts: list[Rows], **options: Any) -> Measurement:
+        """Each part on a data-parallel rank of its own, at the same time."""
+        with self.undoing():
+            return self.run(parts, **options)
+
+    @contextmanager
+    def undoing(self) -> Iterator[None]:
+        try:
+            yield
+        finally:
+            for param, data in zip(self._params, self._param_data, strict=True):
+                if param.data_ptr() != data.data_ptr():
+                    param.data = data
+            for param, old in self._observer.written.items():
+                param.data.copy_(old)
+            self._observer.written.clear()
+            self._before.restore()
+
+    def changed_state(self) -> list[Any]:
+        """The parameters, buffers and attributes that `run` has changed."""
+        pairs = zip(self._params, self._param_data, strict=True)
+        replaced = [param for param, data in pairs if param.data_ptr() != data.data_ptr()]
+        changed = [*self._observer.written, *replaced, *self._before.changed()]
+        return list({id(each): each for each in changed}.values())
+
+    def perturb(self, tensors: list[Tensor]) -> None:
+        """Change some floating-point state, in a way that `undoing` undoes."""
+        with self._observer, torch.no_grad():
+            for tensor in tensors:
+                tensor.mul_(1.5).add_(0.1)
+
+    def run(
+        self,
+        parts: list[Rows],
+        fix_noise: bool = True,
+        mode: AbstractContextManager[Any] | None = None,
+    ) -> Measurement:
+        """Part `i` on data-parallel rank `i`, leaving the modules' state as the loss leaves it."""
+        rank, seed, error = self._dims.batch.rank, 0, None
+        rows = [row % len(self._probe) for row in parts[rank % len(parts)]]
+        loss = Loss(torch.zeros(()), 0)
+        if not fix_noise:  # each micro-batch draws its own noise, as in a real step
+            self._runs += 1
+            seed = derive(self._runs, rank)
+        try:
+            result = self._forward(rows, rank >= len(parts), seed, fix_noise, mode)
+            if self._dims.contributes_loss and rank < len(parts):
+                loss = as_loss(result, len(rows))
+                self._note_kind(result)
+        except Exception as raised:
+            error = raised
+        heartbeat()
+
+        self.changes_state = self.changes_state or bool(self.changed_state())
+        own = [float(loss.total.detach()), float(loss.count), error is not None]
+        own += [getattr(self, name) for name in _FINDINGS]
+        timeout = None if error is None else _WAIT_SECONDS
+        try:
+            sums = all_reduce_or_time_out(self._dims.world, own, timeout)
+        except RuntimeError:
+            if error is None:
+                raise
+            raise error from None  # the other ranks are waiting for this one inside the model
+        total, count, failed, *findings = sums
+        for name, found in zip(_FINDINGS, findings, strict=True):
+            setattr(self, name, bool(found))
+        if failed:
+            raise TrialError(repr(error) if error else "an error on another rank")
+        return Measurement(total, count)
+
+    def _forward(self, rows: Rows, is_padding: bool, seed: int, fix_noise: bool, mode: Any) -> Any:
+        seed_generators(self._dims.device, seed)
+        first_draws = random.random(), np.random.rand()
+        seed_generators(self._dims.device, seed)
+        noise, hooks, observer = FixedNoise(), HookObserver(), self._observer
+        observer.process_groups.clear()
+        observer.class_weighted_means.clear()
+        with ExitStack() as stack:
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+            stack.enter_context(torch.set_grad_enabled(self.with_grad))
+            for each in (mode, observer, fix_noise and noise, self.with_grad and hooks):
+                if each:
+                    stack.enter_context(each)
+            micro_batch = MicroBatch(self._probe.collate(rows), len(rows), is_padding, rows)
+            (result,) = self._engine.forward(self._loss, [micro_batch])
+
+        self.is_noisy |= noise.draws > 0 or first_draws != (random.random(), np.random.rand())
+        self.registers_hooks |= hooks.found
+        groups = [dist.ProcessGroup.unbox(each) for each in observer.process_groups]
+        self.uses_collectives |= bool(groups)
+        self.uses_default_group |= dist.group.WORLD in groups
+        return result
+
+    def _note_kind(self, result: Any) -> None:
+        if isinstance(result, Tensor):
+            self.returns_scalar = True
+            means = self._observer.class_weighted_means
+            self.returns_class_weighted_mean |= any(
+                x.data_ptr() == result.data_ptr() for x in means
+            )

@@ -1,0 +1,165 @@
+"""Validation during a run: which sets are due, running them, and what follows from the score."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from truestep.callbacks.runner import CallbackRunner
+from truestep.config import Config
+from truestep.data.fingerprint import difference
+from truestep.distributed.control import ControlFlags
+from truestep.errors import UsageError
+from truestep.evaluation.loop import EvalSets
+from truestep.evaluation.validation import EarlyStopping, cadences_of
+from truestep.metrics.logger import MetricLogger
+from truestep.optim.lr_schedulers import LRSchedulers
+from truestep.state.module_state import ModuleState
+from truestep.state.progress import Progress
+from truestep.state.weights import Weights
+
+
+class _Cancelled(Exception):
+    """A signal arrived in the middle of a validation."""
+
+
+@dataclass(eq=False)
+class Validator:
+    data: EvalSets
+    config: Config
+    progress: Progress
+    weights: Weights
+    logger: MetricLogger
+    callbacks: CallbackRunner
+    control: ControlFlags
+    module_state: ModuleState
+
+    def __post_init__(self) -> None:
+        cadences = cadences_of(self.data.sets, self.config)
+        self.early_stopping = EarlyStopping(self.config.valid, cadences)
+        self.score: float | None = None
+        """That of the latest validation."""
+        self.scheduled = True
+        """Whether the latest validation was due by its cadence."""
+        self.pending: list[str] = []
+        """The sets that are due. If a signal cancels them, the resumed run begins with them."""
+        self._done_at: dict[str, int] = {}
+
+    def check(self, plateaus: list[Any]) -> None:
+        """Raise if the run would wait for a score that never comes, or misread it."""
+        config = self.config
+        needs_score = {
+            "valid.patience": config.valid.patience,
+            "valid.load_best": config.valid.load_best,
+            "valid.at_start": config.valid.at_start,
+            "checkpoint.keep_best": config.checkpoint.keep_best,
+            "checkpoint.only_improved": config.checkpoint.only_improved,
+            "ReduceLROnPlateau": plateaus,
+        }
+        for name, is_set in needs_score.items():
+            if is_set and not self.data.sets:
+                raise UsageError(f"{name} needs a validation score. Give the trainer valid_data.")
+        keys, mode = self.early_stopping.keys, self.early_stopping.mode
+        for plateau in plateaus:
+            if plateau.mode != mode:
+                raise UsageError(
+                    f"ReduceLROnPlateau has mode={plateau.mode!r}, but it follows the score "
+                    f"{', '.join(keys)}, whose mode is {mode!r}."
+                )
+
+    def stale_sets(self) -> list[str]:
+        """The sets that have not been evaluated on this step's weights."""
+        return [name for name in self.data.sets if self._done_at.get(name) != self.progress.step]
+
+    def validate(
+        self, names: list[str], schedulers: LRSchedulers, scheduled: bool, record: bool
+    ) -> None:
+        """Evaluate some sets and log the results.
+
+        With `record`, the score is saved with this step's weights. Only a `scheduled` validation
+        counts towards early stopping and `ReduceLROnPlateau`, since an unbroken run has no other.
+        """
+        self.scheduled, self.score = scheduled, None
+        self.callbacks.run("on_validation_start")
+        if self.callbacks.run_between_epochs:
+            for name in names:
+                self.data.loaders[name].reload()
+
+        # `on_validation_end` may read what the forward passes have collected in the model, so
+        # their changes are undone after it. The changes that it makes itself are kept.
+        before, after = self.module_state.snapshot(), None
+        try:
+            with self.weights.final():
+                metrics = self.data.evaluate(names, self._cancel_if_interrupted)
+            if self.early_stopping.sets.issubset(names):
+                self.score = self.early_stopping.score(metrics)
+            self.logger.update_latest(metrics)
+            self.logger.log(metrics)
+            if record:
+                self._record(names, schedulers)
+            if self.callbacks.run_between_epochs:
+                after = self.module_state.snapshot()
+            self.callbacks.run_or_defer("on_validation_end")
+        except _Cancelled:
+            return
+        finally:
+            before.restore(unless_changed_since=after)
+        self.callbacks.raise_deferred()
+
+        self.control.sync()
+        for name in names if scheduled else ():
+            self.control.restart_timer(f"validate {name}")
+
+    def rate(self, weights: Mapping[str, Any] | None) -> float:
+        names = [name for name in self.data.sets if name in self.early_stopping.sets]
+        with self.module_state.preserved(), self.weights.swapped(weights):
+            return self.early_stopping.score(self.data.evaluate(names))
+
+    def _cancel_if_interrupted(self) -> None:
+        self.control.sync()
+        if self.control.interrupted_by:
+            raise _Cancelled
+
+    def _record(self, names: list[str], schedulers: LRSchedulers) -> None:
+        self.pending = [name for name in self.pending if name not in names]
+        self._done_at |= dict.fromkeys(names, self.progress.step)
+        self.progress.unsaved = True
+        if self.score is not None:
+            self.progress.score = None if math.isnan(self.score) else self.score
+            if self.scheduled:
+                self.early_stopping.update(self.score)
+                schedulers.step_on_score(self.score)
+
+    def state_dict(self) -> dict[str, Any]:
+        fingerprints = {name: loader.fingerprint for name, loader in self.data.loaders.items()}
+        scored = self.early_stopping.sets
+        return {
+            "owed": self.pending,
+            "done_at": self._done_at,
+            "scoring": self.early_stopping.state_dict(),
+            "scored": {name: each for name, each in fingerprints.items() if name in scored},
+            "unscored": {name: each for name, each in fingerprints.items() if name not in scored},
+            "latest": {"score": self.score, "scheduled": self.scheduled},
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.pending = [name for name in state["owed"] if name in self.data.sets]
+        self._done_at = dict(state["done_at"])
+        self.early_stopping.load_state_dict(state["scoring"])
+        if latest := state.get("latest"):
+            self.score, self.scheduled = latest["score"], latest["scheduled"]
+        for name, saved in state.get("unscored", {}).items():
+            if name in self.data.sets and difference(saved, self.data.loaders[name].fingerprint):
+                self._done_at.pop(name, None)
+
+    def scores_incomparable(self, state: Mapping[str, Any]) -> str | None:
+        """Why the saved scores could not be compared with new ones, if they could not."""
+        was, now = state["scored"], self.state_dict()["scored"]
+        if not state["done_at"] or not now:
+            return None
+        if was.keys() != now.keys():
+            return f"The score was that of {', '.join(was)}, and is now that of {', '.join(now)}"
+        for name in now:
+            if was[name] and now[name] and (change := difference(was[name], now[name])):
+                return f"The {name} set has changed: {change}"
+        return None

@@ -1,0 +1,81 @@
+"""Compares a resumed run's settings with the saved ones: a change is applied or refused by name."""
+
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal, NamedTuple
+
+from truestep.errors import UsageError
+from truestep.metrics.redaction import setting_changed
+
+NEW_RUN = "or start a new run_dir with init_from set to this one"
+SCORES = "The saved scores could not be compared with the new ones."
+_ORDER = "It decides the order of the samples, so some would be repeated and some missed."
+_FIXED = "The saved weights belong to the old value."
+
+_IGNORED = ("trainer.run_dir", "trainer.init_from")
+_SHAPE_THE_WEIGHTS = (
+    "trainer.batch_size",
+    "trainer.batch_tokens",
+    "trainer.drop_last",
+    "trainer.precision",
+    "trainer.clip_norm",
+    "trainer.clip_value",
+    "trainer.guard.spike",
+)
+# A hyperparameter is taken to shape the weights, unless it is about evaluation or names the
+# training data, whose content is compared instead.
+_LEAVES_THE_WEIGHTS = re.compile(r"(^|[._])(test|val|valid|eval|generate)([._]|$)|^data\.train")
+
+
+class Change(NamedTuple):
+    name: str
+    old: Any
+    new: Any
+    effect: Literal["weights", "evaluation", "none"] = "weights"
+    """What the setting shapes. A layout or a cadence shapes nothing."""
+
+
+def changed_settings(
+    saved: Mapping[str, Any], now: Mapping[str, Any], fixed: Iterable[str], has_scores: bool
+) -> list[Change]:
+    """The changes that can apply. Raises on one that cannot. `fixed` lists prefixes of keys."""
+    refused = {"trainer.seed": _ORDER, "trainer.shuffle": _ORDER} | dict.fromkeys(fixed, _FIXED)
+    if has_scores:
+        refused |= dict.fromkeys(["trainer.valid.score", "trainer.valid.mode"], SCORES)
+    for prefix, reason in refused.items():
+        saved_keys = [key for key in saved if _is_under(key, prefix)]
+        new_keys = [key for key in now if _is_under(key, prefix)]
+        for key in (saved_keys + new_keys) if saved_keys else ():
+            if setting_changed(key, saved.get(key), now.get(key)):
+                raise UsageError(
+                    f"{key.removeprefix('trainer.')} was {saved.get(key)!r} when this run was "
+                    f"saved, and is now {now.get(key)!r}. {reason} Set it back, {NEW_RUN}."
+                )
+
+    changes = []
+    for key, old in saved.items():  # a setting that a later release added is no change
+        if key in now and not key.startswith(_IGNORED) and setting_changed(key, old, now[key]):
+            changes.append(Change(key.removeprefix("trainer."), old, now[key], _effect(key)))
+    return changes
+
+
+def check_nothing_to_apply(changes: list[Change], step: int, is_past_limit: bool) -> None:
+    """A finished run has no step left to which a change could apply."""
+    for change in changes:
+        lowered_limit = is_past_limit and change.name in ("max_steps", "max_epochs")
+        if change.effect == "weights" or lowered_limit:
+            raise UsageError(
+                f"This run finished at step {step:,} when {change.name} was {change.old}, and it "
+                f"is now {change.new}. No step is left for that to apply to. Set it back, raise "
+                "max_steps or max_epochs, or choose a new run_dir."
+            )
+
+
+def _is_under(key: str, prefix: str) -> bool:
+    return key == prefix or key.startswith(f"{prefix}.")
+
+
+def _effect(key: str) -> Literal["weights", "evaluation", "none"]:
+    if key.startswith("trainer."):
+        return "weights" if key in _SHAPE_THE_WEIGHTS else "none"
+    return "evaluation" if _LEAVES_THE_WEIGHTS.search(key) else "weights"

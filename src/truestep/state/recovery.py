@@ -1,0 +1,218 @@
+"""Saves the last finished step when a run ends with an error.
+
+Until the update, everything that a step does can be undone. After the update, the step is finished
+and only hooks are left, which run again on a resume. Only an error inside the optimizer, or a
+change to the weights that cannot be undone, leaves nothing to save.
+
+With several ranks, all of them must take part in the save. The failing rank tells the others
+through the control flags. If they are waiting in a collective that it cannot join, it gives up.
+"""
+
+import signal
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
+
+from truestep.checkpoint.lock import LockLostError
+from truestep.data.iterable import IterableLoader
+from truestep.distributed.control import FAILED, control_group
+from truestep.distributed.failures import PeerFailure, lost_a_peer
+from truestep.errors import CheckpointError, Interrupted
+from truestep.optim.skip_policy import DivergenceError
+from truestep.state.checksums import DriftError, find_drift
+from truestep.state.module_state import StepSnapshot
+from truestep.utils.messages import say, warn
+from truestep.utils.snapshot import Snapshot, find_mutables, is_small
+
+if TYPE_CHECKING:
+    from truestep.state.training_state import TrainingState
+
+# These mean that the state is not worth saving, that saving is what failed, or that it is done.
+_NOT_SAVED_AFTER = (DivergenceError, DriftError, CheckpointError, Interrupted)
+# A failing rank waits this long for the others, in addition to the length of a step.
+_WAIT_SECONDS = 5.0
+# A teacher that starts equal to its student changes only from the second step on.
+_WATCHED_STEPS = 2
+
+
+class _Report(NamedTuple):
+    """One rank's view of a failure."""
+
+    error: str | None
+    step: int
+    can_undo: bool
+    abandoned_forward: bool
+    unfinished_hooks: list[tuple[str, str]]
+
+
+@dataclass(eq=False)
+class Recovery:
+    state: "TrainingState"
+
+    def __post_init__(self) -> None:
+        state = self.state
+        self._step, self._callbacks = state.train_step, state.callbacks
+        self._control, self._dims = state.train_step.control, state.engine.dims
+        self._snapshots: tuple[StepSnapshot, Snapshot | None] | None = None
+        self._steps_begun = 0
+        self._began_at = self._step_seconds = 0.0
+        self._all_ranks_know = False
+
+    @property
+    def syncs_before_forward(self) -> bool:
+        """Whether the ranks exchange flags once they have their data, before the forward pass.
+
+        Otherwise a rank that fails to load its data tells the others in the gradients' all-reduce.
+        """
+        communicates = self._dims.shards_model or self._step.split_check.found_collectives
+        return self._dims.world.size > 1 and (communicates or self._callbacks.run_before_forward)
+
+    def begin_step(self) -> AbstractContextManager[None]:
+        """Take the snapshots that undo a step. Wrap the step, up to its update, in the result."""
+        self._steps_begun += 1
+        self._began_at = time.monotonic()
+        modules = self.state.module_state
+        if self._steps_begun <= _WATCHED_STEPS or modules.has_unsavable_attributes:
+            return self._watched_step()
+        self._take_snapshots()
+        return nullcontext()
+
+    @contextmanager
+    def _watched_step(self) -> Iterator[None]:
+        with self.state.module_state.finding_changes(read_now=self._steps_begun == 1):
+            self._take_snapshots()
+            yield
+
+    def _take_snapshots(self) -> None:
+        hook_state = None
+        if self._callbacks.run_before_forward or self._callbacks.use_gradients:
+            groups = [optimizer.param_groups for optimizer in self.state.engine.optimizers]
+            owners = [*self._callbacks.users_with_state, *groups]
+            hook_state = Snapshot(filter(is_small, find_mutables(owners)))
+        self._snapshots = self.state.module_state.snapshot_for_step(), hook_state
+
+    def before_forward(self) -> StepSnapshot:
+        """Returns the modules' state as the forward pass will find it."""
+        assert self._snapshots is not None
+        if self.syncs_before_forward:
+            self._control.sync()
+        if self._callbacks.run_before_forward:
+            return self.state.module_state.snapshot_for_step()
+        return self._snapshots[0]
+
+    def end_step(self) -> None:
+        self._snapshots, self._step.stage = None, "idle"
+        self._step_seconds = time.monotonic() - self._began_at
+
+    @contextmanager
+    def waiting_for_all_ranks(self) -> Iterator[None]:
+        """A launcher kills all ranks when one exits, so none may exit while another still saves."""
+        self._all_ranks_know = False
+        try:
+            yield
+        finally:
+            if self._all_ranks_know:
+                control_group(self._dims.world).all_gather_object(None)
+
+    @contextmanager
+    def saving_on_error(self, save: Callable[[], None]) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            culprit = None
+            if self._is_worth_saving(error):
+                try:
+                    culprit = self._save_after(error, save)
+                except Exception as second_error:
+                    warn(f"The run could not be saved: {second_error}", any_rank=True)
+            if culprit and isinstance(error, PeerFailure):
+                raise PeerFailure(culprit) from None
+            raise
+        finally:
+            self.state.engine.zero_grad(list(self.state.engine.params.values()))
+            self.end_step()
+
+    def _is_worth_saving(self, error: BaseException) -> bool:
+        if isinstance(error, KeyboardInterrupt) and self._control.signals.received == signal.SIGINT:
+            return False  # a second Ctrl-C means "quit at once"
+        if isinstance(error, LockLostError):  # a save then rescues the state to a new folder
+            return self.state.progress.step > 0
+        if isinstance(error, _NOT_SAVED_AFTER) or lost_a_peer(error):
+            return False
+        return self.state.progress.unsaved and not self._step.skip_policy.may_roll_back
+
+    def _save_after(self, error: BaseException, save: Callable[[], None]) -> str | None:
+        """Save if every rank can. Returns a description of the first rank's error."""
+        failed_here, stage = not isinstance(error, PeerFailure), self._step.stage
+        if failed_here and not self._tell_other_ranks():
+            return None
+        self._all_ranks_know = True
+        own = _Report(
+            error=f"rank {self._dims.world.rank} failed with {error!r:.300}"
+            if failed_here
+            else None,
+            step=self.state.progress.step,
+            can_undo=self._can_undo(stage),
+            abandoned_forward=self._step.stage == "forward",
+            unfinished_hooks=self._callbacks.unfinished,
+        )
+        reports = control_group(self._dims.world).all_gather_object(own)
+        if self._restore_last_step(reports):
+            save()
+            say(f"Saved step {own.step:,} after the error. Run it again to resume from there.")
+        return next(report.error for report in reports if report.error)
+
+    def _tell_other_ranks(self) -> bool:
+        if self._dims.world.size == 1:
+            return True
+        check = self._step.split_check
+        in_forward = self._step.stage == "forward"
+        loading = self._snapshots is not None and self._step.stage == "idle"
+        if loading and (self.syncs_before_forward or isinstance(self.state.loader, IterableLoader)):
+            loading = False
+        communicates = self._dims.shards_model or check.found_collectives is not False
+        if (in_forward or loading) and not communicates:
+            # The next collective of the other ranks is the gradients' all-reduce.
+            self._control.request(FAILED)
+            with suppress(PeerFailure):
+                self._step.reduce([])
+            return True
+        return self._control.report_failure(_WAIT_SECONDS + self._step_seconds)
+
+    def _can_undo(self, stage: str) -> bool:
+        if self._snapshots is None:
+            return True
+        only_loaded_data = stage == "idle" and not self._callbacks.run_before_forward
+        changed_weights = self.state.module_state.step_changes_params and not only_loaded_data
+        return stage != "updating" and not changed_weights
+
+    def _restore_last_step(self, reports: list[_Report]) -> bool:
+        """Bring this rank back to the last finished step. False if any rank cannot get there."""
+        first = reports[0]
+        for report in reports:
+            same_place = (report.step, report.abandoned_forward) == (
+                first.step,
+                first.abandoned_forward,
+            )
+            if not report.can_undo or not same_place:
+                return False
+        if self._snapshots is not None:
+            module_state, hook_state = self._snapshots
+            self._step.undo(module_state)
+            if hook_state is not None:
+                hook_state.restore()
+            self.state.logger.pending = {}
+        if all(report.unfinished_hooks == first.unfinished_hooks for report in reports):
+            return True
+
+        # A hook failed on only some ranks. It cannot run again on a resume, since the others have
+        # run it. If it has no state and has left the weights alike, nothing of it is missing.
+        failed = {report.unfinished_hooks[0][1] for report in reports if report.unfinished_hooks}
+        is_stateless = not any(map(self._callbacks.has_state, failed))
+        if not all(self._dims.world.all_gather_object(is_stateless)):
+            return False
+        del self._callbacks.unfinished[:1]
+        self._callbacks.run_unfinished()
+        return find_drift(self.state.weights.live(), self._dims.world) is None

@@ -1,0 +1,194 @@
+"""Copies of Python objects' attributes, for undoing what later code does to them."""
+
+import math
+import operator
+import random
+import sys
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence, Sized
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+GENERATORS = (torch.Generator, random.Random, np.random.RandomState, np.random.Generator)
+SCALARS = frozenset([type(None), bool, int, float, complex, str, bytes])
+
+# These libraries' objects are configuration or bookkeeping, not the user's training state.
+_LIBRARIES = {"torch", "truestep", "transformers", "peft", "deepspeed", "bitsandbytes", "torchao"}
+_LIBRARIES |= sys.stdlib_module_names - {"__main__", "types", "argparse"}
+_MODULE_INTERNALS = frozenset(vars(nn.Module())) - {"training"}
+# The attributes that FSDP and DeepSpeed add to a module start with these.
+_ENGINE_PREFIXES = ("__", "ds_", "applied_pre_backward")
+_MUTABLE = (dict, list, set, deque, np.ndarray, *GENERATORS)
+_SMALL = 10_000
+_MISSING = object()
+
+
+def is_user_object(value: object) -> bool:
+    """Whether this is an instance of the user's own class, whose attributes may hold state."""
+    library = type(value).__module__.partition(".")[0]
+    return hasattr(value, "__dict__") and not callable(value) and library not in _LIBRARIES
+
+
+def is_user_attribute(name: object) -> bool:
+    if not isinstance(name, str):
+        return True
+    return name not in _MODULE_INTERNALS and not name.startswith(_ENGINE_PREFIXES)
+
+
+def is_plain_tensor(value: object) -> bool:
+    """Whether this is a dense tensor with data, and not a parameter or another subclass."""
+    if type(value) is not Tensor or value.layout != torch.strided:
+        return False
+    if value.is_meta or value.is_nested or value.is_quantized:
+        return False
+    # A view of a weight that FSDP has resharded has lost its storage.
+    return value.numel() == 0 or value.untyped_storage().size() > 0
+
+
+def is_small(value: object) -> bool:
+    """Whether copying this at every step costs next to nothing. A vocabulary is not small."""
+    if isinstance(value, Tensor | np.ndarray):
+        return math.prod(value.shape) <= _SMALL
+    return not isinstance(value, Sized) or len(value) <= _SMALL
+
+
+def get_generator_state(generator: Any) -> Any:
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    if isinstance(generator, random.Random):
+        return generator.getstate()
+    return generator.get_state()
+
+
+def set_generator_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    elif isinstance(generator, random.Random):
+        generator.setstate(state)
+    else:
+        generator.set_state(state)
+
+
+def find_mutables(owners: Sequence[Any]) -> list[Any]:
+    """The attribute dicts of `owners`, and the containers, arrays and generators in them."""
+    found: dict[int, Any] = {}
+    stack = [_namespace(owner) for owner in owners]
+    stack += [owner._buffers for owner in owners if isinstance(owner, nn.Module)]
+    while stack:
+        value = stack.pop()
+        if id(value) in found:
+            continue
+        if isinstance(value, _MUTABLE) or is_plain_tensor(value):
+            found[id(value)] = value
+        stack += (child for child in _children(value) if type(child) not in SCALARS)
+    return list(found.values())
+
+
+def _namespace(owner: Any) -> Any:
+    return owner if isinstance(owner, dict | list) else vars(owner)
+
+
+def _children(value: Any) -> Iterator[Any]:
+    if isinstance(value, dict):
+        yield from (item for key, item in value.items() if is_user_attribute(key))
+    elif isinstance(value, list | tuple | deque):
+        yield from value
+    elif not isinstance(value, (Tensor, *GENERATORS)) and is_user_object(value):
+        yield vars(value)
+
+
+class Snapshot:
+    """The present contents of some mutable objects, as `find_mutables` lists them."""
+
+    def __init__(self, mutables: Iterable[Any]) -> None:
+        self._copies = [(each, _copy(each)) for each in mutables]
+
+    def restore(self, unless_changed_since: "Snapshot | None" = None) -> None:
+        """Put the contents back. What has changed since a later snapshot is left as it is."""
+        later = {}
+        if unless_changed_since is not None:
+            later = {id(each): copy for each, copy in unless_changed_since._copies}
+        for target, saved in self._copies:
+            expected = later.get(id(target))
+            if isinstance(target, dict):
+                _restore_dict(target, saved, expected)
+            elif not _matches(target, saved) and (expected is None or _matches(target, expected)):
+                _fill(target, saved)
+
+    def changed(self) -> list[Any]:
+        """The objects whose contents have changed since."""
+        return [target for target, saved in self._copies if not _matches(target, saved)]
+
+
+def _copy(value: Any) -> Any:
+    if type(value) is dict:
+        return value.copy()
+    if isinstance(value, dict):
+        return dict(value)
+    if isinstance(value, Tensor):
+        return value.detach().clone()
+    if isinstance(value, GENERATORS):
+        return get_generator_state(value)
+    return value.copy()
+
+
+def _restore_dict(target: dict[Any, Any], saved: Any, expected: Any) -> None:
+    for key in _changed_keys(target, saved):
+        if expected is not None and target.get(key, _MISSING) is not expected.get(key, _MISSING):
+            continue
+        if key in saved:
+            target[key] = saved[key]
+        else:
+            del target[key]
+
+
+def _changed_keys(value: dict[Any, Any], copy: dict[Any, Any]) -> list[Any]:
+    return [
+        key
+        for key in {**copy, **value}
+        if value.get(key, _MISSING) is not copy.get(key, _MISSING) and is_user_attribute(key)
+    ]
+
+
+def _matches(value: Any, copy: Any) -> bool:
+    if isinstance(value, dict):
+        return not _changed_keys(value, copy)
+    if isinstance(value, Tensor):
+        is_alike = (value.dtype, value.device) == (copy.dtype, copy.device)
+        return is_alike and value.equal(copy)
+    if isinstance(value, np.ndarray):
+        return bool(value.shape == copy.shape and value.tobytes() == copy.tobytes())
+    if isinstance(value, GENERATORS):
+        return _same_state(get_generator_state(value), copy)
+    if isinstance(value, set):
+        return bool(value == copy)
+    return len(value) == len(copy) and all(map(operator.is_, value, copy))
+
+
+def _same_state(one: Any, other: Any) -> bool:
+    if isinstance(one, dict):
+        return all(_same_state(one[key], other[key]) for key in one)
+    if isinstance(one, tuple):
+        return all(map(_same_state, one, other))
+    return _matches(one, other) if isinstance(one, Tensor | np.ndarray) else bool(one == other)
+
+
+def _fill(target: Any, saved: Any) -> None:
+    if isinstance(target, Tensor):
+        if target.shape == saved.shape and target.dtype == saved.dtype and target.is_contiguous():
+            target.data.copy_(saved)
+        else:
+            target.data = saved.clone()
+    elif isinstance(target, np.ndarray):
+        target[...] = saved
+    elif isinstance(target, GENERATORS):
+        set_generator_state(target, saved)
+    else:
+        target.clear()
+        if isinstance(target, set):
+            target.update(saved)
+        else:
+            target.extend(saved)

@@ -17,13 +17,13 @@ FEATURES = 5000 + torch.randn(SIZE, 3, generator=torch.Generator().manual_seed(0
 LABELS = (torch.arange(SIZE) % 2).float()
 
 
-def fit(data, steps, **settings):
+def fit(data, steps, collate=lambda samples: torch.ones(len(samples), 1), **settings):
     return ts.Trainer(
         torch.nn.Linear(1, 1),
         data,
         loss=lambda model, batch: model(batch).mean(),
         optimizer=lambda model: torch.optim.SGD(model.parameters(), lr=0.1),
-        collate=lambda samples: torch.ones(len(samples), 1),
+        collate=collate,
         config=ts.Config(run_dir="run", batch_size=8, max_steps=steps, **settings),
     ).fit()
 
@@ -115,6 +115,19 @@ def test_a_large_feature_does_not_hide_a_computed_label(join):
     fit(computed(False), 1)
     with pytest.raises(ts.UsageError, match="sample 0 is different"):
         fit(computed(True), 2)
+
+
+def test_labels_that_the_collate_holds_count_too():
+    class LookUp:
+        def __init__(self, labels):
+            self.labels = labels
+
+        def __call__(self, indices):
+            return self.labels[indices, None]
+
+    fit(range(SIZE), 1, LookUp(LABELS))
+    with pytest.raises(ts.UsageError, match=r"the values in collate\.labels are different"):
+        fit(range(SIZE), 2, LookUp(flipped()))
 
 
 def test_a_slow_hash_does_not_delay_the_first_step_and_still_comes_before_a_save():

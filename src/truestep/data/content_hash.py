@@ -95,11 +95,17 @@ class _FieldHash:
         self._num_summed = self._count
 
 
-def hash_contents(data: Any, budget: int, cancel: threading.Event | None = None) -> Hashes:
+def hash_contents(
+    data: Any, collate: Any, budget: int, cancel: threading.Event | None = None
+) -> Hashes:
     """Hash all that `find_data` finds. An attribute that cannot be read is left out."""
     attributes = defaultdict(list)
     for name, value, rows in _find_rows(data):
-        attributes[name].append((value, rows))
+        attributes[f"data{name}"].append((value, rows))
+    # A collate may look up labels in arrays of its own. Its lists and dicts are often caches.
+    for name, value in find_data(collate):
+        if isinstance(value, torch.Tensor | np.ndarray):
+            attributes[f"collate{name}"].append((value, None))
     hashes = {}
     for name, parts in attributes.items():
         hasher = _Hasher(max(budget // len(parts), _BLOCK), cancel)

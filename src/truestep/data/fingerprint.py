@@ -15,7 +15,6 @@ import torch
 import xxhash
 
 from truestep.data.batches import is_record, record_fields
-from truestep.data.content_hash import QUICK_BUDGET, hash_contents
 from truestep.errors import UsageError
 
 _TOLERANCE = 1e-3
@@ -90,8 +89,10 @@ def same_sample(one: SampleHash | None, other: SampleHash | None) -> bool:
     return bool(one["hash"] == other["hash"])
 
 
-def hash_samples(read: Callable[[int], Any], indices: list[int], data: Any) -> Fingerprint:
-    """Read a few samples twice. Then hash `data`, if given, to show what reading changes in it."""
+def hash_samples(
+    read: Callable[[int], Any], indices: list[int], quick_hash: Callable[[], Any] | None
+) -> Fingerprint:
+    """Read a few samples twice. A `quick_hash` afterwards shows which attributes that changed."""
 
     def hash_one(index: int) -> SampleHash | None:
         try:
@@ -102,7 +103,7 @@ def hash_samples(read: Callable[[int], Any], indices: list[int], data: Any) -> F
     samples = {str(index): hash_one(index) for index in indices}
     repeatable = all(same_sample(samples[str(index)], hash_one(index)) for index in indices)
     result = {"samples": samples if repeatable else {}, "repeatable": repeatable}
-    return result if data is None else {**result, "quick_hash": hash_contents(data, QUICK_BUDGET)}
+    return result if quick_hash is None else {**result, "quick_hash": quick_hash()}
 
 
 def difference(old: Fingerprint | None, new: Fingerprint | None) -> str | None:
@@ -118,7 +119,7 @@ def difference(old: Fingerprint | None, new: Fingerprint | None) -> str | None:
         return f"sample {index} is different"
     for name, is_rounding in changed_fields(old, new):
         if not is_rounding:
-            return f"the values in data{name} are different"
+            return f"the values in {name} are different"
     return None
 
 

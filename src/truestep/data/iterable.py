@@ -1,7 +1,7 @@
 """The loader of a stream: data that can be iterated, but not indexed."""
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
@@ -118,7 +118,7 @@ class IterableLoader(StepLoader):
         own = self._monitor.fingerprint(wait=True)
         return own if own["contents"] or own["size"] is not None else None
 
-    def _hash_samples(self, first_time: bool) -> Fingerprint:
+    def _hash_samples(self, quick_hash: Callable[[], Any] | None) -> Fingerprint:
         # Reading could use up a stream, so its samples are checked when it is reopened.
         return {"size": None if self.training else _length(self._stream), "samples": {}}
 

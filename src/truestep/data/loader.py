@@ -71,7 +71,7 @@ class StepLoader(ABC):
         self._workers: Workers | None = None
         self._next_read: tuple[int, ...] | None = None
         """Identifies the step that reading would reach next, without being restarted."""
-        self._monitor = DataMonitor(source, ranks, name, self._hash_samples)
+        self._monitor = DataMonitor(source, ranks, name, training, self._hash_samples)
         self._reloaded = False
         """Whether `reload` was ever called, which means that hooks may change the data."""
         self._resumed_edits = False
@@ -202,7 +202,7 @@ class StepLoader(ABC):
         """Drop any cached view of the data, and refuse a change that would alter the steps."""
 
     @abstractmethod
-    def _hash_samples(self, first_time: bool) -> Fingerprint:
+    def _hash_samples(self, quick_hash: Callable[[], Any] | None) -> Fingerprint:
         """The fingerprint's `size` and `samples`, for the data as it is now."""
 
     def _probe_of(self, samples: list[Any]) -> Probe:

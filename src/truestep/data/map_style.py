@@ -281,11 +281,11 @@ class MapStyleLoader(StepLoader):
             position = Position(position.epoch + 1)
         return position, state["fingerprint"]
 
-    def _hash_samples(self, first_time: bool) -> Fingerprint:
+    def _hash_samples(self, quick_hash: Callable[[], Any] | None) -> Fingerprint:
         count = 4 if self._runs_user_code else 16  # The user's own reads may be slow.
         indices = sorted({(self._size - 1) * number // (count - 1) for number in range(count)})
-        read, data = self._reader.read_with_fixed_seeds, self._source.data if first_time else None
-        hashes = self._run_where_samples_are_read(hash_samples, read, indices, data)
+        read = self._reader.read_with_fixed_seeds
+        hashes = self._run_where_samples_are_read(hash_samples, read, indices, quick_hash)
         return {"size": self._size, **hashes}
 
     def _run_where_samples_are_read(self, work: Callable[..., Any], *arguments: Any) -> Any:

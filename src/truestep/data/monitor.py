@@ -1,5 +1,6 @@
 """Notices when a data set differs from a checkpoint's or another rank's, or a hook changes it."""
 
+import functools
 import threading
 import weakref
 from collections.abc import Callable
@@ -32,8 +33,17 @@ class DataMonitor:
     """
 
     def __init__(
-        self, source: Source, ranks: Group, name: str, hash_samples: Callable[[bool], Fingerprint]
+        self,
+        source: Source,
+        ranks: Group,
+        name: str,
+        training: bool,
+        hash_samples: Callable[[Callable[[], Hashes] | None], Fingerprint],
     ) -> None:
+        # An evaluation collate may know about other splits, as one that filters rankings does.
+        self._hash = functools.partial(
+            hash_contents, source.data, source.collate if training else None
+        )
         self._source = source
         self._ranks = ranks
         self._name = name
@@ -55,7 +65,7 @@ class DataMonitor:
         self.record_edits()
         if wait:
             thread.join()
-            self._exclude_changed(hash_contents(self._source.data, QUICK_BUDGET))
+            self._exclude_changed(self._hash(QUICK_BUDGET))
         contents = None
         if not thread.is_alive():
             contents = {k: v for k, v in self._contents.items() if k not in self._unstable}
@@ -77,7 +87,7 @@ class DataMonitor:
                 )
         if saved is not None and own["contents"] is not None:
             self._saved = None
-            if rounded := [f"data{name}" for name, _ in changed_fields(saved, own)]:
+            if rounded := [name for name, _ in changed_fields(saved, own)]:
                 warn(
                     f"In {self._name}, {', '.join(rounded)} has other float rounding than when the "
                     "run was saved, so this run will match an unbroken one only up to rounding."
@@ -124,10 +134,10 @@ class DataMonitor:
             )
 
     def _start(self) -> threading.Thread:
-        data, contents, cancel = self._source.data, self._contents, threading.Event()
-        self._first_quick_hash = hash_contents(data, QUICK_BUDGET)
+        hash_all, contents, cancel = self._hash, self._contents, threading.Event()
+        self._first_quick_hash = self._hash(QUICK_BUDGET)
         thread = threading.Thread(
-            target=lambda: contents.update(hash_contents(data, FULL_BUDGET, cancel)), daemon=True
+            target=lambda: contents.update(hash_all(FULL_BUDGET, cancel)), daemon=True
         )
         thread.start()
         weakref.finalize(self, _cancel, thread, cancel)
@@ -137,7 +147,9 @@ class DataMonitor:
 
     def _read_samples(self) -> Fingerprint:
         self.edits.take_snapshot()
-        samples: Fingerprint = self._hash_samples()(self._thread is None)
+        # The first time, the contents are hashed again in the process that reads the samples.
+        quick_hash = None if self._thread else functools.partial(self._hash, QUICK_BUDGET)
+        samples: Fingerprint = self._hash_samples()(quick_hash)
         self.edits.ignore_changes()
         if "quick_hash" in samples:
             self._exclude_changed(samples.pop("quick_hash"))

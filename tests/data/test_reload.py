@@ -205,3 +205,34 @@ def test_new_lengths_under_a_token_budget_are_refused():
     data.size = 2
     with pytest.raises(ts.UsageError, match="lengths of its samples"):
         loader.reload()
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("make", [Resizable, Stream])
+def test_progressive_resizing_through_the_trainer(make, workers):
+    seen = []
+
+    def loss(model, batch):
+        seen.append(int(batch[0]) // 100)
+        return model(batch.float()[:, None]).mean()
+
+    def fit(steps):
+        data = make()
+
+        class Grow(ts.Callback):
+            def on_epoch_start(self, trainer):
+                data.size = trainer.epoch + 2
+
+        config = ts.Config(run_dir="run", batch_size=4, num_workers=workers, max_steps=steps)
+        ts.Trainer(
+            torch.nn.Linear(1, 1),
+            data,
+            loss=loss,
+            optimizer=lambda model: torch.optim.SGD(model.parameters(), lr=0.0),
+            callbacks=[Grow()],
+            config=config,
+        ).fit()
+
+    for steps in (3, 4, 6):
+        fit(steps)
+    assert seen == [2, 2, 3, 3, 4, 4]

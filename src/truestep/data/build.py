@@ -21,8 +21,6 @@ from truestep.data.tokens import TokenCollator
 from truestep.distributed.group import Group
 from truestep.errors import UsageError
 
-__all__ = ["StepLoader", "build_loader"]
-
 
 def build_loader(
     data: Any,

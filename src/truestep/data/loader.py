@@ -181,9 +181,6 @@ class StepLoader(ABC):
             self._reopen()
         return position
 
-    state = state_dict
-    restore = load_state_dict
-
     @abstractmethod
     def _steps(self, position: Position, step: int) -> Iterator[Batch]: ...
 

@@ -131,7 +131,7 @@ class ParallelConfig(Settings):
     """Balance stages by parameters or by layers, or name the modules that start a stage."""
     activation_checkpointing: bool = False
     """Recompute each block's activations in the backward pass."""
-    sync_batch_norm: bool = False
+    sync_batch_norm: bool = True
     """Take BatchNorm's statistics over all data-parallel ranks. False is faster, but each rank
     then normalises its own samples, so the result depends on the number of ranks."""
     deepspeed: dict[str, Any] | Location | None = None

@@ -1,6 +1,8 @@
 """`ts.all_gather`, `ts.gather_objects` and BatchNorm over ranks, against one process."""
 
 import copy
+import pickle
+import shutil
 from contextlib import contextmanager
 
 import pytest
@@ -11,6 +13,8 @@ from torch import nn
 from torch.testing import assert_close
 
 import truestep as ts
+from tests import support
+from tests.parallel.layouts import BY_NAME, TENSOR
 from truestep.distributed.collectives import MicroBatchScope, batch_group, use_batch_group
 from truestep.distributed.init import connect
 from truestep.distributed.sync_batchnorm import BatchNormSynchronizer
@@ -84,6 +88,36 @@ def test_one_process_gathers_its_own():
     assert ts.gather_objects("only") == ["only"]
 
 
+class Gatherer(ts.Callback):
+    def __init__(self):
+        self.seen = []
+
+    def gather(self, trainer=None):
+        rank = dist.get_rank()
+        self.seen.append((ts.gather_objects(rank), ts.all_gather(torch.tensor([rank])).tolist()))
+
+    on_fit_start = on_step_start = on_step_end = on_validation_end = on_fit_end = gather
+
+
+def gather_everywhere():
+    """Every second step has one sample, so rank 1 runs padding."""
+    gatherer, data = Gatherer(), support.tagged(3)
+    other = support.make_trainer(parallel=TENSOR, run_dir="other")
+    evaluate_other = support.At(2, lambda _: other.evaluate(data))
+    options = {"batch_size": 2, "max_steps": 4, "valid_data": data}
+    trainer = support.make_trainer(data=data, callbacks=[evaluate_other, gatherer], **options)
+    gatherer.gather()
+    other.evaluate(data)
+    trainer.fit()
+    gatherer.gather()
+    return gatherer.seen
+
+
+def test_gathers_give_all_ranks_values_in_hooks_and_around_fit(ranks):
+    for seen in ranks(2, gather_everywhere):
+        assert seen == [([0, 1], [0, 1])] * 14
+
+
 def normalised(model, images, shares, device):
     synchronizer = BatchNormSynchronizer(model, all_layers=True)
     with share_of(images, shares, device) as (own, weight), synchronizer.enabled():
@@ -118,3 +152,112 @@ def test_batch_norm_on_one_process_is_unchanged():
     with BatchNormSynchronizer(synchronized, all_layers=True).enabled():
         assert torch.equal(synchronized(inputs), plain(inputs))
         assert torch.equal(synchronized.eval()(inputs), plain.eval()(inputs))
+
+
+class BatchNormAct(nn.BatchNorm1d):
+    """Like timm's, it calls the function itself and then applies an activation."""
+
+    def forward(self, x):
+        statistics = self.running_mean, self.running_var
+        return F.batch_norm(x, *statistics, self.weight, self.bias, self.training).tanh()
+
+
+class SyncBatchNormAct(nn.SyncBatchNorm):
+    def forward(self, x):
+        return super().forward(x).tanh()
+
+
+def with_batch_norms():
+    model = support.tagger()
+    for block, kind in zip(model[1:3], (BatchNormAct, SyncBatchNormAct), strict=True):
+        block.dropout = kind(support.LENGTH)
+    return model.append(nn.BatchNorm1d(support.LENGTH))
+
+
+def loss_or_constant(model, batch):
+    result = support.loss(model, batch)
+    return result if result.count else ts.Loss(torch.zeros(()), 0)
+
+
+def without_targets_in_one_half():
+    data = support.tagged(9)
+    data.tensors[1][2:4] = support.IGNORED
+    return data
+
+
+def train_with_batch_norms(parallel):
+    model = with_batch_norms()
+    kinds = [type(module) for module in model.modules()]
+    options = {"batch_size": 4, "max_steps": 3, "shuffle": False, "parallel": parallel}
+    support.make_trainer(
+        model, without_targets_in_one_half(), loss=loss_or_constant, **options
+    ).fit()
+    if not parallel and dist.get_rank() == 0:  # no other rank takes part, and nothing waits for it
+        assert [type(module) for module in model.modules()] == kinds
+        assert b"truestep" not in pickle.dumps(model)
+        model[4](torch.randn(2, support.LENGTH, 3))
+
+
+@pytest.mark.parametrize("name", ["ddp", "hybrid", "tensor", "zero2-offload", "zero3-offload"])
+def test_batch_norm_and_its_subclasses_see_all_ranks_by_default(ranks, name):
+    BY_NAME[name].run(ranks, train_with_batch_norms)
+    expected = support.plain_loop(with_batch_norms(), without_targets_in_one_half(), 4, 3)
+    support.assert_close(ts.load_weights("run"), expected, 2e-5)
+
+
+def penalty_gradients(model, samples, shares):
+    synchronizer = BatchNormSynchronizer(model, all_layers=True)
+    with share_of(samples, shares, "cpu") as (own, _), synchronizer.enabled():
+        own = own.clone().requires_grad_()
+        (slope,) = torch.autograd.grad(model(own).sin().sum(), own, create_graph=True)
+        slope.square().sum().backward()
+        return summed_gradients(model)
+
+
+def test_a_gradient_penalty_through_batch_norm_equals_one_processes(ranks):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4)).double()
+    samples = torch.randn(5, 3).double()
+    results = ranks(2, penalty_gradients, model, samples, [2, 3])
+    (slope,) = torch.autograd.grad(
+        model(samples.requires_grad_()).sin().sum(), samples, create_graph=True
+    )
+    slope.square().sum().backward()
+    assert_close(results, [[parameter.grad for parameter in model.parameters()]] * 2)
+
+
+def attack_and_train(model, samples):
+    def loss(model, batch):
+        batch = batch.clone().requires_grad_()
+        (slope,) = torch.autograd.grad(model(batch).sin().sum(), batch)
+        return ts.Loss(model(batch.detach() + 0.1 * slope).sin().sum(), len(batch))
+
+    support.make_trainer(model, samples, loss=loss, max_steps=2).fit()
+    return model.state_dict()
+
+
+def test_the_loss_may_differentiate_through_batch_norm_and_free_that_graph(ranks):
+    torch.manual_seed(0)
+    model, samples = nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4)), torch.randn(8, 3)
+    weights = ranks(2, attack_and_train, model, samples)[0]
+    shutil.rmtree("run")
+    support.assert_close(weights, attack_and_train(model, samples), 1e-5)
+
+
+class ByHand(nn.BatchNorm1d):
+    def forward(self, x):
+        return (x - x.mean(0)) * self.weight[:, None]
+
+
+def train_with_statistics_by_hand():
+    options = {"max_steps": 1, "guard": {"verify": False}}
+    with pytest.raises(ts.UsageError, match="ByHand computes its statistics without"):
+        support.make_trainer(support.tagger().append(ByHand(support.LENGTH)), **options).fit()
+    options |= {"parallel": {"sync_batch_norm": False}, "run_dir": "cured"}
+    return (
+        support.make_trainer(support.tagger().append(ByHand(support.LENGTH)), **options).fit().step
+    )
+
+
+def test_statistics_that_cannot_be_synchronised_are_refused_and_the_cure_works(ranks):
+    assert ranks(2, train_with_statistics_by_hand) == [1, 1]

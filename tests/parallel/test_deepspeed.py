@@ -188,7 +188,7 @@ def hold_a_share():
         copy = deepcopy(model)
         trainer = trainer_on(zero(3, **lean), copy, callbacks=[watcher], max_steps=steps)
         trainer.fit()
-    state = getattr(trainer.engine, "new", trainer.engine).state_dict()
+    state = trainer.engine.state_dict()
     held = [state["model"].values(), [each["exp_avg"] for each in state["optimizer"].values()]]
     shares = [sum(box.numel() for pieces in each for box in pieces.tensors) for each in held]
     return watcher.freed, shares, sum(p.numel() for p in model.parameters())

@@ -10,7 +10,7 @@ import truestep as ts
 from tests import support
 from tests.support import assert_close, make_trainer
 from truestep.optim.fused_adam import step_directly
-from truestep.utils import onednn as products
+from truestep.utils import onednn
 
 needs_onednn = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
 
@@ -18,12 +18,12 @@ needs_onednn = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reas
 @pytest.fixture
 def rerouted(monkeypatch):
     """On any processor. Lists whether each product was large enough to be rerouted."""
-    seen, is_large = [], products._is_large
-    monkeypatch.setattr(products, "_LEAST_WEIGHTS", 2**16)
-    monkeypatch.setattr(products, "_BLOCK_ELEMENTS", 1)
-    monkeypatch.setattr(products, "_LEAST_BLOCK_ROWS", 150)
-    monkeypatch.setattr(products, "_processor_gains", lambda: True)
-    monkeypatch.setattr(products, "_is_large", lambda *x: seen.append(is_large(*x)) or seen[-1])
+    seen, is_large = [], onednn._is_large
+    monkeypatch.setattr(onednn, "_MIN_WEIGHTS", 2**16)
+    monkeypatch.setattr(onednn, "_BLOCK_ELEMENTS", 1)
+    monkeypatch.setattr(onednn, "_MIN_BLOCK_ROWS", 150)
+    monkeypatch.setattr(onednn, "_processor_gains", lambda: True)
+    monkeypatch.setattr(onednn, "_is_large", lambda *x: seen.append(is_large(*x)) or seen[-1])
     return seen
 
 
@@ -53,7 +53,7 @@ def test_each_form_of_product_has_full_precision(rerouted, form):
     torch.manual_seed(0)
     tensors = torch.randn(200, 200), torch.randn(200, 160), torch.randn(160, 200)
     expected = FORMS[form](*(each.double() for each in tensors))
-    with products.onednn_matmul(wide(), torch.device("cpu")):
+    with onednn.onednn_matmul(wide(), torch.device("cpu")):
         result = FORMS[form](*tensors)
     assert any(rerouted) == (form != "no base")
     torch.testing.assert_close(result, expected.float(), atol=1e-4, rtol=1e-5)
@@ -82,7 +82,7 @@ def test_any_layout_of_the_operands_gives_the_same_product(rerouted):
         rows, inner, columns = (draw.randint(129, 170) for _ in range(3))
         tensors = laid_out(rows, columns), laid_out(rows, inner), laid_out(inner, columns)
         tensors = draw.choice([tensors, (tensors[0][1], *tensors[1:])])
-        with products._rerouted():
+        with onednn._rerouted():
             result = torch.addmm(*tensors)
         assert rerouted.pop()
         expected = torch.addmm(*(each.double() for each in tensors)).float()

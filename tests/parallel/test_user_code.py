@@ -1,6 +1,7 @@
 """What a user's loss, prediction function or script may do, on every kind of engine."""
 
 import copy
+import itertools
 import random
 from pathlib import Path
 
@@ -63,19 +64,22 @@ def test_zero_grad_inside_the_loss_is_refused_under_fsdp(ranks):
     LAYOUTS["fsdp"].run(ranks, change_gradients_at_step_two, "zero_grad")
 
 
-def adversarial(model, batch):
-    """A step against the input's gradient, and a penalty on that gradient."""
-    rest = list(model)[1:]
+def adversarial(model, batch, penalty=False):
+    """The loss at embeddings that are moved along their gradient."""
 
     def run(hidden):
-        for layer in rest:
+        for layer in list(model)[1:]:
             hidden = layer(hidden)
         return support.criterion(hidden, batch[1])
 
     hidden = model[0](batch[0])
-    (slope,) = torch.autograd.grad(run(hidden).total, hidden, create_graph=True)
+    (slope,) = torch.autograd.grad(run(hidden).total, hidden, create_graph=penalty)
     result = run(hidden + 0.1 * slope.detach())
     return ts.Loss(result.total + slope.square().sum(), result.count)
+
+
+def gradient_penalty(model, batch):
+    return adversarial(model, batch, penalty=True)
 
 
 def checkpointed(model, batch):
@@ -98,10 +102,24 @@ def plain_loop_with(loss):
     return model.state_dict()
 
 
-@on("single", "ddp", "fsdp", "zero1")
+@on("single", "fsdp", "tensor", "zero3")
 def test_autograd_grad_inside_the_loss_works(ranks, layout):
     layout.run(ranks, train_with, adversarial)
     assert_close(ts.load_weights("run"), plain_loop_with(adversarial), TOLERANCE)
+
+
+@on("ddp", "fsdp", "zero1")
+def test_a_gradient_penalty_works(ranks, layout):
+    layout.run(ranks, train_with, gradient_penalty)
+    assert_close(ts.load_weights("run"), plain_loop_with(gradient_penalty), TOLERANCE)
+
+
+def test_a_gradient_penalty_is_refused_under_tensor_parallelism(ranks):
+    def train(parallel):
+        with pytest.raises(ts.UsageError, match="cannot use create_graph=True"):
+            train_with(parallel, gradient_penalty)
+
+    LAYOUTS["tensor"].run(ranks, train)
 
 
 @on("fsdp", "tensor", "zero3")
@@ -168,6 +186,24 @@ def test_save_pretrained_writes_the_whole_trained_weights(ranks, layout, lora):
     train_and_save_pretrained({}, lora, "alone")
     (file,) = Path("alone").glob("*.safetensors")
     assert_close(load_file(Path("sharded", file.name)), load_file(file), TOLERANCE)
+
+
+def fit_again_after_an_error(parallel):
+    def loss(model, batch):
+        if next(calls) == 2:
+            raise support.Crash
+        return support.loss(model, batch)
+
+    calls = itertools.count(1)
+    trainer = trainer_on(parallel, loss=loss, max_steps=2, guard={"verify": False})
+    with pytest.raises(support.Crash):
+        trainer.fit()
+    trainer.fit()
+
+
+def test_an_abandoned_steps_gradients_do_not_reach_the_next_fit(ranks):
+    LAYOUTS["fsdp"].run(ranks, fit_again_after_an_error)
+    assert_close(ts.load_weights("run"), plain_loop_with(support.loss), TOLERANCE)
 
 
 def build_and_draw(parallel):

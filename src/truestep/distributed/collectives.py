@@ -98,6 +98,12 @@ def require_backward(values: Iterable[Any]) -> None:
         scope._anchor = _depend_on(anchor, tensors)
 
 
+def forget_required_backward() -> None:
+    """Call it when the loss runs `torch.autograd.grad`, which may free those tensors' graph."""
+    if MicroBatchScope.current is not None:
+        MicroBatchScope.current._anchor = None
+
+
 def is_padding() -> bool:
     """Whether a micro-batch is running that only keeps this rank in step with the others."""
     scope = MicroBatchScope.current
@@ -192,6 +198,7 @@ class _AllReduce(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, None]:
+        forget_required_backward()
         # One extra element counts the ranks whose loss used the result.
         if gradient is None:
             flat = torch.zeros(ctx.shape.numel() + 1, dtype=ctx.dtype, device=ctx.device)

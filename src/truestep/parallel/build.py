@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import nn
@@ -65,12 +64,6 @@ def build_engine(
 
         return DeepSpeedEngine(model, optimizer, config, dims, before_write)
     return TorchEngine(model, optimizer, config, dims, before_write)
-
-
-def create_engine(*args: Any) -> Any:
-    from truestep.parallel.base import Engine
-
-    return Engine(*args)  # type: ignore[no-untyped-call]
 
 
 def prepare_loss(loss: LossFunction, config: Config) -> LossFunction:

@@ -56,6 +56,7 @@ class DDPReducer:
         self._sparse = [param for param in self._params if param in sparse]
         self._dense = [param for param in self._params if param not in sparse]
         self._plan = _Plan([])
+        self._is_prepared = False
         self._plans: dict[tuple[bool, ...], _Plan] = {}
         self._sent: list[Any] = []
         self._unused: set[Tensor] = set()
@@ -70,7 +71,7 @@ class DDPReducer:
                 k: old for k, old in self._plans.items() if params.isdisjoint(old.params)
             }
             self._plans[trainable] = plan
-        self._plan = self._plans[trainable]
+        self._plan, self._is_prepared = self._plans[trainable], True
         self._sent, self._unused = [], set()
         if is_last and self._hooks is not None and self._plan.early:
             for bucket in self._plan.early:
@@ -78,7 +79,9 @@ class DDPReducer:
             self._hooks.listener = self._on_gradient
 
     def finish(self, scalars: Tensor) -> Tensor:
-        plan = self._plan
+        if not self._is_prepared:  # this rank failed before its first forward pass
+            self.prepare(is_last=False)
+        plan, self._is_prepared = self._plan, False
         for bucket in plan.early[len(self._sent) :]:
             self._send(bucket)
         last = plan.last_bucket(len(plan.params) + len(scalars), scalars.device)
@@ -95,7 +98,6 @@ class DDPReducer:
             work.wait()
         for param in unused:
             param.grad = None
-        self._sent, self._unused = [], set()
         self._sum_sparse()
         return sums
 

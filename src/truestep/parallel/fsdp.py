@@ -14,7 +14,11 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
 from truestep.config import Config
-from truestep.distributed.collectives import MicroBatchScope, require_backward
+from truestep.distributed.collectives import (
+    MicroBatchScope,
+    forget_required_backward,
+    require_backward,
+)
 from truestep.errors import UsageError
 from truestep.parallel.block_order import BlockOrderCheck
 from truestep.parallel.blocks import find_blocks
@@ -79,9 +83,11 @@ class FSDPReducer:
         whole_bytes = sum(param.numel() * param.element_size() for param in model.parameters())
         self._has_room = whole_bytes / dims.groups["tensor"].size <= _spare_bytes(dims.device)
 
+        self._param_groups = []
         for unit in self._units:
             unit.register_forward_pre_hook(self._watch_unsharded)
             if group := unit._get_fsdp_state()._fsdp_param_group:
+                self._param_groups.append(group)
                 group.post_backward = functools.partial(self._reduce, group, group.post_backward)
         self._initialize_root()
         forward = functools.partial(self._call_model, model.forward)
@@ -114,14 +120,23 @@ class FSDPReducer:
         for unit in self._units:
             unit.reshard()
 
+    def abort(self) -> None:
+        """After an error, drop what FSDP has kept, so that it does not reach a later step."""
+        if hasattr(self._root, "reset_iter_state"):  # new in torch 2.13
+            self._root.reset_iter_state()
+        self._used.clear()
+        for param in (param for group in self._param_groups for param in group.fsdp_params):
+            param.unsharded_accumulated_grad = None
+            if hasattr(param, "_unsharded_param"):
+                param._unsharded_param.grad = None
+
     def call_as_root(self, work: Callable[[], Any]) -> Any:
         """`work()` with the root's weights gathered. A tensor that it returns is the loss."""
         self._order.enabled, self._differentiated_in_forward = True, False
         try:
             result = self._root(functools.partial(self._inside_root, work))
         except Exception as error:
-            if hasattr(self._root, "reset_iter_state"):  # new in torch 2.13
-                self._root.reset_iter_state()
+            self.abort()
             if "mixed torch.Tensor and DTensor" in str(error):  # it has no class of its own
                 _refuse_use_of_a_shard(cause=error)
             raise
@@ -177,6 +192,7 @@ class FSDPReducer:
         """Wraps a unit's reduce-scatter. That sends the gradients that exist, so fill in zeros."""
         if self._hooks.in_forward:  # torch.autograd.grad in the loss: there is nothing to reduce
             self._differentiated_in_forward = True
+            forget_required_backward()
             return
         if not hasattr(group.fsdp_params[0], "_unsharded_param"):  # the block has never run
             return

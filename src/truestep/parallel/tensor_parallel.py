@@ -64,6 +64,7 @@ def apply_tensor_parallel(
     for name, style in styles.items():
         trainable = [parameter.requires_grad for parameter in modules[name].parameters()]
         parallelize_module(modules[name], mesh, style, src_data_rank=None)
+        modules[name].register_forward_hook(_watch_for_double_backward)
         for parameter, requires_grad in zip(modules[name].parameters(), trainable, strict=True):
             parameter.requires_grad_(requires_grad)  # SequenceParallel unfreezes them
     for holders in ties:
@@ -123,6 +124,20 @@ class TensorParallelReducer:
                 "module comes between a 'colwise' and a 'rowwise' one, give it the style "
                 "'replicated_with_grad_allreduce'. Otherwise the plan does not fit the model."
             )
+
+
+def _watch_for_double_backward(module: nn.Module, inputs: Any, output: Any) -> None:
+    # Compiled code refuses a double backward by itself.
+    if isinstance(output, Tensor) and output.requires_grad and not torch.compiler.is_compiling():
+        output.register_hook(_refuse_create_graph)  # type: ignore[no-untyped-call]
+
+
+def _refuse_create_graph(grad: Tensor) -> None:
+    if torch.is_grad_enabled():  # in a backward pass, this means create_graph=True
+        raise UsageError(
+            "torch computes wrong second derivatives through tensor-parallel layers, so the loss "
+            "cannot use create_graph=True. Use parallel.engine='fsdp' without parallel.tensor."
+        )
 
 
 def _builtin_plan(modules: dict[str, nn.Module], ties: list[list[Holder]]) -> dict[str, Any]:

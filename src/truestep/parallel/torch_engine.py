@@ -80,6 +80,10 @@ class TorchEngine:
             with self._parts.caller.engine_call():
                 runner = self._parts.runner
                 return runner.forward_backward(loss_fn, micro_batches, scale, self._prepare)
+        except BaseException:
+            if self._parts.fsdp is not None:
+                self._parts.fsdp.abort()
+            raise
         finally:
             for param in others:
                 param.requires_grad_(True)

@@ -2,7 +2,7 @@
 
 torch gives these products to MKL, which leaves AVX-512 unused on such a processor. oneDNN, which
 torch also ships, uses it. The choice depends on the processor and the shapes, never on a timing,
-so a resumed run rounds alike.
+so a resumed run rounds in the same way.
 """
 
 import functools
@@ -16,14 +16,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-# Under these sizes, the call from Python costs more than it saves.
-_LEAST_MULTIPLICATIONS = 2**21
-_LEAST_SIDE = 8
-_LEAST_WEIGHTS = 2**19
-_BLOCK_ELEMENTS, _LEAST_BLOCK_ROWS = 2**20, 256
+# Below these sizes, calling oneDNN from Python costs more than it saves.
+_MIN_MULTIPLICATIONS = 2**21
+_MIN_SIDE = 8
+_MIN_WEIGHTS = 2**19
+_BLOCK_ELEMENTS, _MIN_BLOCK_ROWS = 2**20, 256
 
 _OPERATORS = ("mm", "mm.out", "addmm", "addmm.out", "addmm_")
-# oneDNN keeps 0.6 MB of code for each shape, by default for 1,024. Its first use reads these.
+# oneDNN caches 0.6 MB of code for each shape, by default for 1,024 shapes. It reads these limits
+# from the environment when it is first used.
 _CACHE_SIZES = {"LRU_CACHE_CAPACITY", "ONEDNN_PRIMITIVE_CACHE_CAPACITY"}
 _rerouting = threading.Lock()
 
@@ -37,7 +38,7 @@ def _processor_gains() -> bool:
 
 @contextmanager
 def onednn_matmul(model: nn.Module, device: torch.device) -> Iterator[None]:
-    """Reroute the products meanwhile, if this model on this device gains by it."""
+    """Inside the block, send large CPU matrix products to oneDNN, if this model gains by it."""
     wanted = device.type == "cpu" and torch.backends.mkldnn.enabled and _processor_gains()
     with ExitStack() as stack:
         if wanted and _is_mostly_matrices(model) and _rerouting.acquire(blocking=False):
@@ -51,7 +52,7 @@ def onednn_matmul(model: nn.Module, device: torch.device) -> Iterator[None]:
 
 def _is_mostly_matrices(model: nn.Module) -> bool:
     in_matrices = sum(p.numel() for p in model.parameters() if p.ndim == 2)
-    return in_matrices >= max(_LEAST_WEIGHTS, sum(p.numel() for p in model.parameters()) / 2)
+    return in_matrices >= max(_MIN_WEIGHTS, sum(p.numel() for p in model.parameters()) / 2)
 
 
 @contextmanager
@@ -71,7 +72,7 @@ def _kernel(name: str) -> Any:
     def kernel(keys: Any, *tensors: Tensor, **options: Any) -> Tensor:
         left, right = tensors[-2:]
         base = tensors[0] if len(tensors) == 3 else None
-        # A beta of 0 promises to ignore a NaN in the base.
+        # With beta=0, torch ignores NaNs in the added tensor, and `base * beta` would not.
         plain = base is None or (base.dtype is torch.float32 and options.get("beta") != 0)
         if not (plain and _is_large(left, right)):
             return own(keys, *tensors, **options)
@@ -85,9 +86,9 @@ def _kernel(name: str) -> Any:
 def _in_blocks(
     base: Tensor | None, left: Tensor, right: Tensor, out: Tensor | None = None, **factors: float
 ) -> Tensor:
-    """oneDNN copies a strided `left`, and allocates its result. Small ones cost no page faults."""
+    """Multiply a block of rows at a time, so that oneDNN's temporaries cause no page faults."""
     (rows, inner), columns = left.shape, right.shape[1]
-    block = max(_LEAST_BLOCK_ROWS, _BLOCK_ELEMENTS // max(inner, columns))
+    block = max(_MIN_BLOCK_ROWS, _BLOCK_ELEMENTS // max(inner, columns))
     if out is None and (rows <= block or left.is_contiguous()):
         return _product(base, left, right, None, **factors)
     out = left.new_empty(rows, columns) if out is None else out.resize_(rows, columns)
@@ -111,7 +112,7 @@ def _product(
     if not (weight.is_contiguous() or right.is_contiguous()):
         weight = weight.contiguous()
     if base is None or (beta == alpha == 1 and base.shape == weight.shape[:1]):
-        bias = None if base is None else base.contiguous()  # oneDNN ignores its strides
+        bias = None if base is None else base.contiguous()  # oneDNN ignores a bias's strides
         product = linear(left, weight, bias, "none", [], "")
         return product if out is None else out.copy_(product)
     product, scaled = linear(left, weight, None, "none", [], ""), base if beta == 1 else base * beta
@@ -124,5 +125,5 @@ def _is_large(left: Tensor, right: Tensor) -> bool:
     if left.ndim != 2 or right.ndim != 2:
         return False
     (rows, inner), (same, columns) = left.shape, right.shape
-    large = rows * inner * columns >= _LEAST_MULTIPLICATIONS
-    return large and inner == same and min(rows, inner, columns) >= _LEAST_SIDE
+    large = rows * inner * columns >= _MIN_MULTIPLICATIONS
+    return large and inner == same and min(rows, inner, columns) >= _MIN_SIDE

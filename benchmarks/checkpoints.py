@@ -304,11 +304,11 @@ class StopAs(ts.Callback):
         self.step = step
 
     def on_step_end(self, trainer):
-        self.reached, state = now(), trainer._state
+        self.reached, progress = now(), trainer._state.progress
         if self.step:
             offset = self.step * trainer.config.batch_size
-            state.step = self.step
-            state.position = dataclasses.replace(state.position, offset=offset)
+            progress.step = self.step
+            progress.position = dataclasses.replace(progress.position, offset=offset)
         trainer.request_stop()
 
 

@@ -155,3 +155,30 @@ def test_a_writer_that_outlives_the_lock_changes_nothing():
     with pytest.raises(lock.LockLostError):
         folder.storage.write("late")
     assert not Path("run/late").exists()
+
+
+def test_a_folder_that_is_lost_while_the_last_save_is_written_is_rescued(monkeypatch):
+    fit(run_dir="unbroken")
+    write = LocalStorage.write
+
+    def overtaken(storage, path, *content):
+        if storage.url == "run" and "weights-" in path:
+            delete()
+        write(storage, path, *content)
+
+    monkeypatch.setattr(LocalStorage, "write", overtaken)
+    with pytest.raises(ts.CheckpointError, match="renamed or deleted"):
+        fit()
+    (rescued,) = Path().glob("run-rescued-*")
+    assert_identical(ts.load_weights(rescued), ts.load_weights("unbroken"))
+
+
+def fit_on_ranks_and_lose_the_folder():
+    with pytest.raises(ts.CheckpointError, match="renamed or deleted"):
+        fit(At(3, lambda _: rename(), rank=0))
+
+
+def test_a_run_on_two_ranks_is_rescued(ranks):
+    ranks(2, fit_on_ranks_and_lose_the_folder)
+    (rescued,) = Path().glob("run-rescued-*")
+    assert saved_steps(rescued) and not Path("run").exists()

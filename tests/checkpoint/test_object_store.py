@@ -185,6 +185,25 @@ def test_a_save_is_retried_through_dropped_connections_without_holding_up_the_ca
     assert steps(url) == [1]
 
 
+def test_training_goes_on_through_an_outage_and_ends_as_an_unbroken_run(server, url, brisk):
+    def fit(run_dir, *callbacks):
+        options = {"max_steps": 12, "log": {"every": 1}, "checkpoint": {"every": 2}}
+        data = support.Augmented(21)
+        support.make_trainer(data=data, run_dir=run_dir, callbacks=callbacks, **options).fit()
+
+    def go_down(_):
+        server.down = True
+
+    def come_back(_):
+        assert server.dropped.wait(60)
+        server.down = False
+
+    fit("unbroken")
+    fit(url, support.At(3, go_down), support.At(9, come_back))
+    support.assert_identical(load_weights(url), load_weights("unbroken"))
+    assert len(open_storage(url).read("metrics.jsonl").splitlines()) == 12
+
+
 def test_the_last_save_and_the_last_upload_of_the_log_wait_for_the_store(server, url):
     faults = []
 

@@ -39,9 +39,9 @@ def test_a_run_that_falls_back_past_damage_ends_as_an_unbroken_one(caplog):
     fit(run_dir="unbroken")
     with pytest.raises(Crash):
         fit(crash_at(5))
-    flip(file_of(4, "state"))
+    flip(file_of(5, "state"))
     fit()
-    assert "step 4 is damaged" in caplog.text
+    assert "step 5 is damaged" in caplog.text
     assert_identical(ts.load_weights("run"), ts.load_weights("unbroken"))
     assert read_lines() == read_lines("unbroken")
 

@@ -5,7 +5,7 @@ import math
 import secrets
 from collections.abc import Callable, Mapping, Set
 from contextlib import closing, suppress
-from typing import Any, NoReturn, TypeVar
+from typing import Any, TypeVar
 
 from truestep.checkpoint import catalog
 from truestep.checkpoint.catalog import Catalog, Record
@@ -41,6 +41,7 @@ class CheckpointManager:
         self._writer: Writer | None = None
         self._records: dict[int, Record] = {}
         """The checkpoints that exist once the save in flight is done. All ranks have the same."""
+        self._rescue_message: str | None = None
         self._last_step = math.inf
         """The step last saved or resumed."""
 
@@ -58,7 +59,9 @@ class CheckpointManager:
         try:
             self._world.run_on_rank0(self._folder.confirm)
         except LockLostError as lost:
-            self._save_elsewhere(step, tree, lost)
+            if self._rescue_message is None:  # The loop tries to save again after any error.
+                self._rescue_message = self._save_elsewhere(step, tree)
+            raise LockLostError(f"{lost} {self._rescue_message}") from None
         self.check()
         writer = self._open()
         if score is None and (earlier := self._records.get(step)) and earlier.mode == mode:
@@ -175,8 +178,8 @@ class CheckpointManager:
             self._error = error
             staged.wait()  # The buffers must not be freed while a GPU is copying into them.
 
-    def _save_elsewhere(self, step: int, tree: Mapping[str, Any], lost: Exception) -> NoReturn:
-        """The folder is no longer this job's, so save to a new one beside it, and end the run."""
+    def _save_elsewhere(self, step: int, tree: Mapping[str, Any]) -> str:
+        """Save to a new folder beside the lost one. Returns a sentence on how that went."""
         self._error = None
         self._reset()  # Frees the buffers, since the new manager allocates its own.
         folder = self._folder.sibling(f"-rescued-{self._world.broadcast(secrets.token_hex(4))}")
@@ -184,10 +187,8 @@ class CheckpointManager:
             with folder, closing(CheckpointManager(folder, self._settings, self._world)) as rescue:
                 rescue.save(step, tree)
         except CheckpointError as error:
-            raise LockLostError(f"{lost} Saving elsewhere failed too. {error}") from None
-        raise LockLostError(
-            f"{lost} Step {step} was saved to {folder.url}. To go on, make that the run_dir."
-        )
+            return f"Saving elsewhere failed too. {error}"
+        return f"Step {step} was saved to {folder.url}. To go on, make that the run_dir."
 
 
 class Writer:

@@ -7,7 +7,9 @@ import pytest
 import torch
 
 import truestep as ts
+from tests.losses import architectures
 from tests.support import assert_close
+from truestep.losses.hugging_face import ModelLoss
 
 transformers = pytest.importorskip("transformers")
 
@@ -22,6 +24,7 @@ BERT = {
 GPT2 = {**SMALL, "resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0}
 BART = {"vocab_size": 20, "d_model": 16, "decoder_layers": 1, "decoder_ffn_dim": 8, "dropout": 0.0}
 T5 = {**SMALL, "d_kv": 4, "d_ff": 8, "dropout_rate": 0.0, "decoder_start_token_id": 0}
+UNCHECKED = {"guard": {"verify": False}}  # for tests that count forward passes
 MODELS = {
     "GPT2LMHeadModel": GPT2,
     "LlamaForCausalLM": WIDE,
@@ -102,7 +105,122 @@ def test_samples_are_packed_only_for_a_model_that_keeps_them_apart(name, packs):
     with torch.no_grad():
         alone = [(x["input_ids"][None], len(x["input_ids"]) - 1) for x in samples]
         expected = sum(model(x, labels=x).loss.item() * count for x, count in alone) / 14
-    trainer = ts.Trainer(model, collate=ts.TokenCollator(pack=True))
+    trainer = ts.Trainer(model, collate=ts.TokenCollator(pack=True), config=UNCHECKED)
     model.get_input_embeddings().register_forward_pre_hook(lambda _, x: rows.append(len(x[0])))
     assert trainer.evaluate(samples)["loss"] == pytest.approx(expected)
     assert (sum(rows) < len(samples)) == packs
+
+
+def train_one_step(model, samples, collate, **config):
+    """Compare one step and a score with the model's own loss on the whole batch."""
+    reference = copy.deepcopy(model)
+    loss = reference(**collate(samples)).loss
+    loss.backward()
+    torch.optim.SGD(reference.parameters(), lr=1).step()
+    trainer = ts.Trainer(
+        model,
+        samples,
+        collate=collate,
+        optimizer=torch.optim.SGD(model.parameters(), lr=1),
+        config=ts.Config(run_dir="run", batch_size=len(samples), max_steps=1, **config),
+    )
+    score = trainer.evaluate(samples)["loss"]
+    trainer.fit()
+    torch.testing.assert_close(model.state_dict(), reference.state_dict(), atol=2e-6, rtol=1e-4)
+    assert score == pytest.approx(loss.item(), rel=1e-5)
+
+
+def test_a_routers_balancing_loss_is_trained_on():
+    model = architectures.build("MixtralForCausalLM", output_router_logits=True)
+    train_one_step(model, architectures.samples_for("tokens"), ts.TokenCollator(pass_cost=0))
+
+
+def test_a_balancing_loss_is_refused_with_micro_batches():
+    model = architectures.build("MixtralForCausalLM", output_router_logits=True)
+    samples = architectures.samples_for("tokens")
+    with pytest.raises(ts.UsageError, match="balancing loss"):
+        train_one_step(model, samples, ts.TokenCollator(), micro_batch_size=2)
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum"])
+def test_ctc_does_not_depend_on_the_split(reduction):
+    model = architectures.build("Wav2Vec2ForCTC", ctc_loss_reduction=reduction)
+    with torch.no_grad():
+        model.lm_head.weight /= 100  # so that a step on the summed loss is small
+    samples = architectures.samples_for("transcript")
+    train_one_step(model, samples, torch.utils.data.default_collate, micro_batch_size=2)
+
+
+def rows_seen(model, before_evaluating=lambda: None):
+    """Evaluate with packing asked for. Returns the loss and the rows of each forward pass."""
+    trainer, rows = ts.Trainer(model, collate=ts.TokenCollator(pack=True), config=UNCHECKED), []
+    model.get_input_embeddings().register_forward_pre_hook(lambda _, x: rows.append(len(x[0])))
+    before_evaluating()
+    return trainer.evaluate(architectures.samples_for("tokens"))["loss"], rows
+
+
+def test_a_convolution_that_leaks_very_little_still_prevents_packing():
+    model = architectures.build("Lfm2ForCausalLM", layer_types=["conv", "full_attention"])
+    assert sum(rows_seen(model)[1]) == len(architectures.LENGTHS)
+
+
+def test_a_leak_behind_a_gate_that_starts_at_zero_prevents_packing():
+    class AddsPreviousToken(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.gate = torch.nn.Parameter(torch.zeros(()))
+
+        def forward(self, hidden):
+            return hidden + self.gate * hidden.roll(1, dims=1)
+
+    model = architectures.build("LlamaForCausalLM")
+    model.model.norm = AddsPreviousToken()
+    assert sum(rows_seen(model)[1]) == len(architectures.LENGTHS)
+
+
+def test_lora_is_packed():
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(r=2, task_type="CAUSAL_LM", target_modules="all-linear")
+    model = peft.get_peft_model(architectures.build("LlamaForCausalLM"), config)
+    assert sum(rows_seen(model)[1]) < len(architectures.LENGTHS)
+
+
+def test_flash_attention_is_packed_into_one_row_and_is_not_called_before_the_run(monkeypatch):
+    from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+    on_gpu = []
+
+    def flash_attention(module, query, key, value, mask, position_ids=None, **_):
+        if not on_gpu:
+            raise RuntimeError("FlashAttention only supports CUDA tensors")
+        lengths = [query.shape[2]]
+        if len(query) == 1:
+            lengths = (position_ids[0] == 0).cumsum(0).bincount()[1:].tolist()
+        parts = zip(*(x.split(lengths, dim=2) for x in (query, key, value)), strict=True)
+        attend = torch.nn.functional.scaled_dot_product_attention
+        return torch.cat([attend(*x, is_causal=True) for x in parts], 2).transpose(1, 2), None
+
+    model = architectures.build("LlamaForCausalLM", initializer_range=0.5)
+    expected = model(**ts.TokenCollator()(architectures.samples_for("tokens"))).loss.item()
+    monkeypatch.setitem(ALL_ATTENTION_FUNCTIONS, "flash_attention_2", flash_attention)
+    model.config._attn_implementation = "flash_attention_2"
+    assert rows_seen(model, lambda: on_gpu.append(True)) == (pytest.approx(expected), [1])
+
+
+def test_building_a_trainer_leaves_the_model_and_the_generators_alone():
+    model = architectures.build("GPT2LMHeadModel", resid_pdrop=0.5)
+    model.calls = 0
+    model.register_forward_hook(lambda module, *_: setattr(module, "calls", module.calls + 1))
+    model.transformer.h[0].eval()
+    modes, generator = [each.training for each in model.modules()], torch.get_rng_state()
+    ts.Trainer(model, collate=ts.TokenCollator(pack=True))
+    assert torch.equal(torch.get_rng_state(), generator)
+    assert [each.training for each in model.modules()] == modes
+    assert model.calls == 0
+    assert all(weight.grad is None for weight in model.parameters())
+
+
+def test_the_compiled_loss_is_the_models_own():
+    model, batch = build("LlamaForCausalLM"), batch_for("")
+    loss = torch.compile(lambda function: function(model, batch), backend="eager")(ModelLoss(model))
+    torch.testing.assert_close(loss.total / loss.count, model(**batch).loss)

@@ -13,7 +13,6 @@ from torch._compile import _disable_dynamo
 from truestep.errors import UsageError
 from truestep.losses.contract import Loss, Number
 from truestep.losses.deferred_logits import DeferredLogits
-from truestep.losses.packing import mixes_packed_samples as mixes_packed_samples
 from truestep.losses.reductions import ReductionTracker, Term, first_count, is_sum, mean_to_total
 from truestep.losses.trials import transformers_model, trial_copy
 

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor, nn
 
 from truestep.losses.trials import is_hugging_face, transformers_model, trial_copy
-from truestep.losses.trials import uses_flash_attention as uses_flash_attention
 from truestep.utils.messages import say
 
 _SAMPLE = [1, 2, 3]
@@ -22,8 +21,6 @@ def mixes_packed_samples(model: nn.Module) -> bool:
     if not base.can_generate() or base.config.is_encoder_decoder or _has_other_mixers(base):
         return True
     if any(weight.is_meta for weight in model.parameters()):
-        return True
-    if uses_flash_attention(model):
         return True
     try:
         with trial_copy(model) as clone, torch.enable_grad():

@@ -111,7 +111,10 @@ class Spec(ts.Settings):
             self._check_same_tokenizer_and_config(hashes)
         recorded = {"content_hashes": {"model": hashes}} if hashes else {}
         options["hyperparameters"] = {**recorded, **(options.get("hyperparameters") or {})}
+        # These settings give the stored weights their meaning, so a resume may not change them.
+        fixed = [f"model.{key}" for key in getattr(type(self.model), "fixed", ["name"])]
         from_file = {
+            "fixed": [*fixed, "vars.content_hashes"],
             "optimizer": self.optimizer.build,
             "scheduler": self.optimizer.scheduler(self.trainer),
             "callbacks": [*self.optimizer.callbacks(), *callbacks],

@@ -1,0 +1,153 @@
+"""A run stays with the model that it started from, and its export is the model that it trained."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+import truestep as ts
+from tests.recipes.helpers import run_cli, sentences, tiny_tokenizer, write_config, write_rows
+from truestep.cli.jobs import load_config
+
+transformers = pytest.importorskip("transformers")
+pytest.importorskip("peft")
+
+TOKENS = torch.tensor([[5, 80, 200, 9]])
+SHAPES = {
+    "llama": {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1,
+              "num_attention_heads": 2, "tie_word_embeddings": True},
+    "t5": {"d_model": 16, "d_ff": 16, "d_kv": 4, "num_layers": 1, "num_heads": 2,
+           "decoder_start_token_id": 0},
+    "bart": {"d_model": 16, "encoder_layers": 1, "decoder_layers": 1, "encoder_ffn_dim": 16,
+             "decoder_ffn_dim": 16},
+}  # fmt: skip
+
+
+def auto_class(kind):
+    is_causal = kind == "llama"
+    return transformers.AutoModelForCausalLM if is_causal else transformers.AutoModelForSeq2SeqLM
+
+
+def save_base(folder, kind="llama", seed=0):
+    torch.manual_seed(seed)
+    shape = transformers.AutoConfig.for_model(kind, vocab_size=300, **SHAPES[kind])
+    auto_class(kind).from_config(shape).save_pretrained(folder)
+    tiny_tokenizer(folder)
+
+
+def lora_config(kind="llama"):
+    save_base("base", kind)
+    columns = ("prompt", "completion") if kind == "llama" else ("source", "target")
+    rows = [dict.fromkeys(columns, sentence) for sentence in sentences(12)]
+    return write_config(
+        recipe="lm" if kind == "llama" else "seq2seq",
+        model={"name": "base", "lora": {"rank": 2}},
+        data={"train": write_rows("rows.jsonl", rows)},
+        optimizer={"lr": 0.01},
+        trainer={"run_dir": "run", "batch_size": 4, "max_steps": 2},
+    )
+
+
+def resume(config, *overrides):
+    return load_config(config, ["trainer.max_steps=3", *overrides]).job().trainer.fit()
+
+
+def swap_two_tokens(folder):
+    file = Path(folder, "tokenizer.json")
+    text = file.read_text().replace('"!":', "FIRST").replace('"#":', '"!":')
+    file.write_text(text.replace("FIRST", '"#":'))
+
+
+@pytest.mark.parametrize(
+    ("override", "named"),
+    [
+        ("model.name=other", "model.name"),
+        ("model.tokenizer=other", "model.tokenizer"),
+        ("model.lora.alpha=4", "model.lora.alpha"),
+        ("model.config.hidden_act=relu", "model.config"),
+    ],
+)
+def test_a_resume_with_another_model_is_refused_by_name(override, named):
+    config = lora_config()
+    run_cli("train", config)
+    save_base("other", seed=1)
+    if "tokenizer" in override:
+        swap_two_tokens("other")
+    with pytest.raises(ts.TruestepError, match=named):
+        resume(config, override)
+
+
+def test_a_base_that_moved_resumes_and_one_that_was_overwritten_does_not():
+    config = lora_config()
+    run_cli("train", config)
+    shutil.move("base", "moved")
+    save_base("base", seed=1)
+    with pytest.raises(ts.TruestepError, match=r"model\.name"):
+        resume(config)
+    assert resume(config, "model.name=moved", "model.lora.dropout=0.1").step == 3
+
+
+def test_a_saved_run_refuses_a_vocabulary_that_has_changed(capsys):
+    run_cli("train", lora_config())
+    swap_two_tokens("base")
+    run_cli("export", "run", "out", code=2)
+    assert "model.tokenizer have changed" in capsys.readouterr().err
+
+
+def assert_export_is_the_trained_model(job, kind="llama"):
+    run_cli("export", "run", "out")
+    inputs = {"input_ids": TOKENS, "labels": TOKENS}
+    exported = auto_class(kind).from_pretrained("out")
+    trained = job.trainer.model.float().eval()
+    torch.testing.assert_close(exported(**inputs).logits, trained(**inputs).logits)
+
+
+@pytest.mark.parametrize(
+    ("kind", "overrides"),
+    [
+        ("llama", ["model.lora.targets=[q_proj,lm_head]", "model.lora.merge=true"]),
+        ("llama", ["model.lora.targets=[embed_tokens]", "model.lora.merge=true"]),
+        ("llama", ["model.lora.targets=[embed_tokens,lm_head]"]),
+        ("llama", ["model.config.hidden_act=relu"]),
+        ("llama", ["model.frozen_dtype=bf16", "model.lora.merge=true"]),
+        ("t5", ["model.lora.targets=[q,lm_head]", "model.lora.merge=true"]),
+        ("bart", ["model.lora.targets=[q_proj,lm_head]", "model.lora.merge=true"]),
+    ],
+)
+def test_the_export_is_the_trained_model(kind, overrides):
+    job = load_config(lora_config(kind), overrides).job()
+    job.trainer.fit()
+    assert_export_is_the_trained_model(job, kind)
+
+
+def test_an_average_of_tied_weights_is_exported_tied():
+    job = load_config(lora_config(), ["model.lora=null", "optimizer.average.name=ema"]).job()
+    job.trainer.fit()
+    run_cli("export", "run", "out")
+    exported = auto_class("llama").from_pretrained("out")
+    torch.testing.assert_close(exported.state_dict(), dict(ts.load_weights("run")))
+    assert exported.lm_head.weight is exported.model.embed_tokens.weight
+    assert not torch.equal(exported.lm_head.weight, job.trainer.model.lm_head.weight)
+
+
+def test_the_export_is_the_trained_model_after_the_base_was_overwritten():
+    job = load_config(lora_config()).job()
+    job.trainer.fit()
+    save_base("base", seed=1)
+    assert_export_is_the_trained_model(job)
+
+
+def test_a_resume_after_one_character_of_the_corpus_was_edited_is_refused():
+    text = "\n".join(sentences(400))
+    Path("text.txt").write_text(text)
+    config = write_config(
+        recipe="lm",
+        model={"layers": 1, "width": 8, "heads": 1, "context": 8},
+        data={"train": "text.txt"},
+        trainer={"run_dir": "run", "batch_size": 2, "max_steps": 2},
+    )
+    run_cli("train", config)
+    Path("text.txt").write_text(text[:1234] + ("a" if text[1234] != "a" else "e") + text[1235:])
+    with pytest.raises(ts.UsageError, match="train_data"):
+        resume(config)

@@ -30,7 +30,7 @@ def build(spec):
         points(20),
         loss=ts.Supervised(torch.nn.MSELoss()),
         valid_data=points(7),
-        test_data=points(spec.data.tests),
+        test_data=points(spec.data.test_size),
     )
 
 
@@ -50,7 +50,7 @@ def nothing(spec):
 CONFIG = """
 recipe: my_recipe:build
 model: {width: 4}
-data: {tests: 5}
+data: {test_size: 5}
 optimizer: {name: SGD, lr: 1e-1, schedule: cosine}
 trainer: {run_dir: run, batch_size: 4, max_steps: 10}
 """

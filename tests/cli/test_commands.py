@@ -44,9 +44,9 @@ def test_a_runs_own_config_trains_the_same_run_again():
 def test_a_runs_own_config_resumes_it_from_anywhere(monkeypatch, caplog):
     run_cli(*TRAIN)
     monkeypatch.chdir("project")
-    run_cli("train", "../run/config.yaml", "trainer.max_steps=12", "data.tests=6")
+    run_cli("train", "../run/config.yaml", "trainer.max_steps=12", "data.test_size=6")
     assert "resumed at step 10" in caplog.text
-    assert "data.tests is 6" in caplog.text
+    assert "data.test_size is 6" in caplog.text
     assert not Path("run").exists()
 
 
@@ -59,7 +59,7 @@ def test_saved_run_commands_agree_with_the_weights_and_leave_the_run_alone(monke
 
     scores = json.loads(run_cli("evaluate", "moved"))
     assert scores == {key: summary("moved")[key] for key in ("valid/loss", "test/loss")}
-    other = json.loads(run_cli("evaluate", "moved", "data.tests=9", "--split", "test"))
+    other = json.loads(run_cli("evaluate", "moved", "data.test_size=9", "--split", "test"))
     assert list(other) == ["test/loss"]
     assert other["test/loss"] != scores["test/loss"]
 

@@ -153,7 +153,7 @@ def test_ones_own_run_needs_no_flag_unless_it_was_edited(monkeypatch):
         run_cli("evaluate", "run", "recipe=project/my_recipe:build", "data.source=null")
 
     config = Path("run/config.yaml")
-    config.write_text(config.read_text().replace("tests: 5", "tests: 6"))
+    config.write_text(config.read_text().replace("test_size: 5", "test_size: 6"))
     run_cli("evaluate", "run", code=2)
 
 

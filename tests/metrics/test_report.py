@@ -1,5 +1,6 @@
 import base64
 import json
+import shutil
 import subprocess
 import sys
 from html.parser import HTMLParser
@@ -53,6 +54,9 @@ def test_real_runs_side_by_side():
     fit("a", 11)
     with pytest.raises(Crash):
         fit("b", 22, crash_at(6))
+    for checkpoint in Path("b/checkpoints").glob("step_*"):
+        if checkpoint.name != "step_000003":  # as after a kill, which leaves no time to save
+            shutil.rmtree(checkpoint)
     result = fit("b", 22)
     page = Page("a", "b")
 

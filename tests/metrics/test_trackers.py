@@ -16,7 +16,7 @@ import pytest
 
 import truestep as ts
 from tests.metrics.logs import open_log, write_steps
-from truestep.metrics.trackers import relay
+from truestep.metrics.trackers import threads
 
 for package in ("tensorboard", "wandb", "mlflow"):
     pytest.importorskip(package)
@@ -30,9 +30,9 @@ KILLED = f"""
 import json, os, signal, sys, time
 from pathlib import Path
 from tests.metrics.logs import open_log, write_steps
-from truestep.metrics.trackers import relay
+from truestep.metrics.trackers import threads
 
-relay.PERIOD = 0.01
+threads.PERIOD = 0.01
 log = open_log(sys.argv[1], trackers={TRACKERS}, config={{"lr": 0.1, "token": "hunter2"}})
 write_steps(log, [1, 2, 3])
 print(json.dumps(log.state()), flush=True)
@@ -76,7 +76,7 @@ def run(mlflow_server, tmp_path_factory):
         patch.setenv("MLFLOW_TRACKING_URI", mlflow_server)
         for name in ("CACHE", "CONFIG", "DATA"):
             patch.setenv(f"WANDB_{name}_DIR", str(home / name))
-        patch.setattr(relay, "PERIOD", 0.01)
+        patch.setattr(threads, "PERIOD", 0.01)
         killed = subprocess.run(
             [sys.executable, "-c", KILLED, folder, "hub.token=hunter2"],
             cwd=Path(__file__).parents[2],

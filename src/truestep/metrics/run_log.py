@@ -16,7 +16,7 @@ from truestep.metrics.media import Value
 from truestep.metrics.progress import Progress, open_progress
 from truestep.metrics.redaction import redact
 from truestep.metrics.trackers.base import Status
-from truestep.metrics.trackers.relay import TrackerThreads
+from truestep.metrics.trackers.threads import TrackerThreads
 from truestep.utils.credentials import scrub
 from truestep.utils.messages import warn
 

@@ -80,7 +80,7 @@ class Throughput:
             rates["perf/mfu"] = self.flops_per_target * targets / seconds / self._peak_flops
         return rates
 
-    def summary(self, config: object = None, folder: Path = Path()) -> str:
+    def summary(self, folder: Path) -> str:
         """Where this job's time went, and how many steps the run has repeated after restarts."""
         total = time.perf_counter() - self._began
         spent = {**self._spent, "other": 0.0}

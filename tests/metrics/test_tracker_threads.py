@@ -18,12 +18,12 @@ from tests.support import (
     stop_at,
     tagged,
 )
-from truestep.metrics.trackers import relay
+from truestep.metrics.trackers import threads
 
 
 @pytest.fixture(autouse=True)
 def _hurry(monkeypatch):
-    monkeypatch.setattr(relay, "PERIOD", 0.01)
+    monkeypatch.setattr(threads, "PERIOD", 0.01)
 
 
 class Recorder(ts.Tracker):
@@ -118,7 +118,7 @@ def test_a_tracker_recovers_from_errors_with_one_warning(caplog):
 def test_a_tracker_that_hangs_holds_up_neither_the_run_nor_other_trackers(
     method, monkeypatch, caplog
 ):
-    monkeypatch.setattr(relay, "STALL_SECONDS", 0.5)
+    monkeypatch.setattr(threads, "STALL_SECONDS", 0.5)
     stuck, healthy, release = ts.Tracker(), Recorder(), threading.Event()
     setattr(stuck, method, lambda *_: release.wait())
     result = make_trainer(max_steps=4, log={"every": 1, "trackers": [stuck, healthy]}).fit()
@@ -145,10 +145,10 @@ def test_files_planted_in_a_run_cannot_redirect_a_write():
     Path("run/trackers/id").write_text("/../../../outside")
     Path("mine.txt").write_text("mine")
     Path("run/trackers/.id.partial").symlink_to(Path("mine.txt").absolute())
-    threads = relay.TrackerThreads([tracker := Recorder()])
+    trackers = threads.TrackerThreads([tracker := Recorder()])
     Path("run/metrics.jsonl").touch()
-    threads.start(Path("run"), "run", "project", {}, 1, anew=False)
-    threads.close("finished")
+    trackers.start(Path("run"), "run", "project", {}, 1, anew=False)
+    trackers.close("finished")
     assert tracker.runs[0].id.isalnum()
     assert Path("mine.txt").read_text() == "mine"
 
@@ -195,14 +195,14 @@ def test_a_run_that_crashes_and_stops_reaches_its_tracker_as_an_unbroken_one(siz
 
 
 def fit_until_killed(run_dir, step):
-    relay.PERIOD, period = 0.01, relay.PERIOD
+    threads.PERIOD, period = 0.01, threads.PERIOD
     kill = At(step, lambda trainer: os.kill(os.getpid(), signal.SIGKILL), rank=0)
     settings = {"log": {"every": 1, "trackers": "tensorboard"}, "checkpoint": {"every": 4}}
     callbacks = [ts.EMA(0.9), ts.Norms(), kill]
     make_trainer(
         run_dir=run_dir, max_steps=12, valid_data=tagged(5), callbacks=callbacks, **settings
     ).fit()
-    relay.PERIOD = period
+    threads.PERIOD = period
 
 
 @pytest.mark.parametrize("size", [1, 2])

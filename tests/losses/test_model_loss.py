@@ -142,6 +142,11 @@ def test_a_balancing_loss_is_refused_with_micro_batches():
         train_one_step(model, samples, ts.TokenCollator(), micro_batch_size=2)
 
 
+def test_a_model_that_reads_its_padding_is_not_split_by_length():
+    model = architectures.build("ConvBertForSequenceClassification")
+    train_one_step(model, architectures.samples_for("class"), ts.TokenCollator(pass_cost=0))
+
+
 @pytest.mark.parametrize("reduction", ["mean", "sum"])
 def test_ctc_does_not_depend_on_the_split(reduction):
     model = architectures.build("Wav2Vec2ForCTC", ctc_loss_reduction=reduction)

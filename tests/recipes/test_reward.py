@@ -125,6 +125,12 @@ def test_text_towers_on_two_ranks_equal_one_and_export(ranks):
     torch.testing.assert_close(predicted("whole")[:, 0], expected, rtol=0, atol=1e-4)
 
 
+def test_micro_batches_that_would_lose_negatives_are_refused(capsys):
+    config = configure(tiny_bert() | {"kind": "towers"})
+    run_cli("train", config, "trainer.micro_batch_size=2", code=2)
+    assert "depend on how a batch is split" in capsys.readouterr().err
+
+
 def test_negatives_are_the_answers_of_other_prompts(ranks):
     rows = [ROWS[0], ROWS[2], ROWS[3], ROWS[6] | {"rejected": ROWS[3]["chosen"]}]
     config = configure(tiny_bert() | {"kind": "towers"}, rows, hold_out=None)

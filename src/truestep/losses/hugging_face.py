@@ -45,23 +45,27 @@ class ModelLoss:
 
     @functools.cached_property
     def keeps_whole(self) -> bool:
-        """Whether the loss has several terms, so that a batch should not be split unasked."""
+        """Whether splitting a batch by length could change the loss, so that it must stay whole."""
         from transformers.utils import find_labels
 
         if len(find_labels(type(self._base))) > 1:  # such as an answer's start and its end
             return True
         weight = next(self._model.parameters())
-        if not self.perplexity or weight.is_meta:
+        if weight.is_meta:
             return False
-        tokens = torch.tensor([[1, 2, 3, 4]], device=weight.device)
-        inputs = {**self._options, "input_ids": tokens, "labels": tokens.clone()}
+        tokens = torch.tensor([[3, 4, 5, 6, 7, 8]], device=weight.device)
         try:
             with trial_copy(self._model) as clone, torch.enable_grad():
-                tracker = ReductionTracker()
-                with tracker:
-                    loss = clone.train()(**inputs).loss
-        except Exception:  # It needs more than tokens. `split_error` still guards a real batch.
+                if self.perplexity and self._has_several_terms(clone.train(), tokens):
+                    return True
+                return not self._base.can_generate() and _reads_padding(clone.eval(), tokens)
+        except Exception:  # It needs more than tokens. The trainer still checks a real batch.
             return False
+
+    def _has_several_terms(self, model: nn.Module, tokens: Tensor) -> bool:
+        tracker = ReductionTracker()
+        with tracker:
+            loss = model(**self._options, input_ids=tokens, labels=tokens.clone()).loss
         return len(tracker.terms(loss)) > 1
 
     @_disable_dynamo(recursive=False)
@@ -148,6 +152,24 @@ class ModelLoss:
         shares = [count / sum(counts) for count in counts]
         first = self._first_shares.setdefault(len(counts), shares)
         return shares != first
+
+
+def _reads_padding(model: Any, tokens: Tensor) -> bool:
+    """Whether an encoder's logits have a gradient for padding, as ConvBERT's and FNet's do."""
+    base, length, embedded = transformers_model(model), tokens.shape[1], []
+
+    def keep_embeddings(_: nn.Module, __: Any, output: Tensor) -> Tensor:
+        embedded.append(output.detach().requires_grad_())
+        return embedded[-1].clone()
+
+    base.get_input_embeddings().register_forward_hook(keep_embeddings)
+    padded = nn.functional.pad(tokens, (0, 2), value=base.config.pad_token_id or 0)
+    mask = nn.functional.pad(torch.ones_like(tokens), (0, 2))
+    logits = model(input_ids=padded, attention_mask=mask).logits
+    if logits.ndim == 3:  # one for each position
+        logits = logits[:, :length]
+    (gradient,) = torch.autograd.grad(logits, embedded[0], torch.randn_like(logits))
+    return bool(gradient[:, length:].any())
 
 
 def _is_plain_linear(head: Any) -> bool:

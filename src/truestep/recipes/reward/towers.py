@@ -85,11 +85,6 @@ class TwoTowers:
         self._limit = token_limit(tower, self._tokenizer, spec.data.max_length)
         pad = ts.TokenCollator(self._tokenizer.pad_token_id)
         self.collate = PairCollator(pad, self._processor or pad)
-        trainer = spec.trainer
-        if settings.in_batch_negatives and trainer.micro_batch_size and spec.purpose == "train":
-            ts.warn(
-                "With trainer.micro_batch_size, negatives come from one pass, not a whole step."
-            )
 
     def samples(self, comparisons: list[Comparison], what: str, *, by_prompt: bool) -> list[Pair]:
         prompts = _numbered([each.prompt for each in comparisons])

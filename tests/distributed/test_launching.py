@@ -44,6 +44,10 @@ def test_a_usage_error_or_a_deliberate_stop_is_not_restarted(code):
     assert notes() == ["0", "0"]
 
 
+def test_the_code_of_the_cause_is_reported_even_if_its_rank_exits_last():
+    assert run("time.sleep(0.3 * rank); sys.exit(1 + rank)") == 2
+
+
 def test_a_killed_rank_is_named_and_takes_the_others_with_it(monkeypatch, caplog):
     monkeypatch.setattr(agent, "_SECONDS_AFTER_FAILURE", 0.1)
     assert run("signal.raise_signal(9) if rank else time.sleep(600)") == 128 + 9

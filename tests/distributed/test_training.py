@@ -10,13 +10,23 @@ import time
 from functools import partial
 from pathlib import Path
 
+import cloudpickle
 import pytest
 import torch
 from torch.testing import assert_close
 
 import truestep as ts
 from tests.distributed import script
-from tests.distributed.jobs import ROOT, Command, Job, by_hand, free_port, is_running, wait_until
+from tests.distributed.jobs import (
+    ROOT,
+    SOURCE,
+    Command,
+    Job,
+    by_hand,
+    free_port,
+    is_running,
+    wait_until,
+)
 from tests.distributed.script import At, Noisy, fit, pause
 from truestep.distributed.launch import launch_command
 
@@ -113,6 +123,45 @@ def test_a_stalled_rank_is_named():
         assert job.exit_codes() == [1, 1]
         assert "Rank 1 made no progress for 1 seconds. Rank 0 waited." in job.output
         assert "in pause" in job.output
+
+
+def stuck_here(*_):
+    time.sleep(60)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda make: make(optimizer=stuck_here),
+        lambda make: make(loss=stuck_here).evaluate(Noisy(4)),
+        lambda make: make().predict(Noisy(4), stuck_here),
+    ],
+    ids=["Trainer", "evaluate", "predict"],
+)
+def test_a_hang_outside_fit_is_an_error(call):
+    loss = ts.Supervised(torch.nn.CrossEntropyLoss())
+    make = partial(
+        ts.Trainer, torch.nn.Linear(4, 4), loss=loss, config={"guard": {"stall": "1 second"}}
+    )
+    with pytest.raises(ts.TrainingError, match="in stuck_here"):
+        call(make)
+
+
+def test_a_hangup_saves_and_exits_with_its_code_after_the_output_has_closed():
+    def hang_up():
+        reader, writer = os.pipe()
+        os.close(reader)
+        for stream in (1, 2):
+            os.dup2(writer, stream)
+        os.killpg(0, signal.SIGHUP)
+
+    def launcher():
+        os._exit(launch_command(["-c", program], nproc=2))
+
+    program = f"import pickle; pickle.loads({cloudpickle.dumps(partial(fit, At(6, hang_up, 0)))})()"
+    with Job(launcher, [{"PYTHONPATH": f"{SOURCE}:{ROOT}"}]) as job:
+        assert job.exit_codes() == [128 + signal.SIGHUP]
+    assert list(Path("run/checkpoints").glob("step_00000[67]"))
 
 
 def test_slow_validation_and_saving_are_no_stall(ranks):

@@ -154,6 +154,14 @@ def test_a_missing_device_is_refused(device, message):
         connect(device)
 
 
+def test_one_process_keeps_its_current_gpu(monkeypatch):
+    selected = []
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.accelerator, "set_device_index", selected.append)
+    assert (connect("cuda:1")[1], selected) == (torch.device("cuda:1"), [])
+
+
 def subgroups():
     world, _ = connect("cpu")
     groups = [[0, 2], [1, 3]]

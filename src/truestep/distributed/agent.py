@@ -112,9 +112,9 @@ class Agent:
         while True:
             codes = {rank: process.poll() for rank, process in self._processes.items()}
             failed = {rank: code for rank, code in codes.items() if code}
-            if failed and not exit_code:
-                # Any other code says more than 1, which ranks that only lost a peer also exit with.
-                rank, code = max(failed.items(), key=lambda item: item[1] != 1)
+            # Ranks that only lost a peer exit with 1, so any other code says more about the cause.
+            rank, code = max(failed.items(), key=lambda item: item[1] != 1, default=(0, 0))
+            if exit_code in (0, 1) and code != exit_code:
                 exit_code = code if code > 0 else 128 - code
                 stopped = code in EXIT_CODES.values() or (self._signalled and -code in STOP_SIGNALS)
                 deadline = time.monotonic()

@@ -56,9 +56,13 @@ def first_to_report(error: BaseException) -> bool:
 
 def lost_a_peer(error: BaseException) -> bool:
     """Whether this error is only the consequence of another rank's failure or exit."""
+    if isinstance(error, PeerFailure):
+        return True
+    if error.__context__ is not None and not lost_a_peer(error.__context__):
+        return False  # this rank had already failed by itself
     # gloo raises a plain RuntimeError, so only the message can tell.
     from_backend = isinstance(error, RuntimeError) and re.search("gloo|NCCL", str(error))
-    return isinstance(error, PeerFailure) or bool(from_backend and _LOST_PEER.search(str(error)))
+    return bool(from_backend and _LOST_PEER.search(str(error)))
 
 
 def limit_exit_time() -> None:

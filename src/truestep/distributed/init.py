@@ -99,7 +99,8 @@ def _choose_device(name: str, size: int) -> torch.device:
             f"This process needs {device.type}:{index}, but sees only {count} such device(s). "
             "Start no more ranks on a host than it has devices, or set device='cpu'."
         )
-    torch.accelerator.set_device_index(index)
+    if size > 1:  # NCCL needs it. A single process selects its device for each call only.
+        torch.accelerator.set_device_index(index)
     return torch.device(device.type, index)
 
 

@@ -109,7 +109,7 @@ class _Monitor:
         self._gil_monitor = GilMonitor(world.rank)
         self._lock = threading.RLock()
         self.calls: list[_Call] = []
-        self._running = self._closed = False
+        self._running = self._closed = self._entry_published = False
         self._status = Status()
         self._detector: StallDetector | None = None  # exists while there is no progress
         atexit.register(self._close, os.getpid())
@@ -122,6 +122,10 @@ class _Monitor:
             if not self._running:
                 start_daemon(self._run, "truestep-watchdog")
                 self._running = True
+            # At most once between ticks, so that a loop of short calls does not load the store.
+            if self._store and not self.calls and not self._entry_published:
+                self._entry_published = True
+                self._store.publish(Status(ticks=self._status.ticks), wait=True)
             self.update_gil_timeout(call)
             self.calls.append(call)  # last, so that a Ctrl-C above leaves no call open
 
@@ -168,6 +172,7 @@ class _Monitor:
     def _tick(self, seconds: float) -> bool:
         """Check on the process once. Returns whether the thread is still needed."""
         self._gil_monitor.ping()
+        self._entry_published = False
         progressed = heartbeat_count() != self._status.heartbeats
         if progressed:
             self._status = Status(ticks=self._status.ticks, heartbeats=heartbeat_count())

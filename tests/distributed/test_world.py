@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from tests.distributed.jobs import Job, by_hand, free_port
 from truestep.distributed import network, stalls
-from truestep.distributed.failures import PeerFailure
+from truestep.distributed.failures import PeerFailure, lost_a_peer
 from truestep.distributed.group import Group
 from truestep.distributed.init import connect, split
 from truestep.distributed.placement import Placement, first_host, job_id, meeting_point, placement
@@ -226,6 +226,13 @@ def test_ranks_that_agree_on_a_failure_print_one_line_after_its_traceback():
         assert job.exit_codes() == [1, 1]
         assert job.output.count("Traceback") == 1
         assert job.output.endswith("'the cause'\nRank 0 stops because rank 1 failed.\n")
+
+
+def test_a_lost_connection_does_not_hide_the_ranks_own_error():
+    lost = RuntimeError("gloo: Connection closed by peer")
+    assert lost_a_peer(lost)
+    lost.__context__ = KeyError("the cause")
+    assert not lost_a_peer(lost)
 
 
 def test_a_refusal_by_all_ranks_is_shown_once():

@@ -117,6 +117,10 @@ def with_hooks():
 LAYERS = {
     "a buffer that starts as None": lambda: Bank("none"),
     "a buffer that starts empty": lambda: Bank("empty"),
+    "a buffer that grows": lambda: Bank("one row"),
+    "a buffer that appears": lambda: Bank("absent"),
+    "a buffer that changes dtype": IntegerAtFirst,
+    "lazy buffers": lambda: nn.LazyBatchNorm1d(affine=False),
     "extra state that grows": ExtraState,
     "a versioned loader": Versioned,
     "a loader that assigns parameters": AssignsParameters,
@@ -148,7 +152,9 @@ def test_quantization_aware_training_resumes():
 
 
 def fit_bank(run_dir, stop, engine):
-    fit(run_dir, around(lambda: Bank("none")), stop=stop, parallel={"engine": engine})
+    # The layer mixes a batch's samples, which the check of a split step rightly refuses.
+    options = {"parallel": {"engine": engine}, "guard": {"verify": False}}
+    fit(run_dir, around(lambda: Bank("none")), stop=stop, **options)
 
 
 @pytest.mark.parametrize("engine", ["ddp", "fsdp"])
@@ -214,3 +220,11 @@ def test_a_buffer_that_the_script_changed_is_refused(before, after, message):
     fit("run", around(before), stop=3)
     with pytest.raises(ts.UsageError, match=message):
         fit("run", around(after))
+
+
+@pytest.mark.parametrize("start", ["none", "one row", "absent"])
+def test_the_best_weights_are_loaded_with_their_own_buffer_shapes(start):
+    valid = {"every": 2, "score": "loss", "mode": "max", "load_best": True}
+    model = fit("run", around(lambda: Bank(start)), valid_data=samples(), valid=valid).model
+    assert len(model[1].rows) < len(ts.load_weights("run")["1.rows"])
+    assert_identical(model.state_dict(), ts.load_weights("run", "best"))

@@ -287,3 +287,19 @@ def test_a_checkpoint_can_name_only_an_imported_tensor_class():
     saved = {"weight": {"x": {"$subclass": ["builtins", "dict", {}, None, (), ()]}}}
     with pytest.raises(ts.UsageError, match=r"builtins\.dict, which is no tensor class"):
         load_optimizer_state_dict([Custom(model)], names_of(model), saved)
+
+
+class Langevin(Custom):
+    def direction(self, p):
+        return p.grad + 0.1 * torch.randn_like(p)
+
+
+def fit_langevin(run_dir, stop=None):
+    return fit(run_dir, optimizer=lambda model: Langevin(model), stop=stop).model.state_dict()
+
+
+def test_an_optimizer_draws_the_same_noise_on_every_rank_and_layout(ranks):
+    ranks(2, fit_langevin, "two", 3)
+    first, second = ranks(2, fit_langevin, "two")
+    assert_identical(first, second)
+    assert_close(first, fit_langevin("one"), 1e-5)

@@ -1,14 +1,16 @@
 """Quantized weights and optimizer state, from bitsandbytes and torchao."""
 
 import sys
+from pathlib import Path
 
 import pytest
 import torch
+from safetensors import safe_open
 from torch import nn
 
 import truestep as ts
-from tests.optim.support import assert_resumes, fit, mlp, plain_loop, samples
-from tests.support import assert_close, assert_identical
+from tests.optim.support import assert_resumes, fit, mlp, plain_loop, samples, sgd
+from tests.support import assert_close, assert_identical, stop_at
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -62,8 +64,13 @@ def with_lora(base, seed=0):
 
 
 @pytest.mark.parametrize("base", [bnb_8bit, bnb_4bit, torchao_int8])
-def test_lora_on_a_quantized_layer_resumes(base):
-    assert_resumes(stops=[3], model=with_lora(base), features=WIDTH)
+def test_lora_on_a_quantized_layer_resumes_and_saves_that_layer_once(base):
+    options = {"valid_data": samples(WIDTH), "checkpoint": {"every": 2, "keep_last": 4}}
+    weights = assert_resumes(stops=[3], model=with_lora(base), features=WIDTH, **options)
+
+    (frozen,) = Path("resumed").rglob("frozen-*.safetensors")
+    with safe_open(frozen, "pt") as file:
+        assert set(file.keys()) == {name for name in weights if ".base." in name}
 
 
 @pytest.mark.parametrize("base", [bnb_8bit, torchao_int8])
@@ -130,3 +137,30 @@ def test_quantized_shards_resume_under_the_same_sharding_alone(ranks):
     assert_identical(ts.load_weights("resumed"), ts.load_weights("unbroken"))
     with pytest.raises(ts.UsageError, match="only under the sharding that saved it"):
         fit("moved", lambda: mlp(width=1024), optimizer)
+
+
+def test_peft_on_an_8bit_language_model_keeps_its_base_and_resumes():
+    peft, transformers = pytest.importorskip("peft"), pytest.importorskip("transformers")
+    sizes = {"hidden_size": WIDTH, "intermediate_size": WIDTH, "num_attention_heads": 2}
+    rows = torch.arange(48).view(8, 6) % 32
+
+    def train(run_dir, *callbacks):
+        torch.manual_seed(0)
+        config = transformers.LlamaConfig(vocab_size=32, num_hidden_layers=1, **sizes)
+        model = transformers.LlamaForCausalLM(config)
+        model.model.layers[0].self_attn.q_proj = layer = bnb_8bit()
+        model.is_loaded_in_8bit = True
+        scales = layer.state_dict()["SCB"].clone()
+        ts.Trainer(
+            peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=["q_proj"])),
+            [{"input_ids": row, "labels": row} for row in rows],
+            optimizer=sgd,
+            callbacks=list(callbacks),
+            config=ts.Config(run_dir=run_dir, batch_size=4, max_steps=4),
+        ).fit()
+        assert torch.equal(layer.state_dict()["SCB"], scales)
+
+    train("unbroken")
+    train("resumed", stop_at(2))
+    train("resumed")
+    assert_identical(ts.load_weights("resumed"), ts.load_weights("unbroken"))

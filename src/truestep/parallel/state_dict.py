@@ -37,10 +37,10 @@ def frozen_names(model: nn.Module) -> set[str]:
     params = {canonical_name(name): p for name, p in model.named_parameters(remove_duplicate=False)}
     frozen = {name for name, parameter in params.items() if not parameter.requires_grad}
     # A scale is named after its weight ("fc.weight.absmax") or its layer ("fc.SCB").
-    owners = frozen | {name.rpartition(".")[0] for name in frozen}
+    prefixes = tuple(f"{name}." for name in frozen)
+    layers = {name.rpartition(".")[0] for name in frozen}
     for name in model_state_dict(model).keys() - params.keys() - _buffers(model).keys():
-        owner = name.partition(".flattened.")[0]
-        if owner in frozen or name.rpartition(".")[0] in owners:
+        if name.rpartition(".")[0] in layers or name.startswith(prefixes):
             frozen.add(name)
     return frozen
 

@@ -15,7 +15,8 @@ from torch.testing import assert_close
 import truestep as ts
 from tests import support
 from tests.parallel.layouts import BY_NAME, TENSOR
-from truestep.distributed.collectives import MicroBatchScope, batch_group, use_batch_group
+from truestep.distributed.collectives import MicroBatchScope, batch_group
+from truestep.distributed.group import Group
 from truestep.distributed.init import connect
 from truestep.distributed.sync_batchnorm import BatchNormSynchronizer
 
@@ -29,8 +30,16 @@ def share_of(samples, shares, device):
     group, device = connect(device)
     is_padding = shares[group.rank] is PADDING
     own = samples.split([share or 0 for share in shares])[group.rank]
-    with use_batch_group(group), MicroBatchScope(is_padding):
+    with MicroBatchScope(group, is_padding):
         yield (samples[:2] if is_padding else own).to(device), float(not is_padding)
+
+
+@contextmanager
+def synchronized(model):
+    synchronizer = BatchNormSynchronizer(model, all_layers=True)
+    synchronizer.enable()
+    yield
+    synchronizer.disable()
 
 
 def summed_gradients(model):
@@ -119,8 +128,7 @@ def test_gathers_give_all_ranks_values_in_hooks_and_around_fit(ranks):
 
 
 def normalised(model, images, shares, device):
-    synchronizer = BatchNormSynchronizer(model, all_layers=True)
-    with share_of(images, shares, device) as (own, weight), synchronizer.enabled():
+    with share_of(images, shares, device) as (own, weight), synchronized(model):
         model.to(own.device)
         for scale in (1, 2):
             (weight * model(scale * own).sin().sum()).backward()
@@ -148,10 +156,9 @@ def test_batch_norm_equals_one_processes(ranks, shares, options, device):
 
 def test_batch_norm_on_one_process_is_unchanged():
     plain, inputs = nn.BatchNorm1d(3), torch.randn(5, 3)
-    synchronized = copy.deepcopy(plain)
-    with BatchNormSynchronizer(synchronized, all_layers=True).enabled():
-        assert torch.equal(synchronized(inputs), plain(inputs))
-        assert torch.equal(synchronized.eval()(inputs), plain.eval()(inputs))
+    with synchronized(layer := copy.deepcopy(plain)), MicroBatchScope(Group(), False):
+        assert torch.equal(layer(inputs), plain(inputs))
+        assert torch.equal(layer.eval()(inputs), plain.eval()(inputs))
 
 
 class BatchNormAct(nn.BatchNorm1d):
@@ -206,8 +213,7 @@ def test_batch_norm_and_its_subclasses_see_all_ranks_by_default(ranks, name):
 
 
 def penalty_gradients(model, samples, shares):
-    synchronizer = BatchNormSynchronizer(model, all_layers=True)
-    with share_of(samples, shares, "cpu") as (own, _), synchronizer.enabled():
+    with share_of(samples, shares, "cpu") as (own, _), synchronized(model):
         own = own.clone().requires_grad_()
         (slope,) = torch.autograd.grad(model(own).sin().sum(), own, create_graph=True)
         slope.square().sum().backward()

@@ -117,7 +117,7 @@ class DeepSpeedEngine:
         self.dims = dataclasses.replace(dims, description=self._describe())
 
     def forward(self, fn: Function, micro_batches: list[MicroBatch]) -> list[Any]:
-        with startup.local_rank_in_environment(self.dims.device), self._caller.engine_call():
+        with startup.local_rank_in_environment(self.dims.device), self._caller:
             results = self._runner.forward(fn, micro_batches)
             self._reshard()
         return results
@@ -127,7 +127,7 @@ class DeepSpeedEngine:
     ) -> list[Loss]:
         """Also reduces the gradients, which ZeRO must do even on one process."""
         self._check_still_frozen()
-        with startup.local_rank_in_environment(self.dims.device), self._caller.engine_call():
+        with startup.local_rank_in_environment(self.dims.device), self._caller:
             losses = self._runner.forward_backward(loss_fn, micro_batches, scale)
             unused = self._reduce()
         self._has_gradients = True

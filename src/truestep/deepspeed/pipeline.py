@@ -7,7 +7,6 @@ from torch import Tensor
 
 from truestep.data.batches import MicroBatch, map_tensors
 from truestep.deepspeed import compat
-from truestep.distributed.collectives import MicroBatchScope
 from truestep.losses.contract import Loss, LossFunction
 from truestep.parallel.pipeline.stage import Stage
 from truestep.parallel.runner import Function, ModelCaller, Scale
@@ -25,7 +24,7 @@ class DeepSpeedPipelineRunner:
     ) -> list[Loss]:
         stage, caller = self._stage, self._caller
         losses: list[Loss] = []
-        scopes = [MicroBatchScope(each.is_padding) for each in micro_batches]
+        scopes = [caller.scope(each) for each in micro_batches]
         upcoming = zip(micro_batches, scopes, strict=True)
 
         def forward(layers: Callable[[Any], Any], received: Any) -> Any:
@@ -35,7 +34,8 @@ class DeepSpeedPipelineRunner:
             )
             with scope:
                 if stage.is_last:
-                    outputs = scope.attach(caller.weighted_loss(fn, micro_batch, scale, losses))
+                    total, weight = caller.loss(fn, micro_batch, scale, losses)
+                    outputs = scope.attach(total * weight)
                 else:
                     outputs = caller.call(fn, micro_batch)
             return map_tensors(_sendable, outputs)

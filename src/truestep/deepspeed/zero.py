@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 from truestep.data.batches import MicroBatch
 from truestep.deepspeed import compat
 from truestep.errors import UsageError
-from truestep.losses.contract import Loss, LossFunction
+from truestep.losses.contract import Loss, LossFunction, Number
 from truestep.parallel.runner import Function, ModelCaller, Scale, SequentialRunner
 
 
@@ -37,8 +37,8 @@ class ZeroRunner:
         def root(work: Callable[[], Tensor]) -> Any:
             return self._deepspeed(lambda: self._differentiable(work))
 
-        def backward(total: Tensor) -> None:
-            self._deepspeed.backward(total, scale_wrt_gas=False)
+        def backward(total: Tensor, weight: Number) -> None:
+            self._deepspeed.backward(total * weight, scale_wrt_gas=False)
 
         def prepare(is_last: bool) -> None:
             self._deepspeed.set_gradient_accumulation_boundary(is_last and self._stage > 1)

@@ -19,13 +19,12 @@ T = TypeVar("T")
 # Globals and not context variables, because a GPU's backward pass runs on another thread.
 _active_groups: list[Group] = []
 _default_group: Group | None = None
-_local_only = False
 
 
 def batch_group(device: str = "auto") -> Group:
     """The data-parallel ranks of the trainer that is running, or else of the last one used."""
-    if _local_only:
-        return Group()
+    if MicroBatchScope.current is not None:
+        return MicroBatchScope.current.group
     if _active_groups:
         return _active_groups[-1]
     return _default_group or connect(device)[0]
@@ -47,28 +46,17 @@ def use_batch_group(group: Group) -> Iterator[None]:
         set_batch_group(_active_groups.pop())
 
 
-@contextmanager
-def local_only() -> Iterator[None]:
-    """Inside the block, gathers and BatchNorm see only this rank's samples."""
-    global _local_only
-    before, _local_only = _local_only, True
-    try:
-        yield
-    finally:
-        _local_only = before
-
-
 class MicroBatchScope:
     """Entered around one micro-batch's forward pass, and again around its backward pass.
 
-    It tells collectives whether the micro-batch is padding. It also records the tensors whose
-    backward communicates: every rank must run those, even a rank whose loss does not use them.
+    It gives collectives their group, and says whether the micro-batch is padding. It also records
+    tensors whose backward communicates. Every rank must run that, even if its loss ignores them.
     """
 
     current: "MicroBatchScope | None" = None
 
-    def __init__(self, is_padding: bool) -> None:
-        self.is_padding = is_padding
+    def __init__(self, group: Group, is_padding: bool) -> None:
+        self.group, self.is_padding = group, is_padding
         self.forward_collectives = 0
         self.backward_collectives = 0
         self._anchor: Tensor | None = None

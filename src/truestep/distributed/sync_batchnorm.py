@@ -6,8 +6,7 @@ subclasses work too, and outside the engine's calls the model is unchanged.
 
 import functools
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
 from typing import Any
 from unittest.mock import patch
 
@@ -38,30 +37,24 @@ class BatchNormSynchronizer:
 
     def __init__(self, model: nn.Module, all_layers: bool) -> None:
         kind = _BatchNorm if all_layers else nn.SyncBatchNorm
-        self.layers = [module for module in model.modules() if isinstance(module, kind)]
-        self._forwards = [
-            functools.partial(_forward, layer, vars(layer).get("forward")) for layer in self.layers
-        ]
+        layers = [module for module in model.modules() if isinstance(module, kind)]
         _synchronized.difference_update(model.modules())
-        _synchronized.update(self.layers)
+        _synchronized.update(layers)
+        self._patches: list[Any] = []
+        for layer in layers:
+            forward = functools.partial(_forward, layer, vars(layer).get("forward"))
+            self._patches.append(patch.object(layer, "forward", forward))
+        if any(isinstance(layer, nn.SyncBatchNorm) for layer in layers):
+            # torch's own version needs a GPU, counts padding, and ignores the data-parallel group.
+            self._patches.append(patch.object(nn.SyncBatchNorm, "forward", _BatchNorm.forward))
 
-    @contextmanager
-    def enabled(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            if any(isinstance(layer, nn.SyncBatchNorm) for layer in self.layers):
-                # torch's own version needs a GPU, and would count padding and all of the world.
-                stack.enter_context(patch.object(nn.SyncBatchNorm, "forward", _BatchNorm.forward))
-            for layer, forward in zip(self.layers, self._forwards, strict=True):
-                stack.callback(_restore_forward, layer, vars(layer).get("forward"))
-                vars(layer)["forward"] = forward
-            yield
+    def enable(self) -> None:
+        for each in self._patches:
+            each.start()
 
-
-def _restore_forward(layer: nn.Module, forward: Callable[..., Any] | None) -> None:
-    if forward is None:
-        del vars(layer)["forward"]
-    else:
-        vars(layer)["forward"] = forward
+    def disable(self) -> None:
+        for each in self._patches:
+            each.stop()
 
 
 def _forward(layer: Any, forward: Callable[..., Any] | None, /, *args: Any, **kwargs: Any) -> Any:

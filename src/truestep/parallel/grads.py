@@ -28,7 +28,10 @@ class Reducer(Protocol):
 def grad_norm(engine: Engine, params: Params) -> Tensor:
     """The global 2-norm of the gradients, in which each element counts once."""
     dims = engine.dims
-    grads = [s.grad for s in engine.local_shards(params) if s.is_owner and s.grad is not None]
+    if dims.shards_model:
+        grads = [s.grad for s in engine.local_shards(params) if s.is_owner and s.grad is not None]
+    else:  # the same list, but quicker, which matters for a small model
+        grads = [grad for grad in map(_grad_elements, params) if grad is not None]
     own = norm(grads) if grads else torch.zeros((), device=dims.device)
     if not dims.shards_model:
         return own
@@ -82,13 +85,17 @@ def dense_grads(engine: Engine, params: Params) -> list[Tensor]:
 
 
 def local_shard(name: str, param: Tensor, is_owner: bool) -> Shard:
-    """A `Shard` of views of a plain tensor or `DTensor`. A sparse gradient gives its values."""
+    """Views of this rank's part of a plain tensor or a `DTensor`, and of its gradient."""
+    return Shard(name, local(param).detach(), _grad_elements(param), is_owner)
+
+
+def _grad_elements(param: Tensor) -> Tensor | None:
     grad = param.grad
-    if grad is not None:
-        if grad.is_sparse:
-            grad = param.grad = grad.coalesce()
-        grad = elements(local(grad))
-    return Shard(name, local(param).detach(), grad, is_owner)
+    if grad is None:
+        return None
+    if grad.is_sparse:
+        grad = param.grad = grad.coalesce()
+    return elements(grad if type(grad) is Tensor else local(grad))
 
 
 def all_reduce(values: Tensor, group: Group) -> Tensor:

@@ -2,8 +2,7 @@
 
 import functools
 import weakref
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
 import torch
@@ -11,7 +10,7 @@ from torch import Tensor, nn
 
 from truestep.config import Config
 from truestep.data.batches import MicroBatch, map_tensors
-from truestep.distributed.collectives import MicroBatchScope, use_batch_group
+from truestep.distributed.collectives import MicroBatchScope
 from truestep.distributed.shards import is_dtensor
 from truestep.distributed.sync_batchnorm import BatchNormSynchronizer
 from truestep.errors import UsageError
@@ -54,19 +53,20 @@ class ModelCaller:
         all_layers = config.parallel.sync_batch_norm and dims.batch.size > 1
         self._batch_norm = BatchNormSynchronizer(model, all_layers)
 
-    @contextmanager
-    def engine_call(self) -> Iterator[None]:
+    def __enter__(self) -> None:
         """Entered once around all the passes of `Engine.forward` or `Engine.forward_backward`."""
         if self._uninitialized:
             _refuse_uninitialized(self._uninitialized)
         self.hooks.watch(self._params)
         self.hooks.in_engine_call = True
-        batch_norm = self._batch_norm.enabled() if self._batch_norm.layers else nullcontext()
-        try:
-            with use_batch_group(self.dims.batch), batch_norm:
-                yield
-        finally:
-            self.hooks.end_engine_call()
+        self._batch_norm.enable()
+
+    def __exit__(self, *_: object) -> None:
+        self._batch_norm.disable()
+        self.hooks.end_engine_call()
+
+    def scope(self, micro_batch: MicroBatch) -> MicroBatchScope:
+        return MicroBatchScope(self.dims.batch, micro_batch.is_padding)
 
     def call(self, fn: Function, micro_batch: MicroBatch) -> Any:
         """`fn(model, batch)` in the run's precision."""
@@ -78,22 +78,22 @@ class ModelCaller:
         with torch.autocast(device, self._autocast_dtype, cache_enabled=self.autocast_cache):
             return self.hooks.call(fn, self.model, micro_batch.batch)
 
-    def weighted_loss(
+    def loss(
         self, loss_fn: Function, micro_batch: MicroBatch, scale: Scale, losses: list[Loss]
-    ) -> Tensor:
-        """The scalar to differentiate. If the loss counts, it is also appended to `losses`."""
+    ) -> tuple[Tensor, Number]:
+        """The summed loss, and its weight in the gradient. A loss that counts joins `losses`."""
         loss = as_loss(self.call(loss_fn, micro_batch), micro_batch.size)
-        if is_dtensor(loss.total):
+        if self.dims.shards_model and is_dtensor(loss.total):
             raise UsageError(
                 "The loss is a DTensor. Let the tensor plan's last layer give a plain tensor, as "
                 "'colwise_gather_output' does, and do not read sharded parameters in the loss: "
                 "for a penalty on weights, use the optimizer's weight_decay."
             )
         if micro_batch.is_padding:
-            return loss.total * 0.0
+            return loss.total, 0.0
         if self.dims.contributes_loss:
             losses.append(loss.detached())
-        return loss.total * scale(loss)
+        return loss.total, scale(loss)
 
     def mark_loaded(self, weights: Mapping[str, Any], source: Mapping[str, Any]) -> None:
         """Note that the weights named in `source` have values now, under any of their names."""
@@ -105,6 +105,13 @@ class ModelCaller:
         """Whether this is a rank's whole part of a training step, which has few possible sizes."""
         whole = self.config.micro_batch_size is None and isinstance(micro_batch.rows, range)
         return whole and torch.is_grad_enabled()
+
+
+def weighted_backward(total: Tensor, weight: Number) -> None:
+    """`(total * weight).backward()`, without the product's forward and backward kernels."""
+    if not isinstance(weight, Tensor) or weight.device != total.device:
+        weight = torch.full_like(total, float(weight))
+    torch.autograd.backward(total, weight)
 
 
 class Root(nn.Module):
@@ -129,7 +136,7 @@ class SequentialRunner:
         self,
         caller: ModelCaller,
         root: Callable[[Callable[[], Any]], Any] = lambda work: work(),
-        backward: Callable[[Tensor], Any] = Tensor.backward,
+        backward: Callable[[Tensor, Number], None] = weighted_backward,
     ) -> None:
         self._caller, self._root, self._backward = caller, root, backward
         self._cuda_graphs = uses_cuda_graphs(caller.config)
@@ -141,7 +148,7 @@ class SequentialRunner:
             results.append(self._caller.call(fn, micro_batch))
 
         for micro_batch in micro_batches:
-            with MicroBatchScope(micro_batch.is_padding):
+            with self._caller.scope(micro_batch):
                 self._root(functools.partial(work, micro_batch))
         return results
 
@@ -149,16 +156,20 @@ class SequentialRunner:
         self, loss_fn: LossFunction, micro_batches: list[MicroBatch], scale: Scale, prepare: Prepare
     ) -> list[Loss]:
         losses: list[Loss] = []
+        weight: Number = 0.0
+
+        def work() -> Tensor:
+            nonlocal weight
+            total, weight = self._caller.loss(loss_fn, micro_batch, scale, losses)
+            return total
+
         for number, micro_batch in enumerate(micro_batches, start=1):
             is_last = number == len(micro_batches)
             prepare(is_last)
-            work = functools.partial(
-                self._caller.weighted_loss, loss_fn, micro_batch, scale, losses
-            )
-            with MicroBatchScope(micro_batch.is_padding) as scope:
+            with self._caller.scope(micro_batch) as scope:
                 total = scope.attach(self._root(work))
                 if total.requires_grad:  # a micro-batch with no targets may return a constant
-                    self._backward(total)
+                    self._backward(total, weight)
             if self._cuda_graphs and not is_last:
                 _copy_gradients(self._caller.model)
         return losses

@@ -62,7 +62,7 @@ class TorchEngine:
     def forward(self, fn: Function, micro_batches: list[MicroBatch]) -> list[Any]:
         caller = self._parts.caller
         try:
-            with caller.engine_call(), caller.hooks.discarding_gradients():
+            with caller, caller.hooks.discarding_gradients():
                 return self._parts.runner.forward(fn, micro_batches)
         finally:
             self._reshard()
@@ -77,7 +77,7 @@ class TorchEngine:
         for param in others:
             param.requires_grad_(False)
         try:
-            with self._parts.caller.engine_call():
+            with self._parts.caller:
                 runner = self._parts.runner
                 return runner.forward_backward(loss_fn, micro_batches, scale, self._prepare)
         except BaseException:

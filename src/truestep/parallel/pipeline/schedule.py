@@ -13,7 +13,6 @@ from torch import Tensor
 from torch.distributed.pipelining import Schedule1F1B, ScheduleGPipe
 
 from truestep.data.batches import MicroBatch
-from truestep.distributed.collectives import MicroBatchScope
 from truestep.losses.contract import Loss, LossFunction
 from truestep.parallel.pipeline.p2p import P2PMessage
 from truestep.parallel.pipeline.stage import Stage
@@ -65,7 +64,7 @@ class _DynamicStage:
         self.stage_index, self.num_stages = self.stage.group.rank, self.stage.group.size
         self.is_first, self.is_last = self.stage.is_first, self.stage.is_last
         self._channel = self.stage.channel
-        self._scopes = [MicroBatchScope(each.is_padding) for each in self.micro_batches]
+        self._scopes = [self.caller.scope(each) for each in self.micro_batches]
         self._received: dict[int, P2PMessage] = {}
         self._sends: dict[int, list[dist.P2POp]] = {}
         self._outputs: dict[int, list[Tensor]] = {}
@@ -88,8 +87,8 @@ class _DynamicStage:
         )
         with self._scopes[index] as scope:
             if self.is_last:
-                total = self.caller.weighted_loss(fn, micro_batch, self.scale, self.losses)
-                return scope.attach(total)
+                total, weight = self.caller.loss(fn, micro_batch, self.scale, self.losses)
+                return scope.attach(total * weight)
             message = self._channel.send(self.caller.call(fn, micro_batch))
         self._sends[index] = message.operations
         self._outputs[index] = [tensor for tensor in message.tensors if tensor.requires_grad]

@@ -14,7 +14,6 @@ from torch.optim import LBFGS, Optimizer
 
 from truestep.config import Config
 from truestep.data.batches import MicroBatch, map_tensors
-from truestep.distributed.collectives import MicroBatchScope
 from truestep.distributed.group import Group
 from truestep.distributed.init import split
 from truestep.errors import UsageError
@@ -101,7 +100,7 @@ class Stage:
             fn = self.as_loss_function(fn, self._run_all_stages)
         results = []
         for micro_batch in micro_batches:
-            with MicroBatchScope(micro_batch.is_padding):
+            with caller.scope(micro_batch):
                 results.append(caller.call(fn, micro_batch))
         return results
 

@@ -172,6 +172,7 @@ def train_and_save_pretrained(parallel, lora, folder):
     ("layout", "lora"),
     [
         (Layout("fsdp", 2, {"engine": "fsdp"}), True),
+        (Layout("fsdp", 2, {"engine": "fsdp"}), False),
         (Layout("tensor", 2, {"tensor": 2}), False),
         (LAYOUTS["zero3"], True),
         (LAYOUTS["zero3"], False),

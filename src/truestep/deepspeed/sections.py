@@ -53,7 +53,7 @@ def check_optimizers(file: File, optimizers: list[Optimizer]) -> None:
             ours = f"the trainer's optimizer is {type(optimizer).__name__}"
             raise_conflict("optimizer.type", file["optimizer"].get("type"), ours)
         for name, value in _settings(file).items():
-            # A group may have its own, such as no weight decay for biases.
+            # One matching group is enough: others may differ, as biases do in weight decay.
             held = [_plain(group.get(name)) for group in optimizer.param_groups]
             if value not in held:
                 raise_conflict(f"optimizer.params.{name}", value, f"the optimizer's is {held[0]!r}")

@@ -28,7 +28,7 @@ _MONITORS = ("tensorboard", "wandb", "csv_monitor", "comet")
 
 
 def import_deepspeed(device: torch.device) -> Any:
-    """DeepSpeed settles on one kind of device when it is first imported."""
+    """DeepSpeed chooses its kind of device once, from `DS_ACCELERATOR`, on its first import."""
     with patch.dict(os.environ, {"DS_ACCELERATOR": device.type}):
         deepspeed = require("deepspeed", "deepspeed")
         kind = deepspeed.get_accelerator().device_name()

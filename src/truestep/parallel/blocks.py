@@ -16,7 +16,7 @@ def find_blocks(model: nn.Module, wrap: Wrap, min_size: int = 0) -> dict[str, nn
 
     They are what `wrap` selects, or else what a Hugging Face model declares, or else the members
     of a list that share a class and have at least `min_size` parameters. A BatchNorm layer is
-    never a block: it is too small to gain, and its `forward` is needed for synchronising it.
+    never a block: it is too small to gain, and synchronising it also replaces its `forward`.
     """
     modules = {name: each for name, each in model.named_modules() if name and _is_callable(each)}
     if callable(wrap):
@@ -36,14 +36,11 @@ def find_blocks(model: nn.Module, wrap: Wrap, min_size: int = 0) -> dict[str, nn
         declared = {n for m in model.modules() for n in getattr(m, "_no_split_modules", None) or ()}
         chosen = {m for m in modules.values() if type(m).__name__ in declared and _size(m)}
         chosen = chosen or {module for module in _repeated(model) if _size(module) >= min_size}
-    return {
-        name: module
-        for name, module in modules.items()
-        if module in chosen and not is_batch_norm(module)
-    }
+    return {name: x for name, x in modules.items() if x in chosen and not is_batch_norm(x)}
 
 
 def _repeated(parent: nn.Module) -> Iterator[nn.Module]:
+    """The outermost modules that have weights, and a sibling of their class in the same list."""
     listed = isinstance(parent, nn.ModuleList | nn.Sequential)
     counts = Counter(map(type, parent.children() if listed else ()))
     for child in parent.children():

@@ -1,7 +1,8 @@
 """What the trainer asks of an engine, which runs a model on one process or spread over many.
 
 A step calls `forward_backward`, `reduce_gradients`, `optimizer_step` and `zero_grad`, in that
-order. Every rank makes every call, so any method may communicate.
+order. Every rank makes every call, so any method may communicate. The two implementations are in
+`parallel/torch_engine.py` and `deepspeed/engine.py`.
 """
 
 from collections.abc import Callable, Mapping, Sequence

@@ -32,19 +32,21 @@ def with_rebinding(source: OptimizerSource, names_before: Mapping[int, str]) -> 
     def build(model: nn.Module) -> Any:
         made: Any = source(model) if callable(source) else source
         by_name = dict(model.named_parameters())
-        current = set(by_name.values())
+        replacements = {old: by_name[name] for old, name in names_before.items()}
+        replacements |= {id(param): param for param in by_name.values()}
         for optimizer in made if isinstance(made, list | tuple) else [made]:
-            for group in getattr(optimizer, "param_groups", ()):
-                for index, old in enumerate(group["params"]):
-                    if old not in current and id(old) in names_before:
-                        new = group["params"][index] = by_name[names_before[id(old)]]
-                        if state := optimizer.state.pop(old, None):
-                            optimizer.state[new] = {
-                                k: _shard_like(x, new) for k, x in state.items()
-                            }
+            _rebind(optimizer, replacements)
         return made
 
     return source if isinstance(source, type) else build  # a class is refused later
+
+
+def _rebind(optimizer: Any, replacements: Mapping[int, Tensor]) -> None:
+    for group in getattr(optimizer, "param_groups", ()):
+        for index, old in enumerate(group["params"]):
+            new = group["params"][index] = replacements.get(id(old), old)
+            if new is not old and (state := optimizer.state.pop(old, None)):
+                optimizer.state[new] = {key: _shard_like(x, new) for key, x in state.items()}
 
 
 @contextmanager

@@ -31,11 +31,11 @@ class P2PChannel:
         self._previous, self._next = stages.rank - 1, stages.rank + 1
         # gloo can send only from the host's memory.
         over_gloo = stages.size == 1 or dist.get_backend(stages.process_group) == "gloo"
-        self._transfer_device = torch.device("cpu") if over_gloo else device
+        self._p2p_device = torch.device("cpu") if over_gloo else device
         self._last_sent = self._last_received = b""
         self._pending: list[Any] = []
         # NCCL needs all of a group's ranks to take part in the group's first operation.
-        all_reduce(torch.zeros(1, device=self._transfer_device), stages)
+        all_reduce(torch.zeros(1, device=self._p2p_device), stages)
 
     def send(self, values: Any) -> P2PMessage:
         structure, tensors = _extract_tensors(values)
@@ -58,9 +58,7 @@ class P2PChannel:
             self._last_received = bytes(changed)
         structure, specs = pickle.loads(self._last_received)
         tensors = [
-            torch.empty(
-                shape, dtype=dtype, device=self._transfer_device, requires_grad=requires_grad
-            )
+            torch.empty(shape, dtype=dtype, device=self._p2p_device, requires_grad=requires_grad)
             for shape, dtype, requires_grad in specs
         ]
         return P2PMessage(tensors, self._operations(dist.irecv, tensors, self._previous), structure)
@@ -78,9 +76,7 @@ class P2PChannel:
         return self._sends(gradients, self._previous)
 
     def receive_gradients(self, outputs: list[Tensor]) -> P2PMessage:
-        tensors = [
-            torch.empty(x.shape, dtype=x.dtype, device=self._transfer_device) for x in outputs
-        ]
+        tensors = [torch.empty(x.shape, dtype=x.dtype, device=self._p2p_device) for x in outputs]
         return P2PMessage(tensors, self._operations(dist.irecv, tensors, self._next))
 
     def wait(self, operations: list[dist.P2POp]) -> None:
@@ -91,7 +87,7 @@ class P2PChannel:
             self._pending.pop().wait()
 
     def _sends(self, tensors: list[Tensor], stage: int) -> list[dist.P2POp]:
-        dense = [tensor.detach().to(self._transfer_device).contiguous() for tensor in tensors]
+        dense = [tensor.detach().to(self._p2p_device).contiguous() for tensor in tensors]
         return self._operations(dist.isend, dense, stage)
 
     def _operations(self, op: Any, tensors: list[Tensor], stage: int) -> list[dist.P2POp]:

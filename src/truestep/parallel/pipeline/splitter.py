@@ -41,7 +41,7 @@ class StageSplitter:
     def stages_using(self) -> dict[Tensor | nn.Module, list[int]]:
         """The stages that use each parameter, buffer and layer. Unused ones go to the first."""
         model, users = self._model, defaultdict(set)
-        with eval_mode(model):
+        with eval_mode(model):  # which also restores the modes afterwards
             parts = list(enumerate(self._divide()))
             model.train()
             parts += enumerate(self._divide())
@@ -106,6 +106,7 @@ class StageSplitter:
         return dict(zip(graph.nodes, stages, strict=True))
 
     def _divide(self) -> Iterator[fx.GraphModule]:
+        """Each stage's graph. `carried` are the values that cross from one stage to the next."""
         graph = self._trace()
         stage_of = self._stage_of_nodes(graph)
         carried = list(graph.find_nodes(op="placeholder"))
@@ -130,7 +131,7 @@ class StageSplitter:
 
 
 def balance(weights: list[int], parts: int) -> list[int]:
-    """Where to cut a list into `parts` runs, so that the squares of their sums add up to least."""
+    """The indices that cut `weights` into the most even parts: the least sum of squared sums."""
     sums = [0, *itertools.accumulate(weights)]
 
     @functools.cache
@@ -229,5 +230,6 @@ def _weight(layer: nn.Module, method: str) -> int:
     if method == "parameters":
         return sum(parameter.numel() for parameter in layer.parameters())
     if method.startswith("type:"):
-        return bool(re.search(method.removeprefix("type:"), type(layer).__name__, re.IGNORECASE))
+        pattern = method.removeprefix("type:")
+        return 1 if re.search(pattern, type(layer).__name__, re.IGNORECASE) else 0
     return 1

@@ -207,6 +207,14 @@ def test_an_abandoned_steps_gradients_do_not_reach_the_next_fit(ranks):
     assert_close(ts.load_weights("run"), plain_loop_with(support.loss), TOLERANCE)
 
 
+def test_zero_refuses_to_go_on_with_an_abandoned_steps_gradients(ranks):
+    def fit_twice(parallel):
+        with pytest.raises(ts.UsageError, match="cannot drop that step's partial gradients"):
+            fit_again_after_an_error(parallel)
+
+    LAYOUTS["zero3"].run(ranks, fit_twice)
+
+
 def build_and_draw(parallel):
     def draw():
         return torch.rand(()).item(), np.random.rand(), random.random()

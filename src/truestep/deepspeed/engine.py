@@ -61,7 +61,7 @@ class DeepSpeedEngine:
         self.model, self.dims, self._before_write = model, dims, before_write
         self.grad_scale: Number = 1.0
         self._zero_stage: int = file["zero_optimization"]["stage"]
-        self._has_gradients = False
+        self._has_gradients = self._step_is_unfinished = False
 
         names_before = {id(param): name for name, param in model.named_parameters()}
         if config.parallel.activation_checkpointing:
@@ -126,11 +126,12 @@ class DeepSpeedEngine:
         self, loss_fn: LossFunction, micro_batches: list[MicroBatch], params: Params, scale: Scale
     ) -> list[Loss]:
         """Also reduces the gradients, which ZeRO must do even on one process."""
-        self._check_still_frozen()
+        self._check_can_step()
+        self._step_is_unfinished = True
         with startup.local_rank_in_environment(self.dims.device), self._caller:
             losses = self._runner.forward_backward(loss_fn, micro_batches, scale)
             unused = self._reduce()
-        self._has_gradients = True
+        self._has_gradients, self._step_is_unfinished = True, False
         if len(params) < len(self.params):
             unused |= self._names.keys() - set(params)
         if self._partition is None:
@@ -287,7 +288,12 @@ class DeepSpeedEngine:
 
     # A step
 
-    def _check_still_frozen(self) -> None:
+    def _check_can_step(self) -> None:
+        if self._step_is_unfinished and self._zero_stage > 1:
+            raise UsageError(
+                "An error interrupted a step, and ZeRO cannot drop that step's partial gradients. "
+                "Build a new model and trainer, which will resume from the last checkpoint."
+            )
         for param in self._frozen if self._zero_stage else ():
             if param.requires_grad:
                 raise UsageError(

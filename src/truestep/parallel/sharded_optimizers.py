@@ -32,7 +32,7 @@ def with_rebinding(source: OptimizerSource, names_before: Mapping[int, str]) -> 
     def build(model: nn.Module) -> Any:
         made: Any = source(model) if callable(source) else source
         by_name = dict(model.named_parameters())
-        replacements = {old: by_name[name] for old, name in names_before.items()}
+        replacements = {old: by_name[name] for old, name in names_before.items() if name in by_name}
         replacements |= {id(param): param for param in by_name.values()}
         for optimizer in made if isinstance(made, list | tuple) else [made]:
             _rebind(optimizer, replacements)

@@ -129,7 +129,7 @@ class TensorParallelReducer:
 def _watch_for_double_backward(module: nn.Module, inputs: Any, output: Any) -> None:
     # Compiled code refuses a double backward by itself.
     if isinstance(output, Tensor) and output.requires_grad and not torch.compiler.is_compiling():
-        output.register_hook(_refuse_create_graph)  # type: ignore[no-untyped-call]
+        output.register_hook(_refuse_create_graph)
 
 
 def _refuse_create_graph(grad: Tensor) -> None:

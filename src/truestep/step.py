@@ -32,6 +32,9 @@ from truestep.parallel.grads import divide_grads, grad_norm, has_grads
 from truestep.state.module_state import ModuleState, StepSnapshot
 from truestep.utils.memory import is_out_of_memory
 
+# Here the control flags travel in the gradients' all-reduce. On an accelerator, reading them
+# from there would stall the host, so they are exchanged on the CPU instead.
+_FLAGS_WITH_GRADIENTS_ON = ("cpu",)
 _CLIP_EPSILON = 1e-6  # as in torch's clip_grad_norm_
 _OPTIMIZER_SEED = -1  # stands in for the rank, so that all ranks' optimizers draw alike
 
@@ -70,8 +73,7 @@ class TrainStep:
         self.scaler = None
         if config.precision == "fp16":
             self.scaler = GradScaler(config.loss_scale, config.batch_size)
-        # On an accelerator, reading flags from the gradients' all-reduce would stall the host.
-        self._reduces_flags = self._dims.device.type == "cpu"
+        self._reduces_flags = self._dims.device.type in _FLAGS_WITH_GRADIENTS_ON
 
     def seed(self, number: int) -> None:
         """Every random draw in a step follows from the run's seed, the step and the rank."""

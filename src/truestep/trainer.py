@@ -16,7 +16,8 @@ from truestep.checkpoint.load import open_checkpoint
 from truestep.checkpoint.run_dir import RunDirectory
 from truestep.config import Config
 from truestep.data.batches import Batch
-from truestep.data.from_dataloader import Collate, adopt_settings
+from truestep.data.collate import Collate
+from truestep.data.from_dataloader import adopt_settings
 from truestep.data.seeding import fork_rng
 from truestep.diagnostics import arguments
 from truestep.diagnostics.split_check import SplitCheck

@@ -34,7 +34,7 @@ class CallbackRunner:
             hook: [name for name, each in self.by_name.items() if _overrides(each, hook)]
             for hook in (*_HOOKS, "final_weights", "state_dict")
         }
-        self.users_with_state = [
+        self._users_with_state = [
             self.by_name[name]
             for name in self._names["state_dict"]
             if not type(self.by_name[name]).__module__.startswith("truestep.")
@@ -122,17 +122,23 @@ class CallbackRunner:
             method(self._trainer)
 
     def _try(self, hook: str, name: str) -> None:
-        callback = self.by_name[name]
-        before = None
-        if any(callback is each for each in self.users_with_state):
-            before = Snapshot(filter(is_small, find_mutables([callback])))
+        callback, before, generators = self.by_name[name], None, None
+        if any(callback is each for each in self._users_with_state):
+            before, generators = self.snapshot(), _generator_state()
         try:
             self._call(hook, name)
         except (Exception, SystemExit) as error:
-            self._error = error
-            self._generator_state = torch.get_rng_state(), np.random.get_state(), random.getstate()
+            self._error, self._generator_state = error, generators or _generator_state()
             if before is not None:
                 before.restore()  # the hook will run again from its start
+
+    def snapshot(self, *others: Any) -> Snapshot:
+        """A copy of the attributes of the user's callbacks that have state, and of `others`."""
+        return Snapshot(filter(is_small, find_mutables([*self._users_with_state, *others])))
+
+    def has(self, hook: str) -> bool:
+        """Whether any of this rank's callbacks overrides the hook."""
+        return bool(self._names[hook])
 
     def has_state(self, name: str) -> bool:
         return name in self._names["state_dict"]
@@ -153,6 +159,10 @@ class CallbackRunner:
         for name, callback in self.by_name.items():
             if state.get(name):
                 callback.load_state_dict(read_tensors(state[name], callback.state_dict()))
+
+
+def _generator_state() -> tuple[Any, ...]:
+    return torch.get_rng_state(), np.random.get_state(), random.getstate()
 
 
 def _by_name(callbacks: Iterable[Callback]) -> dict[str, Callback]:

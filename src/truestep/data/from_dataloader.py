@@ -9,7 +9,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, Subset, default_collate
 
 from truestep.config import Config
-from truestep.data.collate import Collate as Collate
+from truestep.data.collate import Collate
 from truestep.data.sampler import WeightedSampler
 from truestep.errors import UsageError
 

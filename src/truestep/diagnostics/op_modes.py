@@ -87,9 +87,10 @@ def _constant_draw(distribution: str, given: dict[str, Any], result: Tensor) -> 
 class Observer(_Mode):
     """Records collectives and in-place writes, and makes a wrongly weighted mean easy to see."""
 
-    def __init__(self, watched: Iterable[Tensor]) -> None:
+    def __init__(self, watched: Iterable[Tensor], samples: int) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._watched = {_address(tensor): tensor for tensor in watched if tensor.numel()}
+        self._max_gathered_rows = 8 * samples  # a sample may have several views
         self.written: dict[Tensor, Tensor] = {}
         """Each watched tensor that was written to, with a copy of what it held before."""
         self.process_groups: list[Any] = []
@@ -115,7 +116,10 @@ class Observer(_Mode):
         the same. Scaling each class differently spreads them out, and keeps a sum a sum."""
         factors = 1 + torch.arange(log_probs.shape[1], device=log_probs.device) % 5
         factors = factors.to(log_probs.dtype).view(-1, *[1] * (log_probs.ndim - 2))
-        result = op(log_probs * factors, target, weight, *rest)
+        # Where samples are gathered, the classes may be the samples, whose order varies.
+        if not self.process_groups or log_probs.shape[1] > self._max_gathered_rows:
+            log_probs = log_probs * factors
+        result = op(log_probs, target, weight, *rest)
         if weight is not None and weight.min() != weight.max():
             self.class_weighted_means.append(result[0])
         return result

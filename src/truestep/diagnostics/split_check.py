@@ -143,7 +143,7 @@ class SplitCheck:
     ) -> bool:
         found_collectives = self.found_collectives
         with _in_eval_mode([x for x in self.engine.model.modules() if _uses_batch(x)]):
-            fault = self.find_fault(loss, loader, position, step, in_sequence=True)
+            fault = self.find_fault(loss, loader, position, step, True, check_state=False)
         self.found_collectives = found_collectives
         return fault is not None
 
@@ -154,6 +154,7 @@ class SplitCheck:
         position: Position,
         step: int,
         in_sequence: bool,
+        check_state: bool = True,
     ) -> str | None:
         """Why this kind of split changes the loss, with the cure. None if it does not."""
         dims, batch_size = self.engine.dims, loader.config.batch_size
@@ -183,7 +184,9 @@ class SplitCheck:
             trials.with_grad = loader.training and fits
             for _ in range(2):
                 try:
-                    fault = self._run_trials(trials, groups, in_sequence, loader.training)
+                    fault = self._run_trials(
+                        trials, groups, in_sequence, loader.training and check_state
+                    )
                     break
                 except TrialError as error:
                     failure, trials.with_grad = error, loader.training and not trials.with_grad
@@ -203,13 +206,13 @@ class SplitCheck:
         return fault
 
     def _run_trials(
-        self, trials: Trials, groups: list[range], in_sequence: bool, training: bool
+        self, trials: Trials, groups: list[range], in_sequence: bool, check_state: bool
     ) -> str | None:
         split = trials.in_sequence if in_sequence else trials.across_ranks
         for rows in groups:
             if fault := find_non_additive(trials, split, rows):
                 return fault
-        if training and trials.changes_state:
+        if check_state and trials.changes_state:
             return self._find_state_fault(trials, groups[0], in_sequence)
         return None
 

@@ -62,7 +62,7 @@ class Trials:
         self._params = [] if self._dims.shards_model else list(module_state.params().values())
         self._param_data = [param.data for param in self._params]
         self._before = module_state.snapshot()
-        self._observer = Observer(self._params)
+        self._observer = Observer(self._params, len(probe))
         self._runs = 0
         self.with_grad = False
         self.is_noisy = False

@@ -17,6 +17,7 @@ from truestep.optim.lr_schedulers import LRSchedulers
 from truestep.state.module_state import ModuleState
 from truestep.state.progress import Progress
 from truestep.state.weights import Weights
+from truestep.utils.snapshot import Snapshot
 
 
 class _Cancelled(Exception):
@@ -80,35 +81,46 @@ class Validator:
         counts towards early stopping and `ReduceLROnPlateau`, since an unbroken run has no other.
         """
         self.scheduled, self.score = scheduled, None
-        self.callbacks.run("on_validation_start")
-        if self.callbacks.run_between_epochs:
-            for name in names:
-                self.data.loaders[name].reload()
+        callback_state = self.callbacks.snapshot()
+        try:
+            metrics, before = self._evaluate(names)
+        except BaseException as error:
+            callback_state.restore()  # the resumed run calls `on_validation_start` again
+            if isinstance(error, _Cancelled):
+                return
+            raise
+        self.logger.update_latest(metrics)
+        self.logger.log(metrics)
+        if record:
+            self._record(names, schedulers)
 
         # `on_validation_end` may read what the forward passes have collected in the model, so
         # their changes are undone after it. The changes that it makes itself are kept.
-        before, after = self.module_state.snapshot(), None
-        try:
-            with self.weights.final():
-                metrics = self.data.evaluate(names, self._cancel_if_interrupted)
-            if self.early_stopping.sets.issubset(names):
-                self.score = self.early_stopping.score(metrics)
-            self.logger.update_latest(metrics)
-            self.logger.log(metrics)
-            if record:
-                self._record(names, schedulers)
-            if self.callbacks.run_between_epochs:
-                after = self.module_state.snapshot()
-            self.callbacks.run_or_defer("on_validation_end")
-        except _Cancelled:
-            return
-        finally:
-            before.restore(unless_changed_since=after)
+        after = self.module_state.snapshot() if self.callbacks.has("on_validation_end") else None
+        self.callbacks.run_or_defer("on_validation_end")
+        before.restore(unless_changed_since=after)
         self.callbacks.raise_deferred()
 
         self.control.sync()
         for name in names if scheduled else ():
             self.control.restart_timer(f"validate {name}")
+
+    def _evaluate(self, names: list[str]) -> tuple[dict[str, float], Snapshot]:
+        """The sets' metrics, and the modules' state from before the evaluation."""
+        self.callbacks.run("on_validation_start")
+        if self.callbacks.run_between_epochs:  # a hook may have changed a data set
+            for name in names:
+                self.data.loaders[name].reload()
+        before = self.module_state.snapshot()
+        try:
+            with self.weights.final():
+                metrics = self.data.evaluate(names, self._cancel_if_interrupted)
+            if self.early_stopping.sets.issubset(names):
+                self.score = self.early_stopping.score(metrics)
+        except BaseException:
+            before.restore()
+            raise
+        return metrics, before
 
     def rate(self, weights: Mapping[str, Any] | None) -> float:
         names = [name for name in self.data.sets if name in self.early_stopping.sets]

@@ -22,9 +22,11 @@ _SHAPE_THE_WEIGHTS = (
     "trainer.clip_value",
     "trainer.guard.spike",
 )
-# A hyperparameter is taken to shape the weights, unless it is about evaluation or names the
-# training data, whose content is compared instead.
-_LEAVES_THE_WEIGHTS = re.compile(r"(^|[._])(test|val|valid|eval|generate)([._]|$)|^data\.train")
+# A hyperparameter is taken to shape the weights, unless it is about evaluation or export, or
+# is a path that may move: the training data's, whose content is compared instead, or the recipe's.
+_LEAVES_THE_WEIGHTS = re.compile(
+    r"(^|[._])(test|val|valid|validation|eval|generation|prompt|merge)([._]|$)|^data\.train|^recipe$"
+)
 
 
 class Change(NamedTuple):

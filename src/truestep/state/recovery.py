@@ -24,7 +24,7 @@ from truestep.optim.skip_policy import DivergenceError
 from truestep.state.checksums import DriftError, find_drift
 from truestep.state.module_state import StepSnapshot
 from truestep.utils.messages import say, warn
-from truestep.utils.snapshot import Snapshot, find_mutables, is_small
+from truestep.utils.snapshot import Snapshot
 
 if TYPE_CHECKING:
     from truestep.state.training_state import TrainingState
@@ -89,8 +89,7 @@ class Recovery:
         hook_state = None
         if self._callbacks.run_before_forward or self._callbacks.use_gradients:
             groups = [optimizer.param_groups for optimizer in self.state.engine.optimizers]
-            owners = [*self._callbacks.users_with_state, *groups]
-            hook_state = Snapshot(filter(is_small, find_mutables(owners)))
+            hook_state = self._callbacks.snapshot(*groups)
         self._snapshots = self.state.module_state.snapshot_for_step(), hook_state
 
     def before_forward(self) -> StepSnapshot:
@@ -139,7 +138,8 @@ class Recovery:
             return False  # a second Ctrl-C means "quit at once"
         if isinstance(error, LockLostError):  # a save then rescues the state to a new folder
             return self.state.progress.step > 0
-        if isinstance(error, _NOT_SAVED_AFTER) or lost_a_peer(error):
+        peer_is_gone = lost_a_peer(error) and not isinstance(error, PeerFailure)
+        if isinstance(error, _NOT_SAVED_AFTER) or peer_is_gone:
             return False
         return self.state.progress.unsaved and not self._step.skip_policy.may_roll_back
 

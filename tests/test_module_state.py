@@ -1,0 +1,241 @@
+"""State that modules keep outside their `state_dict` resumes, and validation leaves it alone."""
+
+import copy
+import enum
+from collections import deque
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import truestep as ts
+from tests import support
+from tests.support import WIDTH, assert_identical, make_trainer, stop_at, tagged, tagger
+
+
+class Stateful(nn.Module):
+    """A layer whose output depends on state that `advance` changes in every forward pass."""
+
+    def forward(self, x):
+        return x * (1 + 0.1 * self.advance(x.detach()))
+
+
+class Counter(Stateful):
+    calls = 0
+
+    def advance(self, x):
+        self.calls += 1
+        return self.calls
+
+
+class HiddenState(Stateful):
+    """Truncated backpropagation through time: it is detached only when the next pass begins."""
+
+    def __init__(self):
+        super().__init__()
+        self.hidden = None
+
+    def forward(self, x):
+        x = x if self.hidden is None else x + self.hidden[0].detach()
+        self.hidden = (x.mean((0, 1)), x.std())
+        return x
+
+
+class NonPersistentBuffer(Stateful):
+    def __init__(self, persistent=False):
+        super().__init__()
+        self.register_buffer("queue", torch.zeros(WIDTH), persistent=persistent)
+
+    def advance(self, x):
+        return self.queue.lerp_(x.mean((0, 1)), 0.5).clone()
+
+
+class MemoryBank(Stateful):
+    def __init__(self):
+        super().__init__()
+        self.bank, self.array = deque(maxlen=3), np.zeros(2)
+
+    def advance(self, x):
+        self.bank.append(x.mean())
+        self.array += 1
+        return sum(self.bank) + self.array[0]
+
+
+@dataclass
+class Average:
+    value: float = 0.0
+
+
+class HelperObject(Stateful):
+    def __init__(self):
+        super().__init__()
+        self.average = Average()
+
+    def advance(self, x):
+        self.average.value += float(x.mean())
+        return self.average.value
+
+
+class OwnGenerators(Stateful):
+    def __init__(self):
+        super().__init__()
+        self.torchs, self.numpys = torch.Generator().manual_seed(0), np.random.default_rng(0)
+
+    def advance(self, x):
+        return torch.rand((), generator=self.torchs) + self.numpys.random()
+
+
+class Phase(enum.Enum):
+    WARM, HOT = 0, 5
+
+
+class Phased(Counter):
+    def __init__(self):
+        super().__init__()
+        self.phase = Phase.WARM
+
+    def advance(self, x):
+        if super().advance(x) == 2:
+            self.phase = Phase.HOT
+        return self.phase.value
+
+
+class MomentumTeacher(Stateful):
+    def __init__(self):
+        super().__init__()
+        self.student = nn.Linear(WIDTH, WIDTH)
+        self.teacher = copy.deepcopy(self.student).requires_grad_(False)
+
+    def forward(self, x):
+        self.teacher.weight.data = 0.5 * (self.teacher.weight.data + self.student.weight.data)
+        self.teacher.bias.data.lerp_(self.student.bias.data, 0.5)
+        return self.student(x) + self.teacher(x.detach())
+
+
+class Renormalized(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.rows = nn.Embedding(50, WIDTH, max_norm=0.5)
+
+    def forward(self, x):
+        return x + self.rows((x[..., 0].detach() * 9).long() % 50)
+
+
+LAYERS = [Counter, HiddenState, NonPersistentBuffer, MemoryBank, HelperObject, OwnGenerators]
+LAYERS += [Phased, MomentumTeacher, Renormalized, lambda: NonPersistentBuffer(persistent=True)]
+every_layer = pytest.mark.parametrize("layer", LAYERS)
+
+
+def fit(layer, run_dir, *callbacks, **options):
+    model = tagger()
+    model.insert(1, layer())
+    make_trainer(model, run_dir=run_dir, callbacks=callbacks, max_steps=6, **options).fit()
+    return model
+
+
+def assert_resumes(run):
+    run("unbroken")
+    run("run", stop_at(3))
+    run("run")
+    assert_identical(ts.load_weights("run"), ts.load_weights("unbroken"))
+
+
+@every_layer
+def test_it_resumes_bit_identically(layer):
+    assert_resumes(lambda *arguments: fit(layer, *arguments))
+
+
+@pytest.mark.parametrize("parallel", [{}, {"engine": "fsdp", "wrap": "Block"}])
+def test_each_rank_gets_its_own_state_back(ranks, parallel):
+    def run(*arguments):
+        fit(HiddenState, *arguments, parallel=parallel)
+
+    assert_resumes(lambda *arguments: ranks(2, run, *arguments))
+
+
+@every_layer
+def test_validating_and_predicting_leave_it_as_it_was(layer):
+    class Peek(ts.Callback):
+        def on_step_end(self, trainer):
+            trainer.evaluate(tagged(3))
+            trainer.predict(tagged(3))
+            list(trainer.predict_batches(tagged(9)))
+
+    busy = fit(layer, "busy", Peek(), valid_data=tagged(5, seed=1), valid={"every": 1})
+    assert_identical(busy.state_dict(), fit(layer, "quiet").state_dict())
+
+
+def test_state_carries_from_one_predicted_batch_to_the_next():
+    trainer = make_trainer(tagger().insert(1, Counter()))
+    batches = torch.cat(list(trainer.predict_batches(tagged(21))))
+    assert torch.equal(batches, trainer.predict(tagged(21)))
+    assert not torch.equal(batches[8:], trainer.predict(tagged(21).tensors[0][8:], collate=None))
+
+
+def test_a_hook_may_read_what_validation_collected_and_its_own_changes_stay():
+    class Read(ts.Callback):
+        def on_validation_end(self, trainer):
+            seen.append(trainer.model[1].calls)
+            trainer.model[2].dropout.p = 0.25
+
+    seen = []
+    model = fit(Counter, "run", Read(), valid_data=tagged(9), valid={"every": 3})
+    assert seen == [3 + 2, 6 + 2]
+    assert (model[1].calls, model[2].dropout.p) == (6, 0.25)
+
+
+@pytest.mark.parametrize("whole_model", [False, True])
+def test_a_mode_that_a_hook_switched_resumes(whole_model):
+    def switch(trainer):
+        (trainer.model if whole_model else trainer.model[1]).eval()
+
+    def run(run_dir, *callbacks):
+        model, callbacks = tagger(dropout=0.5).eval(), [support.At(2, switch), *callbacks]
+        make_trainer(model, run_dir=run_dir, callbacks=callbacks, max_steps=6).fit()
+
+    assert_resumes(run)
+
+
+def test_a_loss_modules_buffer_resumes():
+    class Centered(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("center", torch.zeros(support.VOCABULARY))
+
+        def forward(self, model, batch):
+            logits = model(batch[0]) - self.center
+            self.center = self.center + logits.detach().mean((0, 1))
+            return support.criterion(logits, batch[1])
+
+    assert_resumes(lambda *arguments: fit(nn.Identity, *arguments, loss=Centered()))
+
+
+def test_an_edit_to_the_script_is_not_overridden():
+    make_trainer(tagger(dropout=0.1), max_steps=2).fit()
+    trainer = make_trainer(tagger(dropout=0.3), max_steps=3)
+    trainer.fit()
+    assert trainer.model[1].dropout.p == 0.3
+
+
+class Opaque(Stateful):
+    average = None
+
+    def advance(self, x):
+        self.average = Average(float(x.mean()) + (self.average.value if self.average else 0))
+        return self.average.value
+
+
+def test_state_that_cannot_be_saved_is_named_before_the_first_save():
+    with pytest.raises(ts.UsageError, match=r"model\.1\.average .* cannot hold a Average"):
+        fit(Opaque, "run")
+
+
+def test_an_output_that_is_only_kept_for_inspection_is_no_error():
+    class Keeps(Stateful):
+        def advance(self, x):
+            self.last = torch.distributions.Normal(x, 1.0), Average(float(x.mean()))
+            return 0
+
+    assert_resumes(lambda *arguments: fit(Keeps, *arguments))

@@ -33,7 +33,8 @@ class Tally(ts.Callback):
         self.total = state["total"]
 
     def count(self, hook, trainer):
-        self.total += trainer.step + (0 if "validation" in hook else torch.rand(()).item())
+        draws = "validation" not in hook and trainer.ranks.size == 1  # ranks draw differently
+        self.total += trainer.step + (torch.rand(()).item() if draws else 0)
         self.fail(hook)
         trainer.optimizers[0].param_groups[0]["lr"] = 0.01 + 1e-4 * self.total
 
@@ -41,6 +42,18 @@ class Tally(ts.Callback):
 def tally(hooks, fail):
     methods = {hook: lambda self, trainer, hook=hook: self.count(hook, trainer) for hook in hooks}
     return type("Tally", (Tally,), methods)(fail)
+
+
+class InBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, tensor, fail):
+        ctx.fail = fail
+        return tensor.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        ctx.fail("backward")
+        return gradient, None
 
 
 def run(run_dir, place=None, step=3, failing_rank=None, hooks=(), error=Crash, **options):
@@ -60,9 +73,7 @@ def run(run_dir, place=None, step=3, failing_rank=None, hooks=(), error=Crash, *
     def loss(model, batch):
         logits = model(batch[0])
         fail("loss" if model.training else "validation")
-        if logits.requires_grad and place == "backward":
-            logits.register_hook(lambda _: fail("backward"))
-        return support.criterion(logits, batch[1])
+        return support.criterion(InBackward.apply(logits, fail), batch[1])
 
     trainer, model = None, support.tagger(dropout=0.2)
     if options.pop("batch_norm", True):

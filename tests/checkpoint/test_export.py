@@ -121,7 +121,7 @@ def test_inspection():
     save_steps([1, 2, 3], scores={2: 0.5}, keep_weights=1)
     flip(file_of(3, "state"))
     rows = inspect_run("run")
-    assert [(row.step, row.kind, row.score, row.sound) for row in rows] == [
+    assert [(row.step, row.kind, row.score, row.valid) for row in rows] == [
         (1, "weights", None, True),
         (2, "full", 0.5, True),
         (3, "full", None, False),
@@ -138,7 +138,7 @@ def test_inspection_does_not_import_torch():
     save_steps([1])
     program = (
         "import sys; from truestep.checkpoint.inspection import inspect_run;"
-        "assert inspect_run('run')[0].sound and 'torch' not in sys.modules"
+        "assert inspect_run('run')[0].valid and 'torch' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", program], check=True)
 

@@ -96,7 +96,7 @@ def url(server, monkeypatch):
 
 
 def steps(url):
-    return [row.step for row in inspect_run(url) if row.sound]
+    return [row.step for row in inspect_run(url) if row.valid]
 
 
 def test_a_run_saves_retains_resumes_and_exports(url):
@@ -115,7 +115,7 @@ def test_damage_is_quarantined(url, caplog):
     files_of_server().pipe_file(path, files_of_server().cat_file(path)[:-1] + b"x")
     assert resumed_step(url) == 1
     assert "does not match its hash" in caplog.text
-    assert [(row.step, row.set_aside) for row in inspect_run(url)] == [(1, False), (2, True)]
+    assert [(row.step, row.quarantined) for row in inspect_run(url)] == [(1, False), (2, True)]
 
 
 @pytest.mark.parametrize("failing", ["weights-", "manifest.json"])

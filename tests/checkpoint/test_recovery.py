@@ -154,7 +154,7 @@ def test_a_kill_at_any_point_ends_in_the_unbroken_runs_checkpoints(monkeypatch, 
     unbroken, reached = listing(), []
     for state in states:
         put_back(state)
-        assert all(row.sound for row in inspect_run("run"))
+        assert all(row.valid for row in inspect_run("run"))
         reached.append(resumed_step(**options) or 0)
         assert not [name for name in listing() if name.endswith(("partial", "unfinished"))]
         save_steps(range(reached[-1] + 1, 5), scores=scores, **options)

@@ -16,7 +16,7 @@ SCORES = {1: 5.0, 2: 3.0, 3: 4.0, 4: 1.0, 5: 2.0, 6: 1.0, 7: math.nan, 8: 6.0}
 
 def kept(url="run"):
     rows = inspect_run(url)
-    assert all(row.sound for row in rows)
+    assert all(row.valid for row in rows)
     return tuple([row.step for row in rows if row.kind == kind] for kind in ("full", "weights"))
 
 
@@ -65,7 +65,7 @@ def test_an_old_checkpoint_whose_manifest_cannot_be_read_is_left_alone():
     save_steps([1, 2])
     flip(file_of(1, "manifest"))
     save_steps([3, 4, 5])
-    assert [(row.step, row.sound) for row in inspect_run("run")] == [
+    assert [(row.step, row.valid) for row in inspect_run("run")] == [
         (1, False),
         (4, True),
         (5, True),

@@ -26,10 +26,10 @@ class Row:
     score: float | None = None
     kind: Literal["full", "weights"] | None = None
     damage: str | None = None
-    set_aside: bool = False
+    quarantined: bool = False
 
     @property
-    def sound(self) -> bool:
+    def valid(self) -> bool:
         return self.damage is None
 
 
@@ -49,8 +49,8 @@ def inspect_run(path: Location) -> list[Row]:
         if not row.damage or catalog.was_committed(storage, folder):
             rows.append(row)
     for folder, step in catalog.quarantined_folders(storage).items():
-        rows.append(replace(_inspect(storage, folder, step, verified), set_aside=True))
-    return sorted(rows, key=lambda row: (row.step, not row.set_aside))
+        rows.append(replace(_inspect(storage, folder, step, verified), quarantined=True))
+    return sorted(rows, key=lambda row: (row.step, not row.quarantined))
 
 
 def _inspect(

@@ -14,7 +14,7 @@ from truestep.checkpoint.catalog import ROOT, committed_steps
 from truestep.checkpoint.lock import HOLDER, PRIVATE, Lock, read_json
 from truestep.checkpoint.storage import LocalStorage, Location, open_storage
 from truestep.distributed.group import Group
-from truestep.distributed.init import job_id
+from truestep.distributed.placement import job_id
 from truestep.errors import CheckpointError, UsageError
 from truestep.utils.messages import warn
 

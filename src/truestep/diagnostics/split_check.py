@@ -131,21 +131,9 @@ class SplitCheck:
             if loader.splits_by_length:
                 loader.keep_whole()
                 say(f"Batches of {loader.name} stay whole and unpacked. {fault}")
-        if dims.batch.size > 1:
-            across = self.find_fault(loss, loader, position, step, in_sequence=False)
-            # If the parts add up on one rank, the loss differs by rank, which is the user's choice.
-            if across is not None and self._fails_on_one_rank(loss, loader, position, step):
-                raise _refusal(result, across)
+        if dims.batch.size > 1 and (across := self.find_fault(loss, loader, position, step, False)):
+            raise _refusal(result, across)
         return fault
-
-    def _fails_on_one_rank(
-        self, loss: LossFunction, loader: StepLoader, position: Position, step: int
-    ) -> bool:
-        found_collectives = self.found_collectives
-        with _in_eval_mode([x for x in self.engine.model.modules() if _uses_batch(x)]):
-            fault = self.find_fault(loss, loader, position, step, True, check_state=False)
-        self.found_collectives = found_collectives
-        return fault is not None
 
     def find_fault(
         self,
@@ -154,7 +142,6 @@ class SplitCheck:
         position: Position,
         step: int,
         in_sequence: bool,
-        check_state: bool = True,
     ) -> str | None:
         """Why this kind of split changes the loss, with the cure. None if it does not."""
         dims, batch_size = self.engine.dims, loader.config.batch_size
@@ -177,16 +164,14 @@ class SplitCheck:
             groups = [
                 range(start, start + size) for start in range(0, max(1, len(probe) - 1), size)
             ]
-            trials = Trials(self.engine, self.module_state, loss, probe)
+            trials = Trials(self.engine, self.module_state, loss, probe, self._row_multiple())
             # Gradients show the user's hooks, and some losses need them. But they take memory, and
             # a sharded model expects a backward pass to follow.
             fits = size <= loader.micro_batch_size and not dims.shards_model
             trials.with_grad = loader.training and fits
             for _ in range(2):
                 try:
-                    fault = self._run_trials(
-                        trials, groups, in_sequence, loader.training and check_state
-                    )
+                    fault = self._run_trials(trials, groups, in_sequence, loader.training)
                     break
                 except TrialError as error:
                     failure, trials.with_grad = error, loader.training and not trials.with_grad
@@ -205,16 +190,27 @@ class SplitCheck:
             return None
         return fault
 
+    def _row_multiple(self) -> int:
+        """A tensor plan of the user's own style objects may cut a micro-batch into equal parts."""
+        styles = (self.config.parallel.tensor_plan or {}).values()
+        return 1 if all(isinstance(x, str) for x in styles) else self.config.parallel.tensor
+
     def _run_trials(
         self, trials: Trials, groups: list[range], in_sequence: bool, check_state: bool
     ) -> str | None:
         split = trials.in_sequence if in_sequence else trials.across_ranks
         for rows in groups:
-            if fault := find_non_additive(trials, split, rows):
+            fault = find_non_additive(trials, split, rows)
+            if fault and (in_sequence or self._fails_on_one_rank(trials, rows)):
                 return fault
         if check_state and trials.changes_state:
             return self._find_state_fault(trials, groups[0], in_sequence)
         return None
+
+    def _fails_on_one_rank(self, trials: Trials, rows: Rows) -> bool:
+        """If the parts do add up on one rank, the ranks differ by the user's own design."""
+        with _in_eval_mode([x for x in self.engine.model.modules() if _uses_batch(x)]):
+            return find_non_additive(trials, trials.in_sequence, rows) is not None
 
     def _find_state_fault(self, trials: Trials, rows: Rows, in_sequence: bool) -> str | None:
         moving = find_moving_state(trials, rows)

@@ -55,10 +55,16 @@ class Trials:
     """All ranks have the same samples, and call each method together."""
 
     def __init__(
-        self, engine: Engine, module_state: ModuleState, loss: LossFunction, probe: Probe
+        self,
+        engine: Engine,
+        module_state: ModuleState,
+        loss: LossFunction,
+        probe: Probe,
+        copies: int,
     ) -> None:
+        """Each micro-batch holds its samples `copies` times over."""
         self._engine, self._loss, self._probe = engine, loss, probe
-        self._dims = engine.dims
+        self._dims, self._copies = engine.dims, copies
         self._params = [] if self._dims.shards_model else list(module_state.params().values())
         self._param_data = [param.data for param in self._params]
         self._before = module_state.snapshot()
@@ -119,7 +125,7 @@ class Trials:
     ) -> Measurement:
         """Part `i` on data-parallel rank `i`, leaving the modules' state as the loss leaves it."""
         rank, seed, error = self._dims.batch.rank, 0, None
-        rows = [row % len(self._probe) for row in parts[rank % len(parts)]]
+        rows = [row % len(self._probe) for row in parts[rank % len(parts)]] * self._copies
         loss = Loss(torch.zeros(()), 0)
         if not fix_noise:  # each micro-batch draws its own noise, as in a real step
             self._runs += 1

@@ -12,7 +12,6 @@ import torch.distributed as dist
 
 from truestep.distributed import failures, network, stalls
 from truestep.distributed.group import Group
-from truestep.distributed.placement import job_id as job_id
 from truestep.distributed.placement import mark_as_joined, meeting_point, placement, restart_count
 from truestep.errors import TrainingError, UsageError
 from truestep.utils.messages import warn

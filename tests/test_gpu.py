@@ -47,6 +47,32 @@ def test_a_step_between_log_lines_never_waits_for_the_device(precision, compile)
     assert make_trainer(with_batch_norm(0.1), tagged(24), max_steps=20, **options).fit().step == 20
 
 
+@pytest.mark.parametrize("micro_batch_size", [None, 4])
+def test_cuda_graphs_give_the_plain_loops_weights_and_log(micro_batch_size):
+    options = {"micro_batch_size": micro_batch_size, "shuffle": False, "max_steps": 12}
+    graphs = make_trainer(compile="reduce-overhead", **options).fit()
+    eager = make_trainer(run_dir="eager", **options).fit()
+    assert graphs.metrics["train/loss"] == pytest.approx(eager.metrics["train/loss"], abs=1e-4)
+    assert_close(ts.load_weights("run"), plain_loop(tagger(), tagged(21), 8, 12), 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("precision", "compile"), [("fp16", False), ("bf16", False), ("bf16", True)]
+)
+def test_a_resumed_run_is_bit_identical(precision, compile):
+    def run(name, *callbacks):
+        options = {"precision": precision, "compile": compile, "callbacks": callbacks}
+        options["parallel"] = {"activation_checkpointing": True}
+        model = with_batch_norm(0.2)
+        model[0].requires_grad_(False)  # a compiled embedding adds its gradient in any order
+        make_trainer(model, support.Augmented(24), run_dir=name, max_steps=16, **options).fit()
+
+    run("unbroken")
+    run("run", stop_at(8))
+    run("run")
+    assert_identical(ts.load_weights("run"), ts.load_weights("unbroken"))
+
+
 def test_a_checkpoint_holds_one_steps_values_while_training_goes_on():
     class Keep(ts.Callback):
         passive = True

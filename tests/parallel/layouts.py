@@ -1,9 +1,28 @@
-"""The layouts that the one suite runs on. Their settings suit `support.tagger`."""
+"""The layouts that the engines are tested on, and a trainer. Both suit `support.tagger`."""
 
 from dataclasses import dataclass, field
 from importlib.util import find_spec
 
 import pytest
+import torch
+
+import truestep as ts
+from tests import support
+
+TOLERANCE = 1e-5
+# 21 samples in steps of 10 end each epoch with one sample, fewer than there are ranks.
+TRAINING = {"batch_size": 10, "micro_batch_size": 3, "shuffle": False, "clip_norm": 0.5}
+
+
+def trainer_on(parallel, model=None, data=None, **options):
+    options = {"loss": ts.Supervised(support.criterion), **TRAINING, **options}
+    return support.make_trainer(model, data, parallel=parallel, **options)
+
+
+def agree(results):
+    for result in results[1:]:
+        torch.testing.assert_close(result, results[0], atol=0, rtol=0)
+    return results[0]
 
 
 @dataclass(frozen=True)

@@ -18,8 +18,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 import truestep as ts
 from tests import support
-from tests.parallel.layouts import HOST, zero
-from tests.parallel.test_every_engine import TOLERANCE, trainer_on
+from tests.parallel.layouts import HOST, TOLERANCE, trainer_on, zero
 from tests.support import VOCABULARY, WIDTH, Block, assert_close, plain_loop, tagged, tagger
 
 pytestmark = pytest.mark.skipif(not find_spec("deepspeed"), reason="needs deepspeed")

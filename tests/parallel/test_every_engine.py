@@ -10,24 +10,10 @@ from torch.utils.data import Subset, TensorDataset
 
 import truestep as ts
 from tests import support
-from tests.parallel.layouts import BY_NAME, every_layout
+from tests.parallel.layouts import BY_NAME, TOLERANCE, agree, every_layout, trainer_on
 from tests.support import assert_close, assert_identical, plain_loop, tagged, tagger
 
-TOLERANCE = 1e-5
 POISON = -7
-# 21 samples in steps of 10 end each epoch with one sample, fewer than there are ranks.
-TRAINING = {"batch_size": 10, "micro_batch_size": 3, "shuffle": False, "clip_norm": 0.5}
-
-
-def trainer_on(parallel, model=None, data=None, **options):
-    options = {"loss": ts.Supervised(support.criterion), **TRAINING, **options}
-    return support.make_trainer(model, data, parallel=parallel, **options)
-
-
-def agree(results):
-    for result in results[1:]:
-        torch.testing.assert_close(result, results[0], atol=0, rtol=0)
-    return results[0]
 
 
 class Norms(ts.Callback):

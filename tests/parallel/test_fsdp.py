@@ -10,8 +10,7 @@ from torch import nn
 
 import truestep as ts
 from tests import support
-from tests.parallel.layouts import BY_NAME, FSDP
-from tests.parallel.test_every_engine import TOLERANCE, trainer_on
+from tests.parallel.layouts import BY_NAME, FSDP, TOLERANCE, trainer_on
 from tests.support import WIDTH, assert_close, plain_loop, tagged, tagger
 from truestep.distributed.group import Group
 from truestep.distributed.shards import is_dtensor

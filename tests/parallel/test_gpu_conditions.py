@@ -7,8 +7,7 @@ from torch import nn
 
 import truestep as ts
 from tests import support
-from tests.parallel.layouts import TENSOR
-from tests.parallel.test_every_engine import TOLERANCE, trainer_on
+from tests.parallel.layouts import TENSOR, TOLERANCE, trainer_on
 from tests.support import WIDTH, assert_close, plain_loop, tagged, tagger
 from truestep.parallel import ddp
 

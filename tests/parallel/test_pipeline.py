@@ -10,8 +10,7 @@ from torch import nn
 
 import truestep as ts
 from tests import support
-from tests.parallel.layouts import Layout, zero
-from tests.parallel.test_every_engine import TOLERANCE, agree, trainer_on
+from tests.parallel.layouts import TOLERANCE, Layout, agree, trainer_on, zero
 from tests.support import (
     IGNORED,
     LENGTH,

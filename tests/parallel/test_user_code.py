@@ -13,8 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 import truestep as ts
 from tests import support
-from tests.parallel.layouts import BY_NAME, FSDP, Layout, zero
-from tests.parallel.test_every_engine import TOLERANCE, trainer_on
+from tests.parallel.layouts import BY_NAME, FSDP, TOLERANCE, Layout, trainer_on, zero
 from tests.support import assert_close, tagged, tagger
 
 # Two ranks are enough here, and quicker than the three of the common layouts.

@@ -304,7 +304,7 @@ class StopAs(ts.Callback):
         self.step = step
 
     def on_step_end(self, trainer):
-        self.reached, progress = now(), trainer._state.progress
+        self.reached, progress = now(), trainer._run.progress
         if self.step:
             offset = self.step * trainer.config.batch_size
             progress.step = self.step

@@ -69,7 +69,7 @@ def test_the_score_may_be_the_mean_of_several_sets_and_maximised():
     trainer.fit()
     lines = [line for line in read_lines() if "a/accuracy" in line]
     scores = [(line["a/accuracy"] + line["b/accuracy"]) / 2 for line in lines]
-    assert trainer.validator.early_stopping.best == max(scores) > min(scores)
+    assert trainer.early_stopping.best == max(scores) > min(scores)
 
 
 @pytest.mark.parametrize("stop", [None, 1, 2, 3, 4, 5])

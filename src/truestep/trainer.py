@@ -30,7 +30,7 @@ from truestep.errors import UsageError
 from truestep.evaluation.final import FinalEvaluation, Result
 from truestep.evaluation.loop import EvalLoop, EvalSets, Predictor
 from truestep.evaluation.prediction import join
-from truestep.evaluation.validation import cadences_of, named_sets
+from truestep.evaluation.validation import EarlyStopping, cadences_of, named_sets
 from truestep.evaluation.validator import Validator
 from truestep.losses.choose import choose_loss, loss_modules
 from truestep.losses.contract import LossFunction
@@ -42,6 +42,7 @@ from truestep.state.checkpointer import Checkpointer, create_manager
 from truestep.state.module_state import ModuleState
 from truestep.state.progress import Progress
 from truestep.state.recovery import Recovery
+from truestep.state.run import Run
 from truestep.state.training_state import TrainingState
 from truestep.state.weights import Weights
 from truestep.step import TrainStep
@@ -89,47 +90,43 @@ class Trainer:
         self.hyperparameters, self._fixed = dict(hyperparameters or {}), list(fixed)
         self.valid_data = named_sets(valid_data, "valid")
         self.test_data = named_sets(test_data, "test")
-        self.progress = progress = Progress()
 
         with self._public_call():
             arguments.check_arguments(model, world, config, self.valid_data, self.test_data)
             self.config = config = build.resolve_config(config, model, world, device)
             self.folder = RunDirectory(config.run_dir, world)
-            self._checkpoints = create_manager(self.folder, config, world)
-            self._control = ControlFlags(world, config, cadences_of(self.valid_data, config))
-            self._logger = MetricLogger(config, world, device, self.folder, self.request_save)
-            self._callbacks = CallbackRunner([*callbacks, *debug_callbacks(config.debug)], self)
+            manager = create_manager(self.folder, config, world)
+            progress = Progress()
+            control = ControlFlags(world, config, cadences_of(self.valid_data, config))
+            logger = MetricLogger(config, world, device, self.folder, self.request_save)
+            hooks = CallbackRunner([*callbacks, *debug_callbacks(config.debug)], self, progress)
 
+            # These look at the model as the user built it, before it is sharded.
             loss = choose_loss(loss, model, device)
             all_data = [train_data, *self.valid_data.values(), *self.test_data.values()]
             batching = Batching.find(model, loss, collate, all_data, config, world)
             arguments.check_grad_hooks(model, config, world)
-            fence = self._checkpoints.wait_for_staging
-            self.engine = engine = build.build_engine(
-                model, optimizer, config, world, device, fence
-            )
-            self.model, self.optimizers = engine.model, engine.optimizers
-            self._loaders = LoaderFactory(engine, config, batching, collate, train_data)
 
-            self._modules = ModuleState(engine, loss_modules(loss))
-            self._weights = Weights(engine, self._callbacks)
-            self._check = SplitCheck(engine, config, loss, self._loaders, self._modules)
+            before_write = manager.wait_for_staging
+            engine = build.build_engine(model, optimizer, config, world, device, before_write)
+            self.engine, self.model, self.optimizers = engine, engine.model, engine.optimizers
+            loaders = LoaderFactory(engine, config, batching, collate, train_data)
+            modules, weights = ModuleState(engine, loss_modules(loss)), Weights(engine, hooks)
+            check = SplitCheck(engine, config, loss, loaders, modules)
             loss = build.prepare_loss(loss, config)
-            parts = self._callbacks, self._control, self._modules
-            self._step = TrainStep(engine, loss, config, *parts, self._check)
-            self._eval = EvalLoop(engine, config, loss, self._loaders, self._check)
-            valid_sets = EvalSets(self.valid_data, self._eval)
-            self.validator = Validator(
-                valid_sets, config, progress, self._weights, self._logger, *parts
-            )
-            scheduler = build.resolve_scheduler(config, scheduler)
-            self._state = TrainingState(self._step, self.validator, scheduler)
-            self._checkpointer = Checkpointer(self._checkpoints, self._state, self.folder.url)
-            self._recovery = Recovery(self._state)
-            test_sets = EvalSets(self.test_data, self._eval)
-            self._final = FinalEvaluation(
-                test_sets, self._state, self._checkpoints, self.folder.url
-            )
+            step = TrainStep(engine, loss, config, hooks, control, modules, check)
+            self._eval = EvalLoop(engine, config, loss, loaders, check)
+            sets = EvalSets(self.valid_data, self._eval)
+            validator = Validator(sets, config, progress, weights, logger, hooks, control, modules)
+
+            self._run = run = Run(
+                config, engine, loaders, progress, weights, modules, check, step, validator,
+                hooks, control, logger, manager, self.folder,
+            )  # fmt: skip
+            self._state = TrainingState(run, build.resolve_scheduler(config, scheduler))
+            self._checkpointer = Checkpointer(run, self._state)
+            self._recovery = Recovery(run)
+            self._final = FinalEvaluation(run, EvalSets(self.test_data, self._eval))
 
     def fit(self) -> Result:
         """Start the run, or resume it if `run_dir` holds one.
@@ -137,76 +134,56 @@ class Trainer:
         On a signal or at `max_time`, it saves and raises `Interrupted`. On an error, it saves the
         last finished step if it can.
         """
-        arguments.check_can_train(self._state, self._check.loss)
+        arguments.check_can_train(self._run)
         settings = {**self.hyperparameters, "trainer": self.config}
         with self._open_run():
             resumed, changes = self._checkpointer.resume_or_initialize(settings, self._fixed)
             if not self._final.is_already_done(changes):
                 self._checkpointer.start_log(changes)
                 with self._recovery.saving_on_error(self._save):
-                    self._train(resumed)
+                    self._start(resumed)
+                    self._train()
                     self._finish()
         return self._final.result()
 
-    def _train(self, resumed: bool) -> None:
-        state, control, validator, progress = (
-            self._state,
-            self._control,
-            self.validator,
-            self.progress,
-        )
-        self._callbacks.run("on_fit_start")
-        self._callbacks.run_unfinished()  # those that an error cut short before the last save
+    def _start(self, resumed: bool) -> None:
+        run = self._run
+        run.callbacks.run("on_fit_start")
+        run.callbacks.run_unfinished()  # those that an error cut short before the last save
         self._flush_metrics()
-        control.sync()
-        if self._callbacks.run_between_epochs:
-            state.loader.reload()
-        if not state.finished:
-            self._check.check_training(progress.position, progress.step)
-        validator.data.check()
+        run.control.sync()
+        if run.callbacks.run_between_epochs:
+            run.loader.reload()  # a hook may have changed the data set
+        if not run.finished:
+            run.split_check.check_training(run.progress.position, self.step)
+        run.validator.data.check()
         self._final.test_sets.check()
         if self.config.valid.at_start and not resumed:
             self._validate(list(self.valid_data), scheduled=False)
-        batches = state.loader.steps(progress.position, progress.step)
-        must_save = bool(self.config.guard.rollbacks) and not resumed  # a rollback needs one
-        save_due = False
 
-        while True:
-            if validator.pending:
-                self._validate(validator.pending, scheduled=True)
-                must_save |= self._checkpointer.is_among_best()
-            if state.finished or control.should_stop:
-                return
-            must_save |= control.pop(SAVE)
-            if (must_save or save_due) and self._checkpointer.may_save(periodic=not must_save):
-                self._save()
-                must_save = save_due = False
-
+    def _train(self) -> None:
+        run = self._run
+        batches = run.loader.steps(run.progress.position, self.step)
+        self._validate_and_save(save_due=False)  # a resumed run may have a validation pending
+        while not run.should_stop:
             due = self._train_step(batches)
-
-            validator.pending += due.validate
-            self._callbacks.raise_deferred()
-            if self._callbacks.run_in_step or (
-                self._callbacks.run_between_epochs and progress.at_epoch_start
-            ):
-                control.sync()  # so that a hook's request to stop or save applies at this step
-            if due.log or self._logger.queue_is_full or self.config.guard.rollbacks:
+            if due.log or run.logger.queue_is_full or self.config.guard.rollbacks:
                 self._flush_metrics()
-            if self._step.skip_policy.should_roll_back:
+            if run.train_step.skip_policy.should_roll_back:
                 self._checkpointer.roll_back()
-            state.check_replicas()
-            self._checkpoints.check()  # raises an error of the background writer
-            save_due |= due.save
+            run.check_replicas()
+            self._validate_and_save(due.save)
 
     def _train_step(self, batches: Iterator[Batch]) -> Due:
-        callbacks, step, number = self._callbacks, self._step, self.step + 1
+        run, number = self._run, self.step + 1
+        callbacks, step = run.callbacks, run.train_step
         began = perf_counter()
         with self._recovery.begin_step():  # up to the update, an error can be undone
-            if self.progress.at_epoch_start:
+            if run.progress.at_epoch_start:
                 step.seed(number)
                 callbacks.run("on_epoch_start")
-            if self.progress.at_epoch_start and callbacks.run_between_epochs:
-                self._state.loader.reload()  # a hook may have changed the data set
+                if callbacks.run_between_epochs:
+                    run.loader.reload()
             batch = next(batches)
             loaded = perf_counter()
             if callbacks.run_before_forward:
@@ -218,35 +195,47 @@ class Trainer:
             callbacks.run("on_backward_end")
         result = step.update(gradients, number, before)
 
+        # The step has happened, so an error in these hooks is raised once it has been recorded.
         callbacks.run_or_defer("on_update_end")
         learning_rates = self._state.schedulers.step()
-        self.progress.advance(batch)
+        run.progress.advance(batch)
         self._recovery.end_step()
         callbacks.run_or_defer("on_step_end")
         if batch.ends_epoch:
             callbacks.run_or_defer("on_epoch_end")
-
-        due = self._control.due(number, batch)
-        ends_line = due.log or self._state.finished
+        due = run.control.due(number, batch)
+        run.validator.pending += due.validate
+        ends_line = due.log or run.finished
         if ends_line:
-            self._logger.log_settings(learning_rates, self.epoch, step.scaler)
-        self._logger.log_step(
-            number, batch, result, ends_line, loaded - began, perf_counter() - loaded
-        )
+            run.logger.log_settings(learning_rates, self.epoch, step.scaler)
+        seconds = loaded - began, perf_counter() - loaded
+        run.logger.log_step(number, batch, result, ends_line, *seconds)
+        callbacks.raise_deferred()
+
+        if callbacks.run_in_step or (batch.ends_epoch and callbacks.run_between_epochs):
+            run.control.sync()  # so that a hook's request to stop or save applies at this step
         self.watchdog.heartbeat()
         return due
 
+    def _validate_and_save(self, save_due: bool) -> None:
+        validated = bool(self._run.validator.pending)
+        self._validate(self._run.validator.pending, scheduled=True)
+        # A run that is about to stop saves in `_finish`.
+        if not self._run.should_stop and self._checkpointer.should_save(save_due, validated):
+            self._save()
+
     def _flush_metrics(self) -> None:
         """Wait for the device, write the log, and count the updates that were skipped."""
-        for metrics in self._logger.flush(self.step):
-            self._step.skip_policy.update(metrics.queued.step, metrics.skip_reason)
+        for metrics in self._run.logger.flush(self.step):
+            self._run.train_step.skip_policy.update(metrics.queued.step, metrics.skip_reason)
 
     def _validate(self, names: list[str], *, scheduled: bool) -> None:
-        if names and not self._control.interrupted_by:
+        run = self._run
+        if names and not run.control.interrupted_by:
             self._flush_metrics()
-            with self._logger.phase("validation", "validating"):
-                record = scheduled or self._state.finished
-                self.validator.validate(names, self._state.schedulers, scheduled, record)
+            with run.logger.phase("validation", "validating"):
+                record = scheduled or run.finished
+                run.validator.validate(names, self._state.schedulers, scheduled, record)
             self._flush_metrics()
 
     def _save(self, log_position: Any = None) -> None:
@@ -254,13 +243,14 @@ class Trainer:
 
     def _finish(self) -> None:
         """Validate and save the last step. Unless a signal came, test and write the summary."""
+        run = self._run
         self._flush_metrics()
-        if not self._control.interrupted_by:
-            self._state.check_replicas(at_end=True)
+        if not run.control.interrupted_by:
+            run.check_replicas(at_end=True)
         # An unbroken run would not validate at a stop, so a resume drops those lines of the log.
-        log_position = None if self._state.finished else self._logger.position()
-        self._validate(self.validator.stale_sets(), scheduled=False)
-        if self.progress.unsaved:
+        log_position = None if run.finished else run.logger.position()
+        self._validate(run.validator.stale_sets(), scheduled=False)
+        if run.progress.unsaved:
             self._save(log_position)
         self._checkpointer.wait_and_raise_if_interrupted()
         self._final.run(self._flush_metrics)
@@ -268,15 +258,16 @@ class Trainer:
     @contextmanager
     def _open_run(self) -> Iterator[None]:
         """Hold the signals, the folder's lock, the log, the checkpoint writer and the workers."""
+        run = self._run
         with ignore_closed_output(), self._public_call(), ExitStack() as stack:
             stack.enter_context(onednn_matmul(self.model, self.device))
             stack.enter_context(self._recovery.waiting_for_all_ranks())
-            for resource in (self._control, self.folder, self._logger.opened()):
+            for resource in (run.control, self.folder, run.logger.opened()):
                 stack.enter_context(resource)
-            for each in (self._checkpoints, self._state.loader, self.validator.data, self._final):
+            for each in (run.checkpoints, run.loader, run.validator.data, self._final.test_sets):
                 stack.callback(each.close)
-            stack.callback(self._callbacks.run, "teardown")
-            self._callbacks.run("setup")
+            stack.callback(run.callbacks.run, "teardown")
+            run.callbacks.run("setup")
             yield
 
     @contextmanager
@@ -296,7 +287,11 @@ class Trainer:
 
         `weights` stand in for the model's own meanwhile. So does a weight average, by default.
         """
-        with self._public_call(), self._modules.preserved(), self._weights.final(weights):
+        with (
+            self._public_call(),
+            self._run.module_state.preserved(),
+            self._run.weights.final(weights),
+        ):
             sets = EvalSets(named_sets(data, "evaluated"), self._eval)
             with closing(sets):
                 metrics = sets.evaluate()
@@ -307,14 +302,14 @@ class Trainer:
     def rate(self, weights: Mapping[str, Any] | None = None) -> float:
         """The run's `valid.score` for the live weights or the given ones. Nothing is logged."""
         with self._public_call():
-            return self.validator.rate(weights)
+            return self._run.validator.rate(weights)
 
     def predict(
         self, data: Any, fn: Predictor | None = None, *, collate: Collate | None = None
     ) -> Any:
         """`fn(model, batch)` for all the data, joined in the data's order, on every rank."""
         seed = self._eval.draw_seed()
-        with self._public_call(), self._modules.preserved(), self._weights.final():
+        with self._public_call(), self._run.module_state.preserved(), self._run.weights.final():
             return join(list(self._eval.predict(data, fn, collate, seed)))
 
     def predict_batches(
@@ -322,8 +317,8 @@ class Trainer:
     ) -> Iterator[Any]:
         """Like `predict`, but `batch_size` samples at a time, so that memory does not grow."""
         batches = self._eval.predict(data, fn, collate, self._eval.draw_seed())
-        with closing(batches), self._weights.final():
-            yield from self._modules.isolated(batches, self._public_call)
+        with closing(batches), self._run.weights.final():
+            yield from self._run.module_state.isolated(batches, self._public_call)
 
     def load(
         self,
@@ -334,7 +329,7 @@ class Trainer:
         source = fspath(path or self.config.run_dir or self.folder.url)
         with self._public_call():
             checkpoint = open_checkpoint(source, which, weights_only=True, world=self.ranks)
-            self._weights.load(checkpoint, source)
+            self._run.weights.load(checkpoint, source)
 
     def verify(self, *, strict: bool = True) -> Verdict:
         """Compare the first step's gradient under this split with that of the whole batch.
@@ -342,48 +337,53 @@ class Trainer:
         If they differ, raise an error with the likely cause, or without `strict` return it.
         """
         with self._public_call():
-            verdict = verify(self._check, self._state.loader)
+            verdict = verify(self._run.split_check, self._run.loader)
         if strict and not verdict.ok:
             raise UsageError(str(verdict))
         return verdict
 
     def request_stop(self) -> None:
         """From any rank: finish this step, validate, save, and return from `fit`."""
-        self._control.request(STOP)
+        self._run.control.request(STOP)
 
     def request_save(self) -> None:
         """From any rank: save after this step."""
-        self._control.request(SAVE)
+        self._run.control.request(SAVE)
 
     def log(self, values: Mapping[str, Any]) -> None:
         """Log numbers, scalar tensors, `Text`, `Image` or `Table` at this step, from rank 0."""
-        self._logger.log(values)
+        self._run.logger.log(values)
 
     @property
     def step(self) -> int:
         """Optimizer steps finished."""
-        return self.progress.step
+        return self._run.progress.step
 
     @property
     def epoch(self) -> int:
         """Epochs finished."""
-        return self.progress.position.epoch
+        return self._run.progress.position.epoch
 
     @property
     def total_steps(self) -> int | None:
-        return self._state.total_steps
+        return self._run.total_steps
 
     @property
     def metrics(self) -> dict[str, float]:
         """The latest logged value of each."""
-        return self._logger.latest
+        return self._run.logger.latest
 
     @property
     def score(self) -> float | None:
         """That of the latest validation, if its sets give one."""
-        return self.validator.score
+        return self._run.validator.score
+
+    @property
+    def early_stopping(self) -> EarlyStopping:
+        """It compares scores in the run's direction, and knows the best so far."""
+        return self._run.validator.early_stopping
 
     @property
     def scheduled(self) -> bool:
         """False during an extra validation, which must not change the course of the run."""
-        return self.validator.scheduled
+        return self._run.validator.scheduled

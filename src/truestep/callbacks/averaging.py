@@ -186,7 +186,7 @@ class AdaptiveSWA(_Average):
         # A validation that a signal cuts short starts again when the run resumes.
         if not trainer.scheduled or trainer.step == self._last["step"]:
             return
-        early_stopping, live = trainer.validator.early_stopping, trainer.rate()
+        early_stopping, live = trainer.early_stopping, trainer.rate()
         weight, score = 1.0, live
         if self.count:
             trial = {name: shards.map(torch.clone) for name, shards in self._averages.items()}

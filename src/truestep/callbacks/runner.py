@@ -15,6 +15,7 @@ from truestep.errors import UsageError, nearest
 from truestep.utils.snapshot import Snapshot, find_mutables, is_small
 
 if TYPE_CHECKING:
+    from truestep.state.progress import Progress
     from truestep.trainer import Trainer
 
 _HOOKS = ["setup", "teardown", *(name for name in vars(Callback) if name.startswith("on_"))]
@@ -27,8 +28,10 @@ _BETWEEN_EPOCHS = {"on_epoch_start", "on_epoch_end", "on_validation_start", "on_
 
 
 class CallbackRunner:
-    def __init__(self, callbacks: Iterable[Callback], trainer: "Trainer") -> None:
-        self._trainer = trainer
+    def __init__(
+        self, callbacks: Iterable[Callback], trainer: "Trainer", progress: "Progress"
+    ) -> None:
+        self._trainer, self._progress = trainer, progress
         self.by_name = _by_name(callbacks)
         self._names = {
             hook: [name for name, each in self.by_name.items() if _overrides(each, hook)]
@@ -90,7 +93,7 @@ class CallbackRunner:
             torch.set_rng_state(self._generator_state[0])
             np.random.set_state(self._generator_state[1])
             random.setstate(self._generator_state[2])
-        progress = self._trainer.progress
+        progress = self._progress
         while self.unfinished:
             hook, name = self.unfinished[0]
             if name in self._names[hook]:

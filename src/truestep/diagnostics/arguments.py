@@ -10,13 +10,12 @@ from truestep.config import Config
 from truestep.distributed.group import Group
 from truestep.errors import UsageError, nearest
 from truestep.losses.choose import missing_loss
-from truestep.losses.contract import LossFunction
 from truestep.metrics.redaction import flatten, redact
 from truestep.optim.grad_hooks import find_grad_hooks
 from truestep.optim.optimizers import EXAMPLE
 
 if TYPE_CHECKING:
-    from truestep.state.training_state import TrainingState
+    from truestep.state.run import Run
 
 # These change neither the result nor which collectives a rank makes.
 _MAY_DIFFER = (
@@ -68,12 +67,12 @@ def _check_same_on_all_ranks(world: Group, config: Config, **arguments: object) 
                 )
 
 
-def check_can_train(state: "TrainingState", loss: LossFunction) -> None:
-    if loss is missing_loss:
+def check_can_train(run: "Run") -> None:
+    if run.split_check.loss is missing_loss:
         missing_loss()
-    config = state.loader.config
-    if not state.engine.optimizers:
+    config = run.loader.config
+    if not run.engine.optimizers:
         raise UsageError(f"The trainer has no optimizer. Give it {EXAMPLE}.")
-    state.validator.check([])
+    run.validator.check([])
     if not (config.max_steps or config.max_epochs or config.max_time or config.valid.patience):
         raise UsageError("The run would never end. Set max_steps or max_epochs.")

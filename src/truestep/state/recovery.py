@@ -12,8 +12,7 @@ import signal
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from truestep.checkpoint.lock import LockLostError
 from truestep.data.iterable import IterableLoader
@@ -23,11 +22,9 @@ from truestep.errors import CheckpointError, Interrupted
 from truestep.optim.skip_policy import DivergenceError
 from truestep.state.checksums import DriftError, find_drift
 from truestep.state.module_state import StepSnapshot
+from truestep.state.run import Run
 from truestep.utils.messages import say, warn
 from truestep.utils.snapshot import Snapshot
-
-if TYPE_CHECKING:
-    from truestep.state.training_state import TrainingState
 
 # These mean that the state is not worth saving, that saving is what failed, or that it is done.
 _NOT_SAVED_AFTER = (DivergenceError, DriftError, CheckpointError, Interrupted)
@@ -47,14 +44,10 @@ class _Report(NamedTuple):
     unfinished_hooks: list[tuple[str, str]]
 
 
-@dataclass(eq=False)
 class Recovery:
-    state: "TrainingState"
-
-    def __post_init__(self) -> None:
-        state = self.state
-        self._step, self._callbacks = state.train_step, state.callbacks
-        self._control, self._dims = state.train_step.control, state.engine.dims
+    def __init__(self, run: Run) -> None:
+        self._run, self._step, self._callbacks = run, run.train_step, run.callbacks
+        self._control, self._dims = run.control, run.engine.dims
         self._snapshots: tuple[StepSnapshot, Snapshot | None] | None = None
         self._steps_begun = 0
         self._began_at = self._step_seconds = 0.0
@@ -66,14 +59,14 @@ class Recovery:
 
         Otherwise a rank that fails to load its data tells the others in the gradients' all-reduce.
         """
-        communicates = self._dims.shards_model or self._step.split_check.found_collectives
+        communicates = self._dims.shards_model or self._run.split_check.found_collectives
         return self._dims.world.size > 1 and (communicates or self._callbacks.run_before_forward)
 
     def begin_step(self) -> AbstractContextManager[None]:
         """Take the snapshots that undo a step. Wrap the step, up to its update, in the result."""
         self._steps_begun += 1
         self._began_at = time.monotonic()
-        modules = self.state.module_state
+        modules = self._run.module_state
         if self._steps_begun <= _WATCHED_STEPS or modules.has_unsavable_attributes:
             return self._watched_step()
         self._take_snapshots()
@@ -81,16 +74,16 @@ class Recovery:
 
     @contextmanager
     def _watched_step(self) -> Iterator[None]:
-        with self.state.module_state.finding_changes(read_now=self._steps_begun == 1):
+        with self._run.module_state.finding_changes(read_now=self._steps_begun == 1):
             self._take_snapshots()
             yield
 
     def _take_snapshots(self) -> None:
         hook_state = None
         if self._callbacks.run_before_forward or self._callbacks.use_gradients:
-            groups = [optimizer.param_groups for optimizer in self.state.engine.optimizers]
+            groups = [optimizer.param_groups for optimizer in self._run.engine.optimizers]
             hook_state = self._callbacks.snapshot(*groups)
-        self._snapshots = self.state.module_state.snapshot_for_step(), hook_state
+        self._snapshots = self._run.module_state.snapshot_for_step(), hook_state
 
     def before_forward(self) -> StepSnapshot:
         """Returns the modules' state as the forward pass will find it."""
@@ -98,7 +91,7 @@ class Recovery:
         if self.syncs_before_forward:
             self._control.sync()
         if self._callbacks.run_before_forward:
-            return self.state.module_state.snapshot_for_step()
+            return self._run.module_state.snapshot_for_step()
         return self._snapshots[0]
 
     def end_step(self) -> None:
@@ -130,18 +123,18 @@ class Recovery:
                 raise PeerFailure(culprit) from None
             raise
         finally:
-            self.state.engine.zero_grad(list(self.state.engine.params.values()))
+            self._run.engine.zero_grad(list(self._run.engine.params.values()))
             self.end_step()
 
     def _is_worth_saving(self, error: BaseException) -> bool:
         if isinstance(error, KeyboardInterrupt) and self._control.signals.received == signal.SIGINT:
             return False  # a second Ctrl-C means "quit at once"
         if isinstance(error, LockLostError):  # a save then rescues the state to a new folder
-            return self.state.progress.step > 0
+            return self._run.progress.step > 0 and not self._run.weights.loaded
         peer_is_gone = lost_a_peer(error) and not isinstance(error, PeerFailure)
         if isinstance(error, _NOT_SAVED_AFTER) or peer_is_gone:
             return False
-        return self.state.progress.unsaved and not self._step.skip_policy.may_roll_back
+        return self._run.progress.unsaved and not self._step.skip_policy.may_roll_back
 
     def _save_after(self, error: BaseException, save: Callable[[], None]) -> str | None:
         """Save if every rank can. Returns a description of the first rank's error."""
@@ -153,7 +146,7 @@ class Recovery:
             error=f"rank {self._dims.world.rank} failed with {error!r:.300}"
             if failed_here
             else None,
-            step=self.state.progress.step,
+            step=self._run.progress.step,
             can_undo=self._can_undo(stage),
             abandoned_forward=self._step.stage == "forward",
             unfinished_hooks=self._callbacks.unfinished,
@@ -167,10 +160,10 @@ class Recovery:
     def _tell_other_ranks(self) -> bool:
         if self._dims.world.size == 1:
             return True
-        check = self._step.split_check
+        check = self._run.split_check
         in_forward = self._step.stage == "forward"
         loading = self._snapshots is not None and self._step.stage == "idle"
-        if loading and (self.syncs_before_forward or isinstance(self.state.loader, IterableLoader)):
+        if loading and (self.syncs_before_forward or isinstance(self._run.loader, IterableLoader)):
             loading = False
         communicates = self._dims.shards_model or check.found_collectives is not False
         if (in_forward or loading) and not communicates:
@@ -185,7 +178,7 @@ class Recovery:
         if self._snapshots is None:
             return True
         only_loaded_data = stage == "idle" and not self._callbacks.run_before_forward
-        changed_weights = self.state.module_state.step_changes_params and not only_loaded_data
+        changed_weights = self._run.module_state.step_changes_params and not only_loaded_data
         return stage != "updating" and not changed_weights
 
     def _restore_last_step(self, reports: list[_Report]) -> bool:
@@ -203,7 +196,7 @@ class Recovery:
             self._step.undo(module_state)
             if hook_state is not None:
                 hook_state.restore()
-            self.state.logger.pending = {}
+            self._run.logger.pending = {}
         if all(report.unfinished_hooks == first.unfinished_hooks for report in reports):
             return True
 
@@ -215,4 +208,4 @@ class Recovery:
             return False
         del self._callbacks.unfinished[:1]
         self._callbacks.run_unfinished()
-        return find_drift(self.state.weights.live(), self._dims.world) is None
+        return find_drift(self._run.weights.live(), self._dims.world) is None

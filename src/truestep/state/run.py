@@ -1,0 +1,84 @@
+"""The parts that the trainer builds, for the code that saves, resumes and ends a run."""
+
+import math
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from truestep.errors import UsageError
+from truestep.state.checksums import check_replicas
+
+if TYPE_CHECKING:
+    from truestep.callbacks.runner import CallbackRunner
+    from truestep.checkpoint.manager import CheckpointManager
+    from truestep.checkpoint.run_dir import RunDirectory
+    from truestep.config import Config
+    from truestep.data.loader import StepLoader
+    from truestep.diagnostics.split_check import SplitCheck
+    from truestep.distributed.control import ControlFlags
+    from truestep.evaluation.validator import Validator
+    from truestep.metrics.logger import MetricLogger
+    from truestep.parallel.engine import Engine
+    from truestep.parallel.loaders import LoaderFactory
+    from truestep.state.module_state import ModuleState
+    from truestep.state.progress import Progress
+    from truestep.state.weights import Weights
+    from truestep.step import TrainStep
+
+
+@dataclass(frozen=True, eq=False)
+class Run:
+    config: "Config"
+    engine: "Engine"
+    loaders: "LoaderFactory"
+    progress: "Progress"
+    weights: "Weights"
+    module_state: "ModuleState"
+    split_check: "SplitCheck"
+    train_step: "TrainStep"
+    validator: "Validator"
+    callbacks: "CallbackRunner"
+    control: "ControlFlags"
+    logger: "MetricLogger"
+    checkpoints: "CheckpointManager"
+    run_dir: "RunDirectory"
+
+    @property
+    def loader(self) -> "StepLoader":
+        if self.loaders.train is None:
+            raise UsageError("The trainer has no train_data.")
+        return self.loaders.train
+
+    @property
+    def finished(self) -> bool:
+        return (
+            self.progress.step >= (self.config.max_steps or math.inf)
+            or self.progress.position.epoch >= (self.config.max_epochs or math.inf)
+            or self.validator.early_stopping.out_of_patience
+        )
+
+    @property
+    def should_stop(self) -> bool:
+        return self.finished or self.control.should_stop
+
+    @property
+    def is_past_limit(self) -> bool:
+        position = self.progress.position
+        past_epochs = (position.epoch, position.offset) > (self.config.max_epochs or math.inf, 0)
+        return past_epochs or self.progress.step > (self.config.max_steps or math.inf)
+
+    def check_replicas(self, *, at_end: bool = False) -> None:
+        """Every `guard.drift_every` steps and at the end, compare the ranks' weights."""
+        every, world = self.config.guard.drift_every, self.engine.dims.world
+        if every is None or world.size == 1:
+            return
+        is_due = self.progress.step % every == 0
+        if at_end:
+            is_due = not is_due  # unless this very step has been checked
+        if is_due:
+            check_replicas(self.weights.live(), world, self.progress.step)
+
+    @property
+    def total_steps(self) -> int | None:
+        config, progress = self.config, self.progress
+        by_epochs = self.loader.total_steps(config.max_epochs, progress.step, progress.position)
+        return min((steps for steps in (config.max_steps, by_epochs) if steps), default=None)

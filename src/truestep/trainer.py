@@ -262,7 +262,7 @@ class Trainer:
         with ignore_closed_output(), self._public_call(), ExitStack() as stack:
             stack.enter_context(onednn_matmul(self.model, self.device))
             stack.enter_context(self._recovery.waiting_for_all_ranks())
-            for resource in (run.control, self.folder, run.logger.opened()):
+            for resource in (run.control, self.folder, closing(run.logger)):
                 stack.enter_context(resource)
             for each in (run.checkpoints, run.loader, run.validator.data, self._final.test_sets):
                 stack.callback(each.close)

@@ -87,10 +87,10 @@ def test_weights_are_chosen_by_step_and_inspect_finds_damage():
     at_five = next(row["valid/loss"] for row in logged if row["step"] == 5 and "valid/loss" in row)
     assert json.loads(run_cli("evaluate", "run", "--weights", "5"))["valid/loss"] == at_five
 
-    assert run_cli("inspect", "run").count("sound") == 2
+    assert run_cli("inspect", "run").count("valid") == 2
     next(Path("run/checkpoints/step_000010").glob("*.safetensors")).write_bytes(b"cut")
     earlier, later = run_cli("inspect", "run", code=1).splitlines()[1:]
-    assert "sound" in earlier
+    assert "valid" in earlier
     assert "DAMAGED" in later
 
 

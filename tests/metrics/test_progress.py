@@ -127,7 +127,7 @@ def test_the_closing_lines_count_work_redone(monkeypatch):
     monkeypatch.setattr(time, "time", lambda: next(seconds))
     log = open_log()
     log.event("start", 0)
-    state = log.state()
+    state = log.position()
     write_steps(log, [1, 2, 3])
     log.close("failed")
     open_log(state=state).close("finished")

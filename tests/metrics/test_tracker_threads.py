@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 
 import truestep as ts
+from tests.checkpoint.support import listing
+from tests.distributed.jobs import wait_until
 from tests.metrics.logs import open_log, write_steps
 from tests.support import (
     At,
@@ -63,7 +65,7 @@ def test_a_tracker_gets_settings_and_every_kind_of_value_off_the_training_thread
 def test_what_a_tracker_missed_is_filled_in_on_resume(caplog):
     log = open_log(trackers=Down())
     write_steps(log, [1, 2])
-    state = log.state()
+    state = log.position()
     log.close("stopped")
     (warning,) = caplog.messages
     assert "no route" in warning
@@ -145,12 +147,31 @@ def test_files_planted_in_a_run_cannot_redirect_a_write():
     Path("run/trackers/id").write_text("/../../../outside")
     Path("mine.txt").write_text("mine")
     Path("run/trackers/.id.partial").symlink_to(Path("mine.txt").absolute())
-    trackers = threads.TrackerThreads([tracker := Recorder()])
-    Path("run/metrics.jsonl").touch()
-    trackers.start(Path("run"), "run", "project", {}, 1, anew=False)
-    trackers.close("finished")
+    open_log(trackers=(tracker := Recorder()), state={"length": 0}).close("finished")
     assert tracker.runs[0].id.isalnum()
     assert Path("mine.txt").read_text() == "mine"
+
+
+@pytest.mark.parametrize("built_in", [[], ["tensorboard"]])
+def test_trackers_write_nothing_into_a_folder_that_another_run_has_taken(built_in, monkeypatch):
+    for name in built_in:
+        pytest.importorskip(name)
+    monkeypatch.setattr(threads, "PERIOD", 60)  # so that the lines are still unsent at the end
+    tracker, reading, theirs = Recorder(), threading.Event(), {}
+    tracker.resume = lambda sent: reading.set() or sent
+
+    def take(_):
+        assert reading.wait(30)
+        wait_until(lambda: not built_in or any(Path("run/tensorboard").glob("events*")))
+        Path("run").rename("renamed")
+        make_trainer(max_steps=1, log={"trackers": [Recorder(), *built_in]}).fit()
+        theirs.update(listing("run"))
+
+    log = {"every": 1, "trackers": [tracker, *built_in]}
+    with pytest.raises(ts.CheckpointError):
+        make_trainer(max_steps=6, log=log, callbacks=[At(3, take)]).fit()
+    assert listing("run") == theirs
+    assert tracker.statuses == ["failed"]
 
 
 def test_a_run_in_an_object_store_continues_its_trackers_run():

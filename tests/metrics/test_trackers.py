@@ -35,7 +35,7 @@ from truestep.metrics.trackers import threads
 threads.PERIOD = 0.01
 log = open_log(sys.argv[1], trackers={TRACKERS}, config={{"lr": 0.1, "token": "hunter2"}})
 write_steps(log, [1, 2, 3])
-print(json.dumps(log.state()), flush=True)
+print(json.dumps(log.position()), flush=True)
 write_steps(log, [4, 5])
 while sum(": 5" in path.read_text() for path in Path(sys.argv[1]).glob("trackers/[!.]*.json")) < 3:
     time.sleep(0.01)
@@ -91,7 +91,7 @@ def run(mlflow_server, tmp_path_factory):
             folder, trackers=TRACKERS, config=config, state=json.loads(killed.stdout), step=3
         )
         write_steps(log, [4, 5, 6, 7])
-        state = log.state()
+        state = log.position()
         log.close("stopped")
 
         log = open_log(folder, trackers=TRACKERS, config=config, state=state, step=7)

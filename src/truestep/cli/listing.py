@@ -20,8 +20,8 @@ def show_checkpoints(run: str) -> bool:
         step = "?" if row.step is None else f"{row.step:,}"
         size = "?" if row.size is None else decimal(row.size)
         score = "" if row.score is None else f"{row.score:.5g}"
-        state = "sound" if row.valid else f"DAMAGED: {row.damage}"
+        state = "valid" if row.valid else f"DAMAGED: {row.damage}"
         if row.quarantined:
-            state = f"set aside in {row.path}, {state}"
+            state = f"quarantined in {row.path}, {state}"
         print(printable(scrub(_LINE.format(step, row.kind or "?", size, score, state))))
     return all(row.valid or row.quarantined for row in rows)

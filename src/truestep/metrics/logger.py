@@ -1,4 +1,4 @@
-"""Collects a run's metrics on every rank. Rank 0 writes them, through a `RunLog`."""
+"""Collects a run's metrics on every rank. Rank 0 writes, shows and tracks them."""
 
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -11,12 +11,15 @@ from torch import Tensor
 from truestep.config import Config
 from truestep.distributed.group import Group
 from truestep.errors import CheckpointError, UsageError
+from truestep.metrics import log_files, records
 from truestep.metrics.accumulator import MetricAccumulator, QueuedStep, StepMetrics, StepResult
 from truestep.metrics.media import Image, Table, Text
-from truestep.metrics.run_log import RunLog, read_summary, write_summary
+from truestep.metrics.progress import Progress, open_progress
+from truestep.metrics.redaction import redact
 from truestep.metrics.sums import to_python
 from truestep.metrics.throughput import Phase, Throughput
 from truestep.metrics.trackers.base import Status
+from truestep.metrics.trackers.threads import TrackerThreads, create_trackers
 from truestep.utils.messages import say, warn
 
 if TYPE_CHECKING:
@@ -46,39 +49,41 @@ class MetricLogger:
         """Values that wait for their step's line."""
         self.status: Status = "failed"
         """What the trackers are told when the log is closed."""
-        self._log: RunLog | None = None
-        self._steps, self._samples, self._targets = 0, 0, 0.0
+        self._files: log_files.LogFiles | None = None
+        self._progress = Progress(0, None)
+        self._trackers = TrackerThreads(run_dir)
         self._restart_clock()
-
-    @contextmanager
-    def opened(self) -> Iterator[None]:
-        """Raises if a tracker cannot work. No file is touched before `start`."""
-
-        def create() -> None:
-            name = self._run_dir.url.rstrip("/").rpartition("/")[2]
-            self._log = RunLog(self._run_dir.local, name, self._config.log)
-
-        self.status = "failed"
-        self._world.run_on_rank0(create)
-        try:
-            yield
-        finally:
-            self._close()
-            self.pending, self.accumulator.queue = {}, []
 
     def start(
         self, settings: Mapping[str, Any], step: int, total_steps: int | None, position: Any
     ) -> None:
-        """Begin at `step`, and drop the lines written after `position`, as `position()` gave it."""
+        """Begin at `step`. `position` is what `position()` gave for the checkpoint, or None."""
 
-        def start_log() -> None:
-            assert self._log is not None
-            self._log.start(settings, step, total_steps, position)
+        def start_on_rank0() -> None:
+            trackers = create_trackers(self._config.log.trackers)
+            folder, config = self._run_dir.local, redact(settings)
+            changed = records.replace(folder / records.CONFIG, records.to_yaml(config).encode())
+            # With no checkpoint, the trackers continue their run only if this is another try at it.
+            if not position and (log_files.keep_old_log(folder) or changed):
+                self._trackers.forget_run()
+            self._files = log_files.LogFiles(folder, step, position or {})
+            resumed_at = step if position else None
+            self._trackers.start(trackers, self._config.log.project, config, resumed_at)
+            if self._config.log.progress:
+                self._progress = open_progress(step, total_steps)
+            # Upload the trackers' run id now, so that it survives a kill before the first save.
+            self._run_dir.push()
 
-        self._world.run_on_rank0(start_log)
-        # Upload the trackers' run id now, so that it survives a kill before the first save.
-        self._world.run_on_rank0(self._run_dir.push)
+        self._world.run_on_rank0(start_on_rank0)
         self._restart_clock()
+
+    def close(self) -> None:
+        self._progress.close()
+        if self._files:
+            self._files.close()
+        self._files, self._progress = None, Progress(0, None)
+        self._trackers.close(self.status)
+        self.status, self.pending, self.accumulator.queue = "failed", {}, []
 
     def log(self, values: Mapping[str, Any]) -> None:
         """Add values to the next line. A tensor is read only when that line is written."""
@@ -118,8 +123,7 @@ class MetricLogger:
         queued = QueuedStep(step, result, batch.indices, batch.ends_epoch, ends_line, self.pending)
         self.accumulator.queue.append(queued)
         self.pending = {}
-        if self._log:
-            self._log.advance(step)
+        self._progress.step = step
 
     @property
     def queue_is_full(self) -> bool:
@@ -131,7 +135,7 @@ class MetricLogger:
             self._write_step(metrics)
             yield metrics
         pending, self.pending = self.pending, {}
-        self._write(step, dict(zip(pending, to_python(list(pending.values())), strict=True)))
+        self.write(step, dict(zip(pending, to_python(list(pending.values())), strict=True)))
 
     def update_latest(self, values: Mapping[str, Any]) -> None:
         self.latest |= {name: x for name, x in values.items() if isinstance(x, int | float)}
@@ -140,36 +144,43 @@ class MetricLogger:
     def phase(self, phase: Phase, status: str) -> Iterator[None]:
         """Time work other than training, and show `status` in the progress bar meanwhile."""
         began = time.perf_counter()
-        if self._log:
-            self._log.status(status)
+        self._progress.status = status
         try:
             yield
         finally:
             self.throughput.add(phase, time.perf_counter() - began)
-            if self._log:
-                self._log.status(None)
+            self._progress.status = None
+
+    def write(self, step: int, values: dict[str, Any], rates: Mapping[str, float] = {}) -> None:
+        """Write a line now. Its `rates` depend on the clock, so they are left out of `latest`."""
+        if not values:
+            return
+        self.update_latest(values)
+        if files := self._writable_files():
+            line = {**values, **rates}
+            files.write(step, line)
+            self._progress.show(step, line)
 
     def event(self, kind: str, step: int, **fields: Any) -> None:
-        if log := self._writable_log():
-            log.event(kind, step, **fields)
+        if files := self._writable_files():
+            files.event(kind, step, **fields)
 
     def position(self) -> Any:
         """The log's present end, to which a run that resumes from here cuts it back."""
-        return self._world.run_on_rank0(lambda: (log := self._writable_log()) and log.state())
+        files = self._writable_files()
+        return self._world.run_on_rank0(lambda: files.position() if files else None)
 
     def write_summary(self, step: int) -> None:
         def write() -> None:
             self._run_dir.confirm()
-            if self._log:
-                self._log.state()  # flushes the log to the disk
-            write_summary(self._run_dir.local, step, self.latest)
+            log_files.write_summary(self._run_dir.local, step, self.latest)
             say(self.throughput.summary(folder=self._run_dir.local))
 
+        self.position()  # syncs the log to the disk
         self._world.run_on_rank0(write)
 
     def read_summary(self, step: int) -> dict[str, float] | None:
-        """The metrics in `summary.json`, if it was written at this step."""
-        return self._world.run_on_rank0(lambda: read_summary(self._run_dir.local, step))
+        return self._world.run_on_rank0(lambda: log_files.read_summary(self._run_dir.local, step))
 
     def _write_step(self, metrics: StepMetrics) -> None:
         queued, rates = metrics.queued, {}
@@ -179,7 +190,7 @@ class MetricLogger:
         if queued.ends_line:
             rates = self.throughput.rates(self._steps, self._samples, self._targets)
             self._steps, self._samples, self._targets = 0, 0, 0.0
-        self._write(queued.step, metrics.line, rates)
+        self.write(queued.step, metrics.line, rates)
 
         if reason := metrics.skip_reason:
             samples = [int(index) for index in queued.indices]
@@ -189,26 +200,16 @@ class MetricLogger:
             warn(f"The update of step {queued.step} was skipped: {reason}. Samples: {shown}.")
             self.event("skip", queued.step, reason=reason, samples=samples)
 
-    def _write(self, step: int, values: dict[str, Any], rates: Mapping[str, float] = {}) -> None:
-        if values:
-            self.update_latest(values)
-            if log := self._writable_log():
-                log.write(step, {**values, **rates})
-
-    def _writable_log(self) -> RunLog | None:
+    def _writable_files(self) -> log_files.LogFiles | None:
         """None on other ranks than 0, and once the run's folder has been moved or taken over."""
-        if self._log:
+        if self._files:
             try:
                 self._run_dir.confirm()
             except CheckpointError:
-                self._close()
+                self._files.close()
+                self._files = None
                 self._on_run_dir_lost()
-        return self._log
-
-    def _close(self) -> None:
-        log, self._log = self._log, None
-        if log:
-            log.close(self.status)
+        return self._files
 
     def _restart_clock(self) -> None:
         config = self._config

@@ -34,14 +34,6 @@ def to_yaml(config: Record) -> str:
     return yaml.dump(config, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
 
 
-def to_line(record: Record, encoder: json.JSONEncoder) -> bytes:
-    try:
-        text = encoder.encode(record)
-    except ValueError:
-        text = encoder.encode(strict(record))
-    return f"{text}\n".encode()
-
-
 def strict(value: Any) -> Any:
     """JSON has no NaN or infinity, so they become strings that `float` reads back."""
     if isinstance(value, dict):

@@ -4,6 +4,7 @@ import re
 import textwrap
 import time
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 
@@ -19,6 +20,7 @@ class TensorBoard(Tracker):
         from torch.utils.tensorboard import SummaryWriter
 
         self._open_writer = SummaryWriter
+        self._writer: Any = None
 
     def start(self, run: Run) -> None:
         self._run = run
@@ -50,7 +52,8 @@ class TensorBoard(Tracker):
         self._writer.flush()
 
     def finish(self, status: Status) -> None:
-        self._writer.close()
+        if self._writer is not None:
+            self._writer.close()
 
 
 def _markdown(value: Text | Table) -> str:

@@ -14,54 +14,69 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
-from typing import Any, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO
 
-from truestep.errors import UsageError
+from truestep.errors import CheckpointError, UsageError
 from truestep.metrics import records
 from truestep.metrics.trackers.base import FOLDER, STALL_SECONDS, Run, Status, Tracker
 from truestep.utils.credentials import scrub
 from truestep.utils.messages import warn
 
+if TYPE_CHECKING:
+    from truestep.checkpoint.run_dir import RunDirectory
+
 PERIOD = 5.0
 """Seconds between batches."""
 _MAX_SECONDS_AT_END = 120.0
 _BATCH_BYTES = 1 << 18
+_ID_FILE = f"{FOLDER}/id"
 _BUILT_IN = {"tensorboard": "TensorBoard", "wandb": "WandB", "mlflow": "MLflow"}
 
 
-class TrackerThreads:
-    """All of a run's trackers. Creating this checks that they are installed."""
+def create_trackers(choices: list[Any]) -> list[Tracker]:
+    """The trackers that `log.trackers` names. Raises if a package is not installed."""
+    trackers = []
+    for choice in choices:
+        if isinstance(choice, str):
+            module = importlib.import_module(f"truestep.metrics.trackers.{choice}")
+            trackers.append(getattr(module, _BUILT_IN[choice])())
+        elif isinstance(choice, Tracker):
+            trackers.append(choice)
+        else:
+            raise UsageError(
+                f"log.trackers holds a {type(choice).__name__}. Give "
+                f"{', '.join(map(repr, _BUILT_IN))} or an instance of a subclass of ts.Tracker."
+            )
+    return trackers
 
-    def __init__(self, choices: list[Any]) -> None:
-        self._trackers = [_create_tracker(choice) for choice in choices]
+
+class TrackerThreads:
+    def __init__(self, run_dir: "RunDirectory") -> None:
+        self._run_dir = run_dir
         self._threads: list[_TrackerThread] = []
 
+    def forget_run(self) -> None:
+        """Make the trackers open a new run, and not continue the one that this folder has had."""
+        (self._run_dir.local / _ID_FILE).unlink(missing_ok=True)
+
     def start(
-        self,
-        folder: Path,
-        name: str,
-        project: str,
-        config: dict[str, Any],
-        resumed_at: int | None,
-        *,
-        anew: bool,
+        self, trackers: list[Tracker], project: str, config: dict[str, Any], resumed_at: int | None
     ) -> None:
-        """With `anew`, the trackers open a new run, even if this folder has had one."""
-        id_file = folder / FOLDER / "id"
+        if not trackers:
+            return
+        id_file = self._run_dir.local / _ID_FILE
         # The id goes into file names and queries, and the folder may be someone else's.
-        if anew or (id_file.exists() and not id_file.read_bytes().isalnum()):
-            id_file.unlink(missing_ok=True)
-        if self._trackers and not id_file.exists():
+        if not id_file.exists() or not id_file.read_bytes().isalnum():
             id_file.parent.mkdir(exist_ok=True)
             records.replace(id_file, secrets.token_hex(8).encode())
+        name = scrub(self._run_dir.url.rstrip("/").rpartition("/")[2])
+        run = Run(id_file.read_text(), name, project, self._run_dir.local, config, resumed_at)
         seen: Counter[str] = Counter()
-        for tracker in self._trackers:
+        for tracker in trackers:
             kind = type(tracker).__name__
             seen[kind] += 1
             label = kind if seen[kind] == 1 else f"{kind}{seen[kind]}"
-            run = Run(id_file.read_text(), name, project, folder, config, resumed_at)
-            self._threads.append(_TrackerThread(tracker, label, run))
+            self._threads.append(_TrackerThread(tracker, label, run, self._run_dir))
             self._threads[-1].start()
 
     def close(self, status: Status) -> None:
@@ -75,9 +90,9 @@ class TrackerThreads:
 
 
 class _TrackerThread(threading.Thread):
-    def __init__(self, tracker: Tracker, label: str, run: Run) -> None:
+    def __init__(self, tracker: Tracker, label: str, run: Run, run_dir: "RunDirectory") -> None:
         super().__init__(name=f"truestep-{label}", daemon=True)
-        self._tracker, self._label, self._run = tracker, label, run
+        self._tracker, self._label, self._run, self._run_dir = tracker, label, run, run_dir
         self.ending = threading.Event()
         self.status: Status = "failed"
         self.last_progress = 0.0
@@ -98,13 +113,22 @@ class _TrackerThread(threading.Thread):
             with self._catch_errors():
                 self._tracker.start(self._run)
                 break
-            if self.ending.wait(retry_seconds):
+            if self.ending.wait(retry_seconds) or not self._may_write():
                 return
             retry_seconds *= 2
-        with self._catch_errors(), (self._run.folder / records.METRICS).open("rb") as file:
-            self._send_until_the_end(file)
+        if self._may_write():
+            with self._catch_errors(), (self._run.folder / records.METRICS).open("rb") as file:
+                self._send_until_the_end(file)
         with self._catch_errors():
             self._tracker.finish(self.status)
+
+    def _may_write(self) -> bool:
+        """False once another job may have the run's folder, in which trackers keep files."""
+        try:
+            self._run_dir.confirm()
+        except CheckpointError:
+            return False
+        return not self._abandoned
 
     def _send_until_the_end(self, file: BinaryIO) -> None:
         # This file has the last step that was delivered of each metric.
@@ -113,7 +137,7 @@ class _TrackerThread(threading.Thread):
         skip_through = self._tracker.resume(sent)
         sent = dict(skip_through)
         unflushed: dict[str, int] = {}
-        while not self._abandoned:
+        while self._may_write():
             ending = self.ending.is_set()
             lines = [] if unflushed else _read_whole_lines(file)  # A failed flush is retried first.
             for record in records.parse(lines):
@@ -123,7 +147,7 @@ class _TrackerThread(threading.Thread):
                 with self._catch_errors():
                     self._tracker.flush()
                     sent, unflushed = sent | unflushed, {}
-                    if not self._abandoned:  # Otherwise another job may have the folder by now.
+                    if self._may_write():
                         records.replace(sent_file, json.dumps(sent).encode())
             self.last_progress = time.monotonic()
             if ending and (unflushed or not lines):
@@ -141,7 +165,7 @@ class _TrackerThread(threading.Thread):
             for name, stored in record.items()
             if step > skip_through.get(name, -1)
         }
-        if values and not self._abandoned:
+        if values and self._may_write():
             self._tracker.log(step, values)
         return dict.fromkeys(values, step)
 
@@ -167,15 +191,3 @@ def _read_whole_lines(file: BinaryIO) -> list[bytes]:
     if lines and not lines[-1].endswith(b"\n"):
         file.seek(-len(lines.pop()), os.SEEK_CUR)
     return lines
-
-
-def _create_tracker(choice: Any) -> Tracker:
-    if isinstance(choice, str):
-        module = importlib.import_module(f"truestep.metrics.trackers.{choice}")
-        choice = getattr(module, _BUILT_IN[choice])()
-    if not isinstance(choice, Tracker):
-        raise UsageError(
-            f"log.trackers holds a {type(choice).__name__}. Give {', '.join(map(repr, _BUILT_IN))} "
-            "or an instance of a subclass of ts.Tracker."
-        )
-    return choice

@@ -45,7 +45,8 @@ class WandB(Tracker):
     def finish(self, status: Status) -> None:
         if self._user_run is None:
             self._run.finish(exit_code=0 if status == "finished" else 1)
-        records.replace(self._resend_from, b"")
+        if self._resend_from.exists():
+            records.replace(self._resend_from, b"")
 
     def _open(self, run: Run) -> Any:
         settings = self._wandb.Settings(

@@ -14,8 +14,8 @@ import yaml
 import truestep as ts
 from tests.metrics.logs import open_log, write_steps
 from tests.support import read_lines
+from truestep.metrics.log_files import write_summary
 from truestep.metrics.redaction import redact
-from truestep.metrics.run_log import write_summary
 from truestep.utils.credentials import scrub
 
 SECRET = """
@@ -52,7 +52,7 @@ def test_values_that_are_not_finite_are_strict_json_and_read_back():
 def test_a_resume_rewinds_the_lines_but_not_the_events():
     log = open_log()
     write_steps(log, [1, 2])
-    state = log.state()
+    state = log.position()
     write_steps(log, [3, 4, 5])
     log.event("skip", 4, reason="NaN")
     log.close("failed")
@@ -72,13 +72,13 @@ def test_a_resume_rewinds_the_lines_but_not_the_events():
 def test_a_log_that_is_shorter_than_the_checkpoint_remembers_keeps_its_whole_lines():
     log = open_log()
     write_steps(log, [1, 2])
-    state = log.state()
+    state = log.position()
     log.close("failed")
     os.truncate("run/metrics.jsonl", state["length"] - 5)
 
     log = open_log(state=state, step=2)
     write_steps(log, [3])
-    assert log.state()["length"] == Path("run/metrics.jsonl").stat().st_size
+    assert log.position()["length"] == Path("run/metrics.jsonl").stat().st_size
     log.close("finished")
     assert [line["step"] for line in read_lines()] == [1, 3]
 

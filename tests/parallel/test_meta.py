@@ -1,7 +1,9 @@
 """Models that are built on the meta device. The suite of all engines trains one on each."""
 
 import math
+import random
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -9,7 +11,7 @@ from torch import nn
 import truestep as ts
 from tests import support
 from truestep.distributed.shards import LocalShards
-from truestep.parallel import meta_init
+from truestep.parallel import deferred_init
 from truestep.parallel.meta_init import initialize, materialize
 
 CPU = torch.device("cpu")
@@ -53,8 +55,11 @@ def materialized(model, seed=0):
 def test_each_module_initialises_itself():
     model = on_meta(Varied)
     weight, state = model.embed.weight, torch.get_rng_state()
+    python_state, numpy_state = random.getstate(), np.random.get_state()[1]
     materialized(model)
     assert torch.equal(torch.get_rng_state(), state)
+    assert random.getstate() == python_state
+    assert np.array_equal(np.random.get_state()[1], numpy_state)
     assert model.embed.weight is weight is model.head.weight
     assert weight.std().item() == pytest.approx(1, abs=0.02)
     assert weight.abs().sum(1).eq(0).nonzero().tolist() == [[3]]
@@ -72,9 +77,33 @@ def test_each_module_initialises_itself():
     assert not torch.equal(materialized(on_meta(Varied), seed=1).embed.weight, weight)
 
 
+def test_a_seed_gives_the_values_that_earlier_versions_gave():
+    first_and_last = {
+        "embed.weight": [0.086831, 0.107857],
+        "head.bias": [0.047366, 0.011571],
+        "attention.in_proj_weight": [0.036484, 0.003782],
+        "cut.weight": [0.220204, 0.423886],
+        "square.weight": [-0.071472, -0.195974],
+    }
+    model = materialized(on_meta(Varied), seed=7)
+    for name, values in first_and_last.items():
+        ours = model.get_parameter(name).flatten()[[0, -1]]
+        assert ours.tolist() == pytest.approx(values, abs=2e-6)
+
+
+def test_a_rank_draws_little_more_than_its_shard():
+    model = on_meta(nn.Linear, 2**12, 2**12, bias=False)
+    shard = LocalShards.of_flat(torch.empty(2**17), 2**20 + 5, model.weight.shape)
+    with torch.profiler.profile(record_shapes=True) as profile:
+        assert initialize(model, {"weight": shard}, 0) == set()
+    shapes = [event.input_shapes[0] for event in profile.events() if event.name == "aten::uniform_"]
+    shapes.remove([2**12, 2**12])  # the call that was only recorded
+    assert 2**17 <= sum(map(math.prod, shapes)) < 2**19
+
+
 @pytest.mark.parametrize("seed", range(5))
 def test_any_part_of_a_tensor_gets_the_values_that_the_whole_would(seed, monkeypatch):
-    monkeypatch.setattr(meta_init, "_MAX_KEPT_WHOLE", 100)
+    monkeypatch.setattr(deferred_init, "_CHUNK_ELEMENTS", 100)
     whole = dict(materialized(on_meta(Varied)).named_parameters())
     generator = torch.Generator().manual_seed(seed)
     spans = {

@@ -71,9 +71,7 @@ def train_with_style_objects():
         "4": parallel.ColwiseParallel(input_layouts=Shard(0), output_layouts=Replicate()),
     }
     parallel = {"tensor": 2, "tensor_plan": plan}
-    # This plan cuts each micro-batch in two equal parts, so it cannot run the check's single rows.
-    options = {"max_steps": 3, "micro_batch_size": 2, "guard": {"verify": False}}
-    trainer_on(parallel, normalised(), tagged(20), **options).fit()
+    trainer_on(parallel, normalised(), tagged(20), max_steps=3, micro_batch_size=2).fit()
 
 
 def test_style_objects_work_and_dropout_is_that_of_one_process(ranks):

@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
 from truestep.data.batches import MicroBatch
 from truestep.deepspeed import compat
 from truestep.errors import UsageError
 from truestep.losses.contract import Loss, LossFunction, Number
 from truestep.parallel.runner import Function, ModelCaller, Scale, SequentialRunner
+from truestep.utils.torch_compat import tree_leaves
 
 
 class ZeroRunner:

@@ -8,11 +8,11 @@ from typing import Any, Literal, Self, TypeVar, overload
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch._compile import _disable_dynamo
 
 from truestep.distributed.group import Group
 from truestep.distributed.init import connect
 from truestep.errors import UsageError
+from truestep.utils.torch_compat import disable_dynamo
 
 T = TypeVar("T")
 
@@ -108,7 +108,7 @@ def backward_may_communicate() -> bool:
 def all_gather(tensor: Tensor, *, return_offset: Literal[False] = False) -> Tensor: ...
 @overload
 def all_gather(tensor: Tensor, *, return_offset: Literal[True]) -> tuple[Tensor, int]: ...
-@_disable_dynamo
+@disable_dynamo
 def all_gather(tensor: Tensor, *, return_offset: bool = False) -> Tensor | tuple[Tensor, int]:
     """Every data-parallel rank's rows, in rank order. Gradients flow back to the rows' rank.
 
@@ -126,7 +126,7 @@ def all_gather(tensor: Tensor, *, return_offset: bool = False) -> Tensor | tuple
     return (gathered, offset) if return_offset else gathered
 
 
-@_disable_dynamo
+@disable_dynamo
 def gather_objects(value: T) -> list[T]:
     """Every data-parallel rank's value, in rank order. All ranks must call this together."""
     group = batch_group()

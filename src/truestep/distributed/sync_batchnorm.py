@@ -12,19 +12,18 @@ from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
-from torch._compile import _disable_dynamo
-from torch.nn.modules.batchnorm import _BatchNorm
 from torch.overrides import TorchFunctionMode
 
 from truestep.distributed import collectives
 from truestep.errors import UsageError
+from truestep.utils.torch_compat import BatchNorm, disable_dynamo
 
 _REDUCTIONS = {"sum", "mean", "var", "std", "var_mean", "std_mean", "batch_norm"}
 _synchronized: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
 def is_batch_norm(module: nn.Module) -> bool:
-    return isinstance(module, _BatchNorm)
+    return isinstance(module, BatchNorm)
 
 
 def is_synchronized(module: nn.Module) -> bool:
@@ -36,7 +35,7 @@ class BatchNormSynchronizer:
     """Synchronises all of a model's BatchNorm layers, or only its `nn.SyncBatchNorm` ones."""
 
     def __init__(self, model: nn.Module, all_layers: bool) -> None:
-        kind = _BatchNorm if all_layers else nn.SyncBatchNorm
+        kind = BatchNorm if all_layers else nn.SyncBatchNorm
         layers = [module for module in model.modules() if isinstance(module, kind)]
         _synchronized.difference_update(model.modules())
         _synchronized.update(layers)
@@ -46,7 +45,7 @@ class BatchNormSynchronizer:
             self._patches.append(patch.object(layer, "forward", forward))
         if any(isinstance(layer, nn.SyncBatchNorm) for layer in layers):
             # torch's own version needs a GPU, counts padding, and ignores the data-parallel group.
-            self._patches.append(patch.object(nn.SyncBatchNorm, "forward", _BatchNorm.forward))
+            self._patches.append(patch.object(nn.SyncBatchNorm, "forward", BatchNorm.forward))
 
     def enable(self) -> None:
         for each in self._patches:
@@ -64,7 +63,7 @@ def _forward(layer: Any, forward: Callable[..., Any] | None, /, *args: Any, **kw
     return forward(*args, **kwargs)
 
 
-@_disable_dynamo
+@disable_dynamo
 def _forward_on_all_ranks(
     layer: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any
 ) -> Any:

@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from truestep.errors import UsageError
 from truestep.parallel.blocks import Wrap, find_blocks
+from truestep.utils.torch_compat import non_persistent_buffers
 
 Forward = Callable[..., Any]
 
@@ -29,7 +30,7 @@ def apply_activation_checkpointing(model: nn.Module, wrap: Wrap) -> None:
                 (module, name)
                 for module in block.modules()
                 for name, _ in module.named_buffers(recurse=False)
-                if name not in module._non_persistent_buffers_set
+                if name not in non_persistent_buffers(module)
             ]
             forward = vars(block).get("forward", functools.partial(type(block).forward, block))
             block.forward = functools.partial(_checkpointed, forward, buffers)

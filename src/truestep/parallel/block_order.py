@@ -10,11 +10,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.utils._pytree import tree_leaves
 
 from truestep.distributed.collectives import require_backward
 from truestep.distributed.group import Group
 from truestep.errors import UsageError
+from truestep.utils.torch_compat import tree_leaves
 
 _END = -1
 

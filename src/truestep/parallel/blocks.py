@@ -7,6 +7,7 @@ from torch import nn
 
 from truestep.distributed.sync_batchnorm import is_batch_norm
 from truestep.errors import UsageError, nearest
+from truestep.utils.transformers_compat import no_split_modules
 
 Wrap = Callable[..., bool] | list[str] | None
 
@@ -33,7 +34,7 @@ def find_blocks(model: nn.Module, wrap: Wrap, min_size: int = 0) -> dict[str, nn
                 )
         chosen = {module for module in modules.values() if type(module).__name__ in wrap}
     else:
-        declared = {n for m in model.modules() for n in getattr(m, "_no_split_modules", None) or ()}
+        declared = {name for module in model.modules() for name in no_split_modules(module)}
         chosen = {m for m in modules.values() if type(m).__name__ in declared and _size(m)}
         chosen = chosen or {module for module in _repeated(model) if _size(module) >= min_size}
     return {name: x for name, x in modules.items() if x in chosen and not is_batch_norm(x)}

@@ -10,6 +10,7 @@ from torch import Tensor
 from truestep.config import Config
 from truestep.data.batches import map_tensors
 from truestep.losses.contract import lean
+from truestep.utils.torch_compat import mark_static, without_graphsafe_rng
 
 _WITHOUT_CUDA_GRAPHS = {"reduce-overhead": "default", "max-autotune": "max-autotune-no-cudagraphs"}
 
@@ -24,8 +25,6 @@ def uses_cuda_graphs(config: Config) -> bool:
 def compile_function(function: Callable[..., Any], config: Config) -> Callable[..., Any]:
     if not config.compile:
         return function
-    from torch._functorch import config as functorch_config
-
     mode: str = "default" if config.compile is True else config.compile
     graphs = uses_cuda_graphs(config)
     if not graphs:
@@ -36,9 +35,9 @@ def compile_function(function: Callable[..., Any], config: Config) -> Callable[.
     def run(*args: Any) -> Any:
         if graphs:
             torch.compiler.cudagraph_mark_step_begin()
-        # With this setting on, recomputed dropout on a GPU draws from generators of its own.
+        # Otherwise recomputed dropout on a GPU draws from generators of its own.
         # Nothing reseeds those, so a resumed run would draw other masks.
-        with functorch_config.patch(graphsafe_rng_functionalization=False):
+        with without_graphsafe_rng():
             result = compiled(*args)
         # A graph's next replay overwrites its outputs, and losses are read many steps later.
         return map_tensors(Tensor.clone, result) if graphs else result
@@ -53,5 +52,5 @@ def mark_batch_size_static(tensor: Tensor) -> Tensor:
     shapes. A resumed run starts with static ones again, and would round differently.
     """
     if tensor.ndim:
-        torch._dynamo.mark_static(tensor, 0)
+        mark_static(tensor, 0)
     return tensor

@@ -18,6 +18,7 @@ from truestep.distributed.group import Group
 from truestep.errors import TrainingError, UsageError
 from truestep.parallel.grad_hooks import GradientHooks
 from truestep.parallel.grads import find_unused
+from truestep.utils.torch_compat import broadcast_from_rank_0
 
 _BUCKET_BYTES = 25 * 2**20
 
@@ -41,7 +42,7 @@ def broadcast_weights(model: nn.Module, group: Group, *, on_host: bool = False) 
 
 def broadcast_coalesced(tensors: list[Tensor], process_group: Any) -> None:
     if tensors:
-        dist._broadcast_coalesced(process_group, tensors, _BUCKET_BYTES, 0)
+        broadcast_from_rank_0(tensors, process_group, _BUCKET_BYTES)
 
 
 class DDPReducer:

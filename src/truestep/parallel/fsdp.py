@@ -27,6 +27,7 @@ from truestep.parallel.dims import ParallelDims, sharded_axes
 from truestep.parallel.grad_hooks import GradientHooks
 from truestep.parallel.grads import find_unused
 from truestep.parallel.runner import AUTOCAST_DTYPES, Root
+from truestep.utils.torch_compat import fsdp_lazy_init, fsdp_param_group, fsdp_unsharded
 
 # An all-gather of fewer parameters than this costs more time than it saves memory.
 _MIN_BLOCK_SIZE = 2**18
@@ -86,7 +87,7 @@ class FSDPReducer:
         self._param_groups = []
         for unit in self._units:
             unit.register_forward_pre_hook(self._watch_unsharded)
-            if group := unit._get_fsdp_state()._fsdp_param_group:
+            if group := fsdp_param_group(unit):
                 self._param_groups.append(group)
                 group.post_backward = functools.partial(self._reduce, group, group.post_backward)
         self._initialize_root()
@@ -127,8 +128,8 @@ class FSDPReducer:
         self._used.clear()
         for param in (param for group in self._param_groups for param in group.fsdp_params):
             param.unsharded_accumulated_grad = None
-            if hasattr(param, "_unsharded_param"):
-                param._unsharded_param.grad = None
+            if (unsharded := fsdp_unsharded(param)) is not None:
+                unsharded.grad = None
 
     def call_as_root(self, work: Callable[[], Any]) -> Any:
         """`work()` with the root's weights gathered. A tensor that it returns is the loss."""
@@ -178,7 +179,7 @@ class FSDPReducer:
             frozen = []  # a unit's trainable weights must share one dtype
         for param in frozen:
             param.requires_grad_(True)
-        self._root._get_fsdp_state()._lazy_init()
+        fsdp_lazy_init(self._root)
         for param in frozen:
             param.requires_grad_(False)
 
@@ -194,12 +195,12 @@ class FSDPReducer:
             self._differentiated_in_forward = True
             forget_required_backward()
             return
-        if not hasattr(group.fsdp_params[0], "_unsharded_param"):  # the block has never run
+        if fsdp_unsharded(group.fsdp_params[0]) is None:  # the block has never run
             return
         params = group.fsdp_params if group.reduce_grads else []
         keeps_fp32 = any(param.unsharded_accumulated_grad is not None for param in params)
         for param in params:
-            unsharded = param._unsharded_param
+            unsharded = fsdp_unsharded(param)
             if unsharded.grad is not None or param.unsharded_accumulated_grad is not None:
                 self._used.add(param.sharded_param)
             elif param.sharded_param.requires_grad:

@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 from torch import Tensor
 
 from truestep.errors import UsageError
+from truestep.utils.torch_compat import tensor_version
 
 
 class GradientHooks:
@@ -74,7 +75,8 @@ class GradientHooks:
 
     def _gradient_versions(self) -> dict[int, int]:
         """Each gradient's count of in-place changes, by its parameter's id."""
-        return {key: p.grad._version for key, p in self._params.items() if p.grad is not None}
+        params = self._params.items()
+        return {key: tensor_version(p.grad) for key, p in params if p.grad is not None}
 
 
 def _refuse(action: str) -> NoReturn:

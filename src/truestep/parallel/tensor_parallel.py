@@ -23,6 +23,7 @@ from truestep.parallel.ddp import broadcast_coalesced
 from truestep.parallel.dims import ParallelDims, sharded_axes
 from truestep.parallel.grads import all_reduce
 from truestep.utils.modules import canonical_name
+from truestep.utils.transformers_compat import tensor_parallel_plan
 
 
 class _SummedGradients(ParallelStyle):
@@ -141,8 +142,8 @@ def _refuse_create_graph(grad: Tensor) -> None:
 
 
 def _builtin_plan(modules: dict[str, nn.Module], ties: list[list[Holder]]) -> dict[str, Any]:
-    owner = next((name for name, module in modules.items() if vars(module).get("_tp_plan")), None)
-    plan = {} if owner is None else vars(modules[owner])["_tp_plan"]
+    owner = next((name for name, module in modules.items() if tensor_parallel_plan(module)), None)
+    plan = {} if owner is None else tensor_parallel_plan(modules[owner])
     plan = {f"{owner}.{pattern}".lstrip("."): style for pattern, style in plan.items()}
     chosen = _matched(plan, modules, strict=False)
     for holders in ties:  # such a plan may name the head, but not the embedding that is tied to it

@@ -16,6 +16,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from truestep.utils.torch_compat import onednn_linear, scoped_aten_library
+
 # Below these sizes, calling oneDNN from Python costs more than it saves.
 _MIN_MULTIPLICATIONS = 2**21
 _MIN_SIDE = 8
@@ -57,7 +59,7 @@ def _is_mostly_matrices(model: nn.Module) -> bool:
 
 @contextmanager
 def _rerouted() -> Iterator[None]:
-    with torch.library._scoped_library("aten", "IMPL") as library:
+    with scoped_aten_library() as library:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
             for name in _OPERATORS:
@@ -107,15 +109,15 @@ def _product(
     beta: float = 1,
     alpha: float = 1,
 ) -> Tensor:
-    linear: Callable[..., Tensor] = torch.ops.mkldnn._linear_pointwise.default._op
     weight = right.t()
     if not (weight.is_contiguous() or right.is_contiguous()):
         weight = weight.contiguous()
     if base is None or (beta == alpha == 1 and base.shape == weight.shape[:1]):
         bias = None if base is None else base.contiguous()  # oneDNN ignores a bias's strides
-        product = linear(left, weight, bias, "none", [], "")
+        product = onednn_linear(left, weight, bias)
         return product if out is None else out.copy_(product)
-    product, scaled = linear(left, weight, None, "none", [], ""), base if beta == 1 else base * beta
+    product = onednn_linear(left, weight, None)
+    scaled = base if beta == 1 else base * beta
     return torch.add(scaled, product, alpha=alpha, out=product if out is None else out)
 
 

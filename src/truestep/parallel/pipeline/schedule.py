@@ -17,21 +17,14 @@ from truestep.losses.contract import Loss, LossFunction
 from truestep.parallel.pipeline.p2p import P2PMessage
 from truestep.parallel.pipeline.stage import Stage
 from truestep.parallel.runner import Function, ModelCaller, Prepare, Scale
-
-
-class _GPipe(ScheduleGPipe):
-    def _initialize_stage(self, *args: Any, **kwargs: Any) -> None:
-        """Skip torch's shape inference."""
-
-
-class _1F1B(Schedule1F1B):
-    _initialize_stage = _GPipe._initialize_stage
+from truestep.utils.torch_compat import without_shape_inference
 
 
 class PipelineRunner:
     def __init__(self, stage: Stage, caller: ModelCaller, schedule: str) -> None:
         self._stage, self._caller = stage, caller
-        self._schedule: Any = _GPipe if schedule == "gpipe" else _1F1B
+        kind = ScheduleGPipe if schedule == "gpipe" else Schedule1F1B
+        self._schedule = without_shape_inference(kind)
 
     def forward(self, fn: Function, micro_batches: list[MicroBatch]) -> list[Any]:
         return self._stage.forward(self._caller, fn, micro_batches)

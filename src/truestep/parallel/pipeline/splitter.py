@@ -16,6 +16,7 @@ from torch import Tensor, fx, nn
 
 from truestep.errors import UsageError, nearest
 from truestep.utils.modules import eval_mode
+from truestep.utils.torch_compat import has_forward_hooks
 
 Split = str | list[str]
 """`"parameters"`, `"even"`, `"type:<pattern>"`, or the names of the modules that start a stage."""
@@ -30,7 +31,7 @@ class StageSplitter:
 
     def __init__(self, model: nn.Module, stages: int, split: Split) -> None:
         self._model = model
-        if model._forward_hooks or model._forward_pre_hooks:
+        if has_forward_hooks(model):
             raise UsageError("No stage would run the hooks on the model itself. Move them inside.")
         self._root, self._stages = _SingleInput(model), stages
         self._traced_into = _modules_to_trace(model, [] if isinstance(split, str) else split)
@@ -188,7 +189,7 @@ def _modules_to_trace(model: nn.Module, starts: list[str]) -> list[nn.Module]:
             )
 
     def is_traced(name: str, module: nn.Module) -> bool:
-        changed = "forward" in vars(module) or module._forward_hooks or module._forward_pre_hooks
+        changed = "forward" in vars(module) or has_forward_hooks(module)
         is_container = type(module).forward in _CONTAINERS and not changed
         return is_container or any(start.startswith(f"{name}.") for start in starts)
 

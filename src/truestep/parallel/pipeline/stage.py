@@ -26,6 +26,7 @@ from truestep.parallel.pipeline.p2p import P2PChannel
 from truestep.parallel.pipeline.splitter import Split, StageSplitter
 from truestep.parallel.runner import Function, ModelCaller
 from truestep.utils.modules import canonical_name, on_reuse, refuse_reuse, unwrap
+from truestep.utils.torch_compat import refresh_rnn_weights
 
 
 def apply_pipeline(model: nn.Module, dims: ParallelDims, config: Config, method: Split) -> "Stage":
@@ -39,8 +40,8 @@ def apply_pipeline(model: nn.Module, dims: ParallelDims, config: Config, method:
             for registry, key in slots:
                 registry[key] = placeholder
     for module in model.modules():
-        if isinstance(module, nn.RNNBase):  # it keeps its own list of the old weights
-            module._init_flat_weights()
+        if isinstance(module, nn.RNNBase):
+            refresh_rnn_weights(module)
     if stage.group.size > 1:
         model.forward = stage.forward_on_all_stages
         on_reuse(model, refuse_reuse)

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from truestep.optim.grad_hooks import is_user_hook
+from truestep.utils.torch_compat import TorchDispatchMode, op_schema
 
 _QUANTILE = 0.1  # below any usual masking rate, so that a masked language model has targets
 # A loop that draws until it gets distinct values would never end on constants.
@@ -48,7 +48,7 @@ class FixedNoise(_Mode):
     def call(self, op: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         if torch.Tag.nondeterministic_seeded not in op.tags:
             return op(*args, **kwargs)
-        names = [argument.name for argument in op._schema.arguments]
+        names = [argument.name for argument in op_schema(op).arguments]
         given = dict(zip(names, args, strict=False)) | kwargs
         for rate in ("dropout_p", "dropout", *(["p"] if "dropout" in name else [])):
             if rate in names:
@@ -99,7 +99,7 @@ class Observer(_Mode):
     def call(self, op: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         if op.namespace == "c10d":
             self.process_groups += [x for x in args if isinstance(x, torch.ScriptObject)][:1]
-        elif op._schema.is_mutable and name != "embedding_renorm_":
+        elif op_schema(op).is_mutable and name != "embedding_renorm_":
             self._note_writes(kwargs.get("out", args[0] if args else None))
         if name in _NLL_LOSSES and args[3] == _MEAN and args[0].ndim > 1:
             return self._nll_mean(op, *args)

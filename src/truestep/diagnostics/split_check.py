@@ -29,6 +29,7 @@ from truestep.state.checksums import find_drift
 from truestep.state.module_state import ModuleState, StepSnapshot
 from truestep.utils.messages import say, warn
 from truestep.utils.snapshot import GENERATORS
+from truestep.utils.torch_compat import BatchNorm, backward_hooks
 
 if TYPE_CHECKING:
     from truestep.parallel.loaders import LoaderFactory
@@ -58,7 +59,7 @@ class SplitCheck:
         loader = self.loaders.train
         assert loader is not None
         hooks = (
-            x for module in self.engine.model.modules() for x in module._backward_hooks.values()
+            x for module in self.engine.model.modules() for x in backward_hooks(module).values()
         )
         own = any(map(is_user_hook, hooks))
         self.found_activation_hooks = any(self.engine.dims.world.all_gather_object(own))
@@ -252,7 +253,7 @@ class SplitCheck:
 
 
 def _uses_batch(layer: nn.Module) -> bool:
-    is_batch_norm = isinstance(layer, nn.modules.batchnorm._BatchNorm)
+    is_batch_norm = isinstance(layer, BatchNorm)
     return is_batch_norm and (layer.training or layer.running_mean is None)
 
 

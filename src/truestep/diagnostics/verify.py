@@ -19,6 +19,7 @@ from truestep.distributed.group import Group
 from truestep.metrics.sums import read_sums
 from truestep.parallel.grads import dense_grads
 from truestep.utils.modules import enter_training_mode, eval_mode
+from truestep.utils.torch_compat import BatchNorm
 
 _TOLERANCE = {"fp32": 1e-3, "bf16": 5e-2, "fp16": 1e-2}
 
@@ -129,9 +130,7 @@ def _gradient(
 
 
 def _batch_norms(model: nn.Module) -> list[nn.Module]:
-    return [
-        x for x in model.modules() if isinstance(x, nn.modules.batchnorm._BatchNorm) and x.training
-    ]
+    return [x for x in model.modules() if isinstance(x, BatchNorm) and x.training]
 
 
 @contextmanager

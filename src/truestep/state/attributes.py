@@ -21,6 +21,7 @@ from truestep.errors import UsageError
 from truestep.utils import snapshot
 from truestep.utils.messages import warn
 from truestep.utils.snapshot import GENERATORS, SCALARS, is_plain_tensor, is_user_object
+from truestep.utils.torch_compat import buffer_dict, non_persistent_buffers, parameter_dict
 
 _COLLECTIONS = (list, tuple, deque, set, frozenset)
 _PLAIN = (*SCALARS, np.generic, np.ndarray, torch.dtype, torch.device)
@@ -163,11 +164,12 @@ class ModuleAttributes:
         for name, module in self._modules.items():
             add(name, vars(module))
             in_loss = name in self._loss_modules
-            for key in module._buffers if in_loss else module._non_persistent_buffers_set:
-                if key in module._buffers:
-                    slots[f"{name}.{key}"] = _Slot(module._buffers, key)
-            for key in module._parameters if in_loss else ():
-                slots[f"{name}.{key}"] = _Slot(module._parameters, key)
+            buffers, parameters = buffer_dict(module), parameter_dict(module)
+            for key in buffers if in_loss else non_persistent_buffers(module):
+                if key in buffers:
+                    slots[f"{name}.{key}"] = _Slot(buffers, key)
+            for key in parameters if in_loss else ():
+                slots[f"{name}.{key}"] = _Slot(parameters, key)
         return slots
 
     def _new_slot(self, path: str) -> _Slot | None:

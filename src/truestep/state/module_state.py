@@ -13,7 +13,6 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
 
 from truestep.checkpoint.load import read_tensors
 from truestep.distributed.shards import local
@@ -23,6 +22,12 @@ from truestep.state.attributes import ModuleAttributes
 from truestep.state.checksums import checksums
 from truestep.utils.modules import canonical_name, enter_training_mode
 from truestep.utils.snapshot import Snapshot, find_mutables, is_small
+from truestep.utils.torch_compat import (
+    buffer_dict,
+    flatten_dense_tensors,
+    non_persistent_buffers,
+    unflatten_dense_tensors,
+)
 
 # Tensors above this size are copied before an evaluation only if training has changed them.
 _MAX_COPY_BYTES = 2**28
@@ -42,10 +47,10 @@ class ModuleState:
         }
         self._modules = [*self.model_modules.values(), *self.loss_modules.values()]
         self._persistent_buffers = [
-            (module._buffers, name)
+            (buffer_dict(module), name)
             for module in self.model_modules.values()
-            for name in module._buffers
-            if name not in module._non_persistent_buffers_set
+            for name in buffer_dict(module)
+            if name not in non_persistent_buffers(module)
         ]
         # An embedding with max_norm rescales its weight in the forward pass.
         self._changing_params = {
@@ -190,7 +195,7 @@ class ModuleState:
                 values = torch.where(skipped.bool(), old_values, values)
             if group.size > 1:
                 dist.broadcast(values.view(torch.uint8), group=group.process_group, group_src=0)
-            torch._foreach_copy_(buffers, _unflatten_dense_tensors(values, buffers))
+            torch._foreach_copy_(buffers, unflatten_dense_tensors(values, buffers))
 
     def buffers(self) -> list[Tensor]:
         """Looked up each time, since a module may replace a buffer instead of changing it."""
@@ -240,7 +245,7 @@ class StepSnapshot:
         for dtype, buffers in self._buffers.items():
             values = self.flat_buffers[dtype]
             if len(values) == sum(buffer.numel() for buffer in buffers):  # none has been resized
-                torch._foreach_copy_(buffers, _unflatten_dense_tensors(values, buffers))
+                torch._foreach_copy_(buffers, unflatten_dense_tensors(values, buffers))
 
 
 def _by_name(prefix: str, roots: list[nn.Module]) -> dict[str, nn.Module]:
@@ -261,5 +266,5 @@ def _by_dtype(buffers: Iterable[Tensor]) -> dict[torch.dtype, list[Tensor]]:
 
 
 def _flat_copy(tensors: list[Tensor]) -> Tensor:
-    flat: Tensor = _flatten_dense_tensors(tensors)
+    flat: Tensor = flatten_dense_tensors(tensors)
     return flat.clone() if len(tensors) == 1 else flat  # flattening one tensor gives a view

@@ -10,9 +10,10 @@ from torch import nn
 
 from truestep.errors import UsageError
 from truestep.utils.messages import say
+from truestep.utils.torch_compat import CHECKPOINTED_MODULE, COMPILED_MODULE
 
 _HALF = (torch.float16, torch.bfloat16)
-_WRAPPER_NAMES = ("_orig_mod", "_checkpoint_wrapped_module")
+_WRAPPER_NAMES = (COMPILED_MODULE, CHECKPOINTED_MODULE)
 _on_reuse: weakref.WeakKeyDictionary[nn.Module, Callable[[], Any]] = weakref.WeakKeyDictionary()
 
 
@@ -22,7 +23,7 @@ def canonical_name(name: str) -> str:
 
 
 def unwrap(model: nn.Module) -> nn.Module:
-    return getattr(model, "_orig_mod", model)
+    return getattr(model, COMPILED_MODULE, model)
 
 
 def adopt_model(model: Any, precision: str) -> nn.Module:

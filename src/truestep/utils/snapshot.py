@@ -12,6 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from truestep.utils.torch_compat import buffer_dict
+
 GENERATORS = (torch.Generator, random.Random, np.random.RandomState, np.random.Generator)
 SCALARS = frozenset([type(None), bool, int, float, complex, str, bytes])
 
@@ -76,7 +78,7 @@ def find_mutables(owners: Sequence[Any]) -> list[Any]:
     """The attribute dicts of `owners`, and the containers, arrays and generators in them."""
     found: dict[int, Any] = {}
     stack = [_namespace(owner) for owner in owners]
-    stack += [owner._buffers for owner in owners if isinstance(owner, nn.Module)]
+    stack += [buffer_dict(owner) for owner in owners if isinstance(owner, nn.Module)]
     while stack:
         value = stack.pop()
         if id(value) in found:

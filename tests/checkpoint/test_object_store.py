@@ -10,6 +10,7 @@ import threading
 import uuid
 from pathlib import Path
 
+import fsspec
 import pytest
 import torch
 
@@ -307,6 +308,16 @@ def test_a_failed_download_is_not_damage(server, url):
 def test_a_missing_bucket_is_found_at_the_start(server):
     with pytest.raises(CheckpointError, match="Cannot write s3://absent/run"):
         resumed_step("s3://absent/run")
+
+
+def test_each_log_that_outlives_its_checkpoints_is_kept():
+    store, url = fsspec.filesystem("memory"), "memory://old-logs/run"
+    logs = []
+    for steps in (1, 2, 3):
+        support.make_trainer(run_dir=url, max_steps=steps).fit()
+        logs.append(store.cat_file(f"{url}/metrics.jsonl"))
+        store.rm(f"{url}/checkpoints", recursive=True)
+    assert [store.cat_file(f"{url}/metrics.{number}.jsonl") for number in (1, 2)] == logs[:2]
 
 
 def test_a_trainer_resumes_with_its_log(url):

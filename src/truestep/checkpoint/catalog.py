@@ -6,7 +6,7 @@ harmless. Tensor files with neither marker nor manifest are a checkpoint that lo
 """
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
 import xxhash
@@ -15,6 +15,7 @@ from truestep.checkpoint.lock import PRIVATE
 from truestep.checkpoint.manifest import MANIFEST, TENSOR_FILE, File, Manifest, Mode, read_manifest
 from truestep.checkpoint.progress import CHUNK
 from truestep.checkpoint.storage import PARTIAL, CorruptCheckpointError, Storage
+from truestep.utils.messages import warn
 
 if TYPE_CHECKING:
     from truestep.config import CheckpointConfig
@@ -53,7 +54,7 @@ def best_count(settings: "CheckpointConfig") -> int:
     return max(settings.keep_best, 1 if settings.only_improved else 0)
 
 
-def steps_to_keep(
+def _steps_to_keep(
     records: Iterable[Record], settings: "CheckpointConfig"
 ) -> tuple[set[int], set[int]]:
     """The steps to keep in full, and the steps of which only the weights are kept."""
@@ -123,13 +124,14 @@ def verify(storage: Storage, folder: str, files: Iterable[File]) -> None:
 class Catalog:
     """Rank 0's view of a run's checkpoints. Every change to them goes through it."""
 
-    def __init__(self, storage: Storage) -> None:
-        self._storage = storage
+    def __init__(self, storage: Storage, settings: "CheckpointConfig") -> None:
+        self._storage, self._settings = storage, settings
         self.records: dict[int, Record] = {}
         """The checkpoints whose manifest can be read. No other is ever deleted."""
         self._listed: dict[str, set[str] | None] = {}
         """The file names that each folder's manifest lists, or None if it cannot be read."""
         self._marked: set[int] = set()
+        """The steps whose folder holds the marker file."""
         for step in _steps(storage):
             names = self._names(folder_of(step))
             # A kill just before the marker is written, or after its removal, leaves no files.
@@ -139,10 +141,24 @@ class Catalog:
         for folder in quarantined_folders(storage):
             self._load(folder, None)
 
-    @property
-    def interrupted(self) -> bool:
-        """Whether a job was killed after a commit, before the retention that follows it ended."""
-        return not self._marked.isdisjoint(self.records)
+    def resumable_steps(self) -> list[int] | None:
+        """The steps to try resuming from, newest first, or None if this is a new run."""
+        steps, records = committed_steps(self._storage), self.records
+        if not steps and not quarantined_folders(self._storage):
+            return None
+        return [step for step in steps if step not in records or records[step].resumable]
+
+    def recover(self, resumed: int, damaged: Mapping[int, Exception]) -> dict[int, Record]:
+        """Quarantine damaged checkpoints, finish a killed job's clean-up, and list what is left."""
+        for step, damage in damaged.items():
+            warn(
+                f"The checkpoint of step {step} is damaged: {damage}. It is now in "
+                f"{self._quarantine(step)}, and the run goes on from step {resumed}."
+            )
+        if self._marked & self.records.keys():  # The last job was killed during its retention.
+            self.apply_retention(resumed)
+        self.delete_leftovers()
+        return dict(self.records)
 
     def mark(self, step: int) -> None:
         self._marked.add(step)
@@ -156,10 +172,10 @@ class Catalog:
         self._listed[folder] = {file.name for file in manifest.files.values()}
         self.records[manifest.step] = Record.of(manifest)
 
-    def apply_retention(self, newest: int, settings: "CheckpointConfig") -> None:
-        """Delete or shorten manifests as the settings say. `delete_leftovers` frees the space."""
+    def apply_retention(self, newest: int) -> None:
+        """Delete older checkpoints, or reduce them to their weights, as the settings say."""
         records = [record for record in self.records.values() if record.step <= newest]
-        full, weights = steps_to_keep(records, settings)
+        full, weights = _steps_to_keep(records, self._settings)
         for step, _, _, resumable in records:
             if step not in full and step not in weights:
                 self.mark(step)
@@ -168,6 +184,7 @@ class Catalog:
             elif step in weights and resumable and (manifest := self._load(folder_of(step), step)):
                 self.mark(step)
                 self.commit(manifest.weights_only())
+        self.delete_leftovers()
 
     def delete_leftovers(self) -> None:
         """Delete the files that no manifest lists, and then the markers."""
@@ -183,7 +200,7 @@ class Catalog:
                 self._storage.remove_if_empty(folder)
             self._marked.remove(step)
 
-    def quarantine(self, step: int) -> str:
+    def _quarantine(self, step: int) -> str:
         """Move a damaged checkpoint out of the way, and return where it now is."""
         taken = quarantined_folders(self._storage)
         folder, number = f"{ROOT}/damaged_step_{step:06d}", 1
@@ -197,6 +214,7 @@ class Catalog:
         return self._storage.url_of(folder)
 
     def _load(self, folder: str, step: int | None) -> Manifest | None:
+        """Read a manifest into the catalog. `step` is None for a quarantined checkpoint."""
         try:
             manifest = read_manifest(self._storage, folder, step)
         except CorruptCheckpointError:

@@ -30,20 +30,26 @@ T = TypeVar("T")
 class CheckpointManager:
     """All ranks make the same calls, while the folder is entered. One save runs at a time."""
 
+    _catalog: Catalog
+    """Only rank 0 has it, from the first use on."""
+
     def __init__(self, folder: RunDirectory, settings: CheckpointConfig, world: Group) -> None:
-        self._folder, self._settings, self._world = folder, settings, world
+        self._folder, self._storage = folder, folder.storage
+        self._settings, self._world = settings, world
         self._thread: BackgroundThread | None = None
-        self._error: BaseException | None = None
         self._reset()
 
     def _reset(self) -> None:
+        self._error: BaseException | None = None
         self._stager = Stager(self._world)
-        self._writer: Writer | None = None
-        self._records: dict[int, Record] = {}
-        """The checkpoints that exist once the save in flight is done. All ranks have the same."""
-        self._rescue_message: str | None = None
+        self._records: dict[int, Record] | None = None
+        """Every checkpoint found or saved by this job, on all ranks. Some may have been deleted."""
         self._last_step = math.inf
         """The step last saved or resumed."""
+        self._intact: frozenset[str] = frozenset()
+        """The last checkpoint's files. A name includes the hash, so a save can reuse them."""
+        self._frozen_file: File | None = None
+        self._rescue_message: str | None = None
 
     def save(
         self,
@@ -63,18 +69,14 @@ class CheckpointManager:
                 self._rescue_message = self._save_elsewhere(step, tree)
             raise LockLostError(f"{lost} {self._rescue_message}") from None
         self.check()
-        writer = self._open()
-        if score is None and (earlier := self._records.get(step)) and earlier.mode == mode:
-            score = earlier.score
-        record = Record(step, _finite_or_none(score), mode)
+        records = self._open()
+        if score is None and step in records and records[step].mode == mode:
+            score = records[step].score
         staged = self._stager.stage(tree, frozen)
-        self._records[step], self._last_step = record, step
-        full, weights = catalog.steps_to_keep(self._history(), self._settings)
-        for deleted in {old.step for old in self._history()} - full - weights:
-            del self._records[deleted]
+        records[step], self._last_step = Record(step, _finite_or_none(score), mode), step
         # Not a daemon, so that the interpreter waits for the last save before it exits.
         self._thread = BackgroundThread(
-            target=self._write, args=(writer, record, staged), name="truestep-save", daemon=False
+            target=self._run, args=(records[step], staged), name="truestep-save", daemon=False
         )
         self._thread.start()
 
@@ -117,70 +119,68 @@ class CheckpointManager:
 
     def would_keep(self, score: float | None, mode: Mode) -> bool:
         """Whether a checkpoint with this score would be one of the best that retention keeps."""
-        self._open()
-        new = Record(max(self._records, default=0) + 1, _finite_or_none(score), mode)
+        new = Record(max(self._open(), default=0) + 1, _finite_or_none(score), mode)
         ranking = catalog.rank_by_score([*self._history(), new], mode)
         return new.step in ranking[: catalog.best_count(self._settings)]
 
     def latest(self) -> Checkpoint | None:
         """The newest valid checkpoint, or None if the run has never had one."""
         self.wait()
-        writer, checkpoint = self._open(), None
-        damaged: Mapping[int, Exception] = {}
-        if (steps := self._world.run_on_rank0(writer.resumable_steps)) is not None:
-            try:
-                checkpoint, damaged = first_valid(self._folder.storage, steps, False, self._world)
-            except CorruptCheckpointError as damage:
-                # Nothing is moved, so the next attempt ends with the same error.
-                raise CheckpointError(
-                    f"{damage}\nThe run cannot resume, and will not start afresh over its past. "
-                    "Put a valid checkpoint back, or choose another run_dir."
-                ) from None
-            writer.verified_files, self._last_step = checkpoint.files, checkpoint.step
-            self._stager.copy_frozen_again()
-        self._records = self._world.run_on_rank0(lambda: writer.recover(checkpoint, damaged))
+        self._open()
+        world = self._world
+        steps = world.run_on_rank0(lambda: self._catalog.resumable_steps())
+        if steps is None:
+            world.run_on_rank0(lambda: self._catalog.delete_leftovers())
+            return None
+        try:
+            checkpoint, damaged = first_valid(self._storage, steps, False, world)
+        except CorruptCheckpointError as damage:
+            # Nothing is moved, so the next attempt ends with the same error.
+            raise CheckpointError(
+                f"{damage}\nThe run cannot resume, and will not start afresh over its past. "
+                "Put a valid checkpoint back, or choose another run_dir."
+            ) from None
+        self._intact, self._last_step = checkpoint.files, checkpoint.step
+        self._stager.copy_frozen_again()
+        self._records = world.run_on_rank0(lambda: self._catalog.recover(checkpoint.step, damaged))
         return checkpoint
 
     def best(self) -> Checkpoint | None:
         """The weights with the best score, or None if no checkpoint has a score."""
         self.wait()
         self._open()
+        self._records = self._world.run_on_rank0(lambda: dict(self._catalog.records))
         records = sorted(self._history())
         if not records or not (steps := catalog.rank_by_score(records, records[-1].mode)):
             return None
-        checkpoint, damaged = first_valid(self._folder.storage, steps, True, self._world)
+        checkpoint, damaged = first_valid(self._storage, steps, True, self._world)
         for step, damage in damaged.items():
             warn(f"Step {step} is damaged: {damage}. Step {checkpoint.step} is the next best.")
         return checkpoint
 
-    def _open(self) -> "Writer":
+    def _open(self) -> dict[int, Record]:
         """Read the folder, if this is the first use."""
-        if self._writer is None:
-            writer = Writer(self._folder, self._settings, self._world)
-            self._records = self._world.run_on_rank0(writer.scan)
-            self._writer = writer
-        return self._writer
+        if self._records is None:
+            # The writer has a process group of its own, since the training thread uses the others.
+            self._writers = split(self._world, [list(range(self._world.size))], name="checkpoint")
+            self._records = self._world.run_on_rank0(self._scan)
+        return self._records
+
+    def _scan(self) -> dict[int, Record]:
+        self._catalog = Catalog(self._storage, self._settings)
+        return dict(self._catalog.records)
 
     def _history(self) -> list[Record]:
         """If the run fell back to an older checkpoint, later ones count once it reaches them."""
-        return [record for record in self._records.values() if record.step <= self._last_step]
+        return [record for record in self._open().values() if record.step <= self._last_step]
 
     def _join(self) -> None:
         if self._thread is not None:
             self._thread.join()
             self._thread = None
 
-    def _write(self, writer: "Writer", record: Record, staged: StagedState) -> None:
-        try:
-            writer.write(record, staged)
-        except BaseException as error:
-            self._stager.copy_frozen_again()
-            self._error = error
-            staged.wait()  # The buffers must not be freed while a GPU is copying into them.
-
     def _save_elsewhere(self, step: int, tree: Mapping[str, Any]) -> str:
         """Save to a new folder beside the lost one. Returns a sentence on how that went."""
-        self._error = None
         self._reset()  # Frees the buffers, since the new manager allocates its own.
         folder = self._folder.sibling(f"-rescued-{self._world.broadcast(secrets.token_hex(4))}")
         try:
@@ -190,54 +190,24 @@ class CheckpointManager:
             return f"Saving elsewhere failed too. {error}"
         return f"Step {step} was saved to {folder.url}. To go on, make that the run_dir."
 
+    # The methods below run on the background thread.
 
-class Writer:
-    """Makes the changes to the run's folder. `write` runs on the background thread."""
+    def _run(self, record: Record, staged: StagedState) -> None:
+        ranks = self._writers
+        try:
+            self._write(ranks, record, staged)
+            ranks.run_on_rank0(lambda: _with_our_errors(self._catalog.apply_retention, record.step))
+        except BaseException as error:
+            self._stager.copy_frozen_again()
+            self._error = error
+            staged.wait()  # The buffers must not be freed while a GPU is copying into them.
 
-    _catalog: Catalog
-    """Only rank 0 has it, once `scan` has run."""
-
-    def __init__(self, folder: RunDirectory, settings: CheckpointConfig, world: Group) -> None:
-        self._folder, self._storage, self._settings = folder, folder.storage, settings
-        # A process group of its own, since the training thread is using the others.
-        self._ranks = split(world, [list(range(world.size))], name="checkpoint")
-        self._frozen_file: File | None = None
-        self.verified_files: frozenset[str] = frozenset()
-        """Files known to be intact. A name includes the hash, so a save can reuse these."""
-
-    def scan(self) -> dict[int, Record]:
-        self._catalog = Catalog(self._storage)
-        return dict(self._catalog.records)
-
-    def resumable_steps(self) -> list[int] | None:
-        """The steps to try resuming from, newest first, or None if this is a new run."""
-        steps, records = catalog.committed_steps(self._storage), self._catalog.records
-        if not steps and not catalog.quarantined_folders(self._storage):
-            return None
-        return [step for step in steps if step not in records or records[step].resumable]
-
-    def recover(
-        self, resumed: Checkpoint | None, damaged: Mapping[int, Exception]
-    ) -> dict[int, Record]:
-        """Quarantine damaged checkpoints, finish a killed job's clean-up, and list what is left."""
-        if resumed is not None:
-            for step, damage in damaged.items():
-                warn(
-                    f"The checkpoint of step {step} is damaged: {damage}. It is now in "
-                    f"{self._catalog.quarantine(step)}, and the run goes on from step "
-                    f"{resumed.step}."
-                )
-            if self._catalog.interrupted:
-                self._catalog.apply_retention(resumed.step, self._settings)
-        self._catalog.delete_leftovers()
-        return dict(self._catalog.records)
-
-    def write(self, record: Record, staged: StagedState) -> None:
+    def _write(self, ranks: Group, record: Record, staged: StagedState) -> None:
         """Write and commit a checkpoint on all ranks together. An error is raised on all."""
-        step, ranks = record.step, self._ranks
+        step, folder = record.step, catalog.folder_of(record.step)
         try:
             ranks.run_on_rank0(lambda: _with_our_errors(self._catalog.mark, step))
-            written = ranks.run_on_all(lambda: _with_our_errors(self._write_files, step, staged))
+            written = ranks.run_on_all(lambda: _with_our_errors(self._write_files, folder, staged))
             states = [state for state, _ in gather_distinct(ranks, staged.state)]
             manifest = Manifest(
                 step=step,
@@ -253,26 +223,24 @@ class Writer:
         except TruestepError as error:
             if ranks.rank == 0:
                 with suppress(CheckpointError), no_retries():  # Free the failed save's space.
-                    self.scan()
+                    self._scan()
                     self._catalog.delete_leftovers()
             kind = LockLostError if isinstance(error, LockLostError) else CheckpointError
             raise kind(
                 f"Step {step} was not saved. {error} Older checkpoints are untouched."
             ) from error
-        folder = catalog.folder_of(step)
-        self.verified_files = frozenset(file.path(folder) for file in manifest.files.values())
-        ranks.run_on_rank0(lambda: _with_our_errors(self._delete_old, step))
+        self._intact = frozenset(file.path(folder) for file in manifest.files.values())
 
-    def _write_files(self, step: int, staged: StagedState) -> dict[str, File]:
+    def _write_files(self, folder: str, staged: StagedState) -> dict[str, File]:
         staged.wait()
-        folder, files = catalog.folder_of(step), {}
+        files = {}
         while staged.buffers:  # Popping frees the copy of the frozen weights once it is written.
             buffer = staged.buffers.pop()
             files[buffer.key] = file = buffer.describe()
             if not self._is_written(file, folder):
                 self._storage.write(file.path(folder), buffer.parts)
         if "frozen" in staged.plan.to_write:
-            key = file_key("frozen", self._ranks.rank)
+            key = file_key("frozen", self._world.rank)
             if key not in files and self._frozen_file:  # Unchanged, so not copied this time.
                 if not self._is_written(self._frozen_file, folder):
                     name = self._frozen_file.name
@@ -284,16 +252,12 @@ class Writer:
     def _is_written(self, file: File, folder: str) -> bool:
         path = file.path(folder)
         with suppress(MissingFileError):
-            return path in self.verified_files and self._storage.size(path) == file.size
+            return path in self._intact and self._storage.size(path) == file.size
         return False
 
     def _commit(self, manifest: Manifest) -> None:
         self._folder.push()  # The manifest records the log's length, so the log must arrive first.
         self._catalog.commit(manifest)
-
-    def _delete_old(self, newest: int) -> None:
-        self._catalog.apply_retention(newest, self._settings)
-        self._catalog.delete_leftovers()
 
 
 def _with_our_errors(work: Callable[..., T], *arguments: Any) -> T:

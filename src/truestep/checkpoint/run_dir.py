@@ -24,6 +24,7 @@ LOG_FOLDERS = (TRACKERS, "media", "tensorboard", "wandb", "profile")
 SHARING_DELAY = 10.0
 """Seconds that a network file system may take to show one host's file to another."""
 
+_OLD_LOG = re.compile(r"metrics\.[0-9]+\.jsonl\Z")
 _runs_of_job: Counter[str] = Counter()
 
 
@@ -144,7 +145,8 @@ class RunDirectory:
     def _download_logs(self) -> None:
         for name in LOG_FILES:
             (self.local / name).unlink(missing_ok=True)
-        names = [name for name in self.storage.names() if name in LOG_FILES]
+        # Earlier logs come too, so that the next one that is set aside gets a number of its own.
+        names = [name for name in self.storage.names() if name in LOG_FILES or _OLD_LOG.match(name)]
         for name in self.storage.names(TRACKERS):
             # A key in a store may be any text, such as "..", so only plain names become paths.
             if re.fullmatch(r"\w[\w.-]*", name):

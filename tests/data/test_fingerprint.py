@@ -211,6 +211,19 @@ def test_other_float_rounding_resumes_with_a_warning_and_a_small_edit_does_not(c
     assert "other float rounding" in caplog.text
 
 
+@pytest.mark.parametrize("also_rounded", [False, True])
+def test_the_rounding_that_a_large_set_allows_does_not_hide_one_edit(also_rounded):
+    prices = 5000 + torch.randn(2**14, 256, generator=torch.Generator().manual_seed(0))
+    fit(prices, 1)
+    rounded = prices.clone()
+    rounded[:, 7] = rounded[:, 7].nextafter(torch.tensor(0.0))
+    edited = (rounded if also_rounded else prices).clone()
+    edited[101, 9] += 1
+    with pytest.raises(ts.UsageError, match="the values in data are different"):
+        fit(edited, 2)
+    assert fit(rounded, 2).step == 2
+
+
 def test_one_label_that_differs_between_ranks_is_refused(ranks):
     def train():
         with pytest.raises(ts.UsageError, match="differs between rank 0 and rank 1"):

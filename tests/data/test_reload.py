@@ -158,6 +158,43 @@ def test_what_validation_reads_into_a_shared_data_set_is_not_taken_for_a_hooks_c
     assert joined(take(resumed, 1, position, 1)) == [list(range(6))]
 
 
+@pytest.mark.parametrize("name", ["size", "labels"])
+def test_a_change_in_mid_epoch_or_inside_a_tensor_is_named_on_a_resume(name, caplog):
+    def make():
+        data = Resizable()
+        data.size, data.labels = 1, torch.zeros(8)
+        return data
+
+    loader = loader_of(data := make(), batch_size=2)
+    (step,) = take(loader, 1)
+    if name == "size":
+        data.size = 2
+    else:
+        data.labels[3] = 1
+    loader_of(make(), batch_size=2).load_state_dict(stored(loader, step.position))
+    assert f"data.{name} changed during the run" in caplog.text
+
+
+def test_set_epoch_is_no_change(caplog):
+    class ByEpoch(Resizable):
+        def set_epoch(self, epoch):
+            self.epoch = epoch
+
+    loader = loader_of(ByEpoch(), batch_size=4)
+    loader_of(ByEpoch()).load_state_dict(stored(loader, take(loader, 3)[-1].position))
+    assert not caplog.text
+
+
+def test_a_change_to_a_validation_set_is_restored():
+    loader = loader_of(data := Resizable(), training=False)
+    assert loader.fingerprint["hook_edits"] == {}
+    data.size = 2
+    resumed = loader_of(Resizable(), training=False)
+    resumed.restore_edits(loader.fingerprint)
+    resumed.reload()
+    assert joined(take(resumed)) == [list(range(200, 208))]
+
+
 def test_a_new_length_is_refused_in_training_and_used_in_evaluation():
     data = Resizable()
     train, valid = loader_of(data), loader_of(data, training=False)

@@ -162,6 +162,23 @@ def test_halving_repeats_the_step(workers):
     assert [len(step.micro_batches) for step in taken] == [1, 2, 2, 2]
 
 
+def test_halving_gives_a_collate_that_edits_its_samples_the_originals():
+    def collate(samples):
+        return torch.stack([sample.add_(100) for sample in samples])
+
+    loader = loader_of(iter(torch.arange(8)), collate, batch_size=4, micro_batch_size="auto")
+    steps = loader.steps(Position(), 0)
+    next(steps)
+    assert joined([loader.halve(next(steps))]) == [[104, 105, 106, 107]]
+
+
+def test_an_evaluation_of_one_step_reads_the_stream_each_time():
+    loader = loader_of(stream := Counting(3), training=False)
+    assert joined(list(loader.steps(Position(), 0))) == [[0, 1, 2]]
+    stream.numbers = range(1, 4)
+    assert joined(take(loader)) == [[1, 2, 3]]
+
+
 @pytest.mark.parametrize("workers", [0, 1])
 def test_every_evaluation_is_the_same_whole_pass(workers):
     loader = loader_of(Stateful(10), training=False, batch_size=3, num_workers=workers)

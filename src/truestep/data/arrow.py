@@ -18,7 +18,7 @@ class ArrowReader(Reader):
     """Reads a batch at once. Columns of numbers become tensors without passing through Python."""
 
     def __init__(self, data: Any, mapping: Indices | None) -> None:
-        super().__init__(data, mapping)
+        super().__init__(data, mapping, batched=True)
         view = data.format
         self._names = data.column_names if view["output_all_columns"] else view["columns"]
         self._table = data.with_format("arrow", columns=self._names)
@@ -29,11 +29,6 @@ class ArrowReader(Reader):
         self.collates = not view["format_kwargs"] and all(
             _is_plain(schema.field(name).type) for name in self._names
         )
-
-    def samples(
-        self, indices: Indices, seed: int, epoch: int, keys: Indices, device: torch.device
-    ) -> Any:
-        return self.data.__getitems__(self.resolve(indices).tolist())
 
     def batch(self, indices: Indices) -> Any:
         table = self._table[self.resolve(indices).tolist()]

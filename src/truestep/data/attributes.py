@@ -20,6 +20,9 @@ _MIN_DATA_LENGTH = 16
 _MAX_SAVED_TEXT = 24
 """Longer text could be an access token, so it is never copied into a checkpoint."""
 
+_Attribute = tuple[str, str]
+"""An object's name, such as `data.transforms[0]`, and the name of one of its attributes."""
+
 
 def find_data(data: Any) -> Iterator[tuple[str, Any]]:
     """Each array, table and long list in a data set, with its name, such as `.tensors[1]`.
@@ -48,58 +51,74 @@ def find_data(data: Any) -> Iterator[tuple[str, Any]]:
 class HookEdits:
     """Records the attributes that hooks change between epochs, so that a resume can set them too.
 
-    Reading samples can change attributes as well. An attribute that was ever seen to change
-    between a snapshot and `ignore_changes` is taken to be one of those, and is not recorded.
+    It compares snapshots of all attributes. The caller says what ran since the last snapshot:
+    only hooks (`record_changes`), only reads of samples (`ignore_changes`), or both
+    (`note_unsaved_changes`).
     """
 
     def __init__(self, data: Any, collate: Any) -> None:
         self._roots = {"data": data, "collate": collate}
-        self._snapshot: dict[tuple[str, str], Any] = {}
-        self._changed_by_reads: set[tuple[str, str]] = set()
+        self._snapshot: dict[_Attribute, tuple[str, Any]] = {}
+        """Each attribute's `_describe`, and the object itself unless it is a plain value."""
+        self._changed_by_reads: set[_Attribute] = set()
+        self.unsaved: set[_Attribute] = set()
         self.changes: dict[str, dict[str, str]] = {}
         """For each changed object, the `_describe` of each changed attribute."""
 
-    def update(self) -> bool:
-        """Compare the attributes with the last snapshot. Returns whether a change was recorded."""
-        changed = self.take_snapshot()
+    def record_changes(self) -> bool:
+        """Returns whether there were any."""
+        changed = self.take_snapshot() - self._changed_by_reads - self.unsaved
         # Forget changes inside objects that have since been removed.
         owners = {owner for owner, _ in self._snapshot}
         self.changes = {name: dict(each) for name, each in self.changes.items() if name in owners}
-        for owner, key in changed - self._changed_by_reads:
-            self.changes.setdefault(owner, {})[key] = _describe(self._snapshot[owner, key])
-        return bool(changed - self._changed_by_reads)
+        for owner, key in changed:
+            self.changes.setdefault(owner, {})[key] = self._snapshot[owner, key][0]
+        return bool(changed)
 
     def ignore_changes(self) -> None:
-        """Call this after reading samples: no hook made the changes since the last snapshot."""
+        """What reading has changed once, such as a cache, is never taken for a hook's change."""
         self._changed_by_reads |= self.take_snapshot()
 
-    def take_snapshot(self) -> set[tuple[str, str]]:
-        """Note every attribute's value, and return the object and key of those that changed."""
-        old, self._snapshot = self._snapshot, {}
+    def note_unsaved_changes(self) -> None:
+        """These may be part of a cache, so restoring them could do harm."""
+        changed = self.take_snapshot() - self._changed_by_reads
+        # `set_epoch` stores the epoch, and is called again after a resume.
+        self._changed_by_reads |= {(owner, key) for owner, key in changed if "epoch" in key}
+        self.unsaved |= changed - self._changed_by_reads
+
+    def take_snapshot(self) -> set[_Attribute]:
+        """Returns the attributes that have changed since the last snapshot."""
+        old, self._snapshot, changed = self._snapshot, {}, set()
         for name, owner in self._owners():
             for key, value in _attributes(owner).items():
-                self._snapshot[name, key] = _literal(value) or value
-        return {key for key, value in self._snapshot.items() if not _same(value, old.get(key))}
+                text = _describe(value)
+                kept = value if _is_object(text) else None
+                self._snapshot[name, key] = text, kept
+                old_text, old_kept = old.get((name, key), (None, None))
+                if text != old_text or kept is not old_kept:
+                    changed.add((name, key))
+        return changed
 
     def apply(self) -> None:
         """Set those of the changed attributes that are plain values."""
         for name, owner in list(self._owners()):
             for key, text in self.changes.get(name, {}).items():
-                if not text.startswith("<") and not isinstance(owner, list | tuple):
+                if not _is_object(text) and not isinstance(owner, list | tuple):
                     attributes = owner if isinstance(owner, dict) else vars(owner)
                     attributes[key] = ast.literal_eval(text)
         self.take_snapshot()
 
     def has_objects(self) -> bool:
         """Whether a change is not a plain value, so that `apply` cannot make it."""
-        return any(text[0] == "<" for each in self.changes.values() for text in each.values())
+        return any(_is_object(text) for each in self.changes.values() for text in each.values())
 
     def names(self, only_missing: bool = False) -> list[str]:
         """The changed attributes, or only those that now have another value or type."""
         names = []
         for owner, changes in self.changes.items():
             for key, text in changes.items():
-                if not only_missing or text != _describe(self._snapshot.get((owner, key))):
+                present, _ = self._snapshot.get((owner, key), (None, None))
+                if not only_missing or text != present:
                     names.append(f"{owner}.{key}")
         return sorted(names)
 
@@ -108,18 +127,15 @@ class HookEdits:
         pending, seen = list(self._roots.items()), set()
         while pending:
             name, value = pending.pop()
-            if id(value) not in seen and not _is_data(value, _MIN_DATA_LENGTH):
+            is_owner = _is_object(_describe(value)) and not _is_data(value, _MIN_DATA_LENGTH)
+            if is_owner and id(value) not in seen:
                 seen.add(id(value))
                 yield name, value
-                children = [each for each in _children(value) if not _literal(each[1])]
-                pending += [(name + suffix, child) for suffix, child in children]
+                pending += [(name + suffix, child) for suffix, child in _children(value)]
 
 
-class _Literal(str):
-    """The `repr` of a value that `ast.literal_eval` can rebuild."""
-
-
-def _literal(value: Any) -> _Literal | None:
+def _describe(value: Any) -> str:
+    """A plain value's `repr`, which `ast.literal_eval` undoes. Otherwise a type, as `<Resize>`."""
     if isinstance(value, np.number):
         value = value.item()
     is_short_list = type(value) in (list, tuple) and len(value) < _MIN_DATA_LENGTH
@@ -127,17 +143,12 @@ def _literal(value: Any) -> _Literal | None:
         is_short_text = type(item) is str and len(item) <= _MAX_SAVED_TEXT
         is_finite = type(item) is float and math.isfinite(item)
         if not (item is None or type(item) in (bool, int) or is_finite or is_short_text):
-            return None
-    return _Literal(repr(value))
+            return f"<{type(value).__name__}>"
+    return repr(value)
 
 
-def _describe(value: Any) -> str:
-    """A plain value's `repr`. Of anything else only the type, as `<Resize>`."""
-    return str(value) if isinstance(value, _Literal) else f"<{type(value).__name__}>"
-
-
-def _same(one: Any, other: Any) -> bool:
-    return one is other or (isinstance(one, str) and isinstance(other, str) and one == other)
+def _is_object(description: str) -> bool:
+    return description.startswith("<")
 
 
 def _attributes(value: Any) -> dict[str, Any]:

@@ -4,7 +4,7 @@ import copy
 import dataclasses
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 import torch
 
@@ -45,6 +45,21 @@ class Batch:
     """The position after this step."""
     indices: Sequence[int]
     """The samples' indices in the data set; for a stream, their positions in the epoch."""
+    num_micro_batches: int = 0
+    """How many every rank must run. The loader adds padding micro-batches up to this number."""
+
+    def pin_memory(self) -> Self:
+        """Called by the DataLoader's pinning thread."""
+        for micro in self.micro_batches:
+            micro.batch = map_tensors(pin, micro.batch)
+        return self
+
+
+def pin(tensor: torch.Tensor) -> torch.Tensor:
+    if not tensor.is_cpu or tensor.layout != torch.strided:
+        return tensor
+    # `pin_memory` keeps the strides, and cannot write to an expanded tensor's overlapping memory.
+    return (tensor.contiguous() if 0 in tensor.stride() else tensor).pin_memory()
 
 
 def map_tensors(fn: Callable[[torch.Tensor], Any], tree: Any) -> Any:

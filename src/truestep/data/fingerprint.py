@@ -15,6 +15,7 @@ import torch
 import xxhash
 
 from truestep.data.batches import is_record, record_fields
+from truestep.data.field_hash import differs_by_rounding
 from truestep.errors import UsageError
 
 _TOLERANCE = 1e-3
@@ -129,12 +130,8 @@ def changed_fields(old: Fingerprint, new: Fingerprint) -> Iterator[tuple[str, bo
     for attribute, fields in (old.get("contents") or {}).items():
         for name, was in fields.items():
             now = new_contents.get(attribute, {}).get(name, was)
-            if (was["hash"], was.get("floats")) == (now["hash"], now.get("floats")):
-                continue
-            is_rounding = was["hash"] == now["hash"] and "sums" in was and "sums" in now
-            if is_rounding:
-                is_rounding = np.allclose(was["sums"], now["sums"], rtol=0, atol=was["tolerance"])
-            yield attribute + name, is_rounding
+            if (was["hash"], was.get("floats")) != (now["hash"], now.get("floats")):
+                yield attribute + name, differs_by_rounding(was, now)
 
 
 def changed_sample(old: dict[str, Any], new: dict[str, Any]) -> str | None:

@@ -2,11 +2,12 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, cast
 
+import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from truestep.data.batches import Batch, MicroBatch, Position
+from truestep.data.batches import Batch, MicroBatch, Position, map_tensors
 from truestep.data.fingerprint import Fingerprint, data_changed, same_sample
 from truestep.data.loader import Probe, StepLoader
 from truestep.data.mixture import Mixture, as_stream
@@ -15,7 +16,6 @@ from truestep.data.seeding import fork_rng
 from truestep.data.splitting import even_parts
 from truestep.data.stream_reader import StreamBatch, StreamJob, StreamReader
 from truestep.data.transfer import move_and_pad
-from truestep.data.workers import Workers
 from truestep.errors import UsageError
 from truestep.utils.messages import say
 
@@ -48,11 +48,11 @@ class IterableLoader(StepLoader):
         self._sharded = self._source.sharded and ranks.size > 1
         self._order = self._describe()
         shard = ranks.rank if self._sharded else 0
-        self._stream = stream = as_stream(data, config, shard, self.training, self.name)
+        self._data = stream = as_stream(data, config, shard, self.training, self.name)
         many_epochs = config.max_steps is None and (config.max_epochs or 1) > 1
         if self.training and many_epochs and is_one_shot(stream):
             raise used_up(self.name)
-        self._reader = StreamReader(
+        self._reader: StreamReader = StreamReader(
             ResumableIterator(stream, self.name, (config.seed,), shard),
             self._batcher,
             *self._local_batch_size(),
@@ -60,14 +60,12 @@ class IterableLoader(StepLoader):
             self._sharded,
             self.training,
         )
-        self._uses_worker = config.num_workers > 0 and not is_one_shot(stream)
-        if self._uses_worker and config.num_workers > 1 and self.training:
+        self._num_workers = 0 if is_one_shot(stream) else min(config.num_workers, 1)
+        if self._num_workers and config.num_workers > 1 and self.training:
             say(f"{self.name} is a stream, so one worker reads it: more would change its order.")
-        self._step_start = Position()
         self._kept: tuple[Position, StreamBatch] | None = None
-        """The step that was read last and its start, if its samples were kept for `probe`."""
-        self._probed = False
-        """Whether that step came from the worker for `probe`, and training has yet to use it."""
+        """The latest step's start and the step, if its samples were kept. Going back in a stream
+        is slow, or impossible, so a step that is needed again is collated from these."""
         self._size = None if config.batch_tokens else _length(stream)
         self.steps_per_epoch = self._steps_after(0)
         if self.training:
@@ -85,11 +83,11 @@ class IterableLoader(StepLoader):
     def probe(self, position: Position, step: int, num_samples: int) -> Probe:
         position = position if self.training else Position()
         if self._kept is None or self._kept[0] != position:
+            self._next_key = None  # Restart the jobs, since the first one keeps its samples.
             with fork_rng(self._device):
-                self._read(position, keep_samples=True)
-            self._probed = True
+                self._read_own_part(position)
             self._monitor.edits.ignore_changes()
-        samples = (self._kept and self._kept[1].samples) or []
+        samples = (self._kept and self._kept[1].kept_samples) or []
         if self._sharded:
             samples = max(self.ranks.all_gather_object(samples[:num_samples]), key=len)
         return self._probe_of(samples[:num_samples])
@@ -100,7 +98,7 @@ class IterableLoader(StepLoader):
         # Going back in a training stream may lose samples, so a step that `probe` has read is
         # only read again if a hook has changed the stream since.
         changed = not self.training or self._monitor.edits.changes != before
-        if changed and not is_one_shot(self._stream):
+        if changed and not is_one_shot(self._data):
             self._kept = None
 
     def _reopen(self) -> None:
@@ -120,30 +118,20 @@ class IterableLoader(StepLoader):
 
     def _hash_samples(self, quick_hash: Callable[[], Any] | None) -> Fingerprint:
         # Reading could use up a stream, so its samples are checked when it is reopened.
-        return {"size": None if self.training else _length(self._stream), "samples": {}}
+        return {"size": None if self.training else _length(self._data), "samples": {}}
 
     def _describe(self) -> str:
         data = self._source.data
         return data.describe() if isinstance(data, Mixture) else "one stream"
 
-    def _steps(self, position: Position, step: int) -> Iterator[Batch]:
-        while True:
-            self._step_start = position
-            batch = self._agree_on_step(self._read(position))
-            position = batch.position
-            yield batch
-
-    def _repeat_step(self) -> Batch:
-        return self._agree_on_step(self._read(self._step_start, again=True))
-
-    def _state_dict(self, position: Position, prints: list[Fingerprint]) -> dict[str, Any]:
+    def _state_dict(self, position: Position, fingerprints: list[Fingerprint]) -> dict[str, Any]:
         states = self.ranks.all_gather_object(_stream_state(position).state_dict())
         count = self._num_shards or 1
         return {
             "order": self._order,
             "shards": self._num_shards,
             "bookmarks": states[:count],
-            "fingerprints": prints[:count],
+            "fingerprints": fingerprints[:count],
             "hides_worker": self._reader.hides_worker,
         }
 
@@ -190,63 +178,50 @@ class IterableLoader(StepLoader):
         counts = self.ranks.all_gather_object(steps) if self._sharded else [steps]
         return None if None in counts else max(count or 0 for count in counts)
 
-    def _read_key(self, state: StreamState) -> tuple[int, ...]:
-        # A worker has already collated its prefetched steps, so their size is part of the key.
-        return state.epoch, state.count, self.micro_batch_size if self._uses_worker else 0
+    def _key(self, position: Position, step: int) -> tuple[int, ...]:
+        # A stream's seeds do not depend on the step, and a shard that has ended sits out steps.
+        return super()._key(position, 0)
 
-    def _key_after(self, batch: StreamBatch) -> tuple[int, ...]:
-        restarts = batch.ends_epoch and not self.training
-        return self._read_key(StreamState() if restarts else batch.state)
-
-    def _read(
-        self, start: Position, again: bool = False, keep_samples: bool = False
-    ) -> StreamBatch:
-        """This rank's samples of the step at `start`. With `again`, that was the latest step."""
-        state, size = _stream_state(start), self.micro_batch_size
-        if state.epoch > start.epoch:  # This rank's shard has ended, and another rank's has not.
-            return StreamBatch([], 0, 0, True, state)
+    def _jobs(self, position: Position, step: int) -> Iterator[StreamJob]:
         # After a hook has changed the stream, its samples need not match earlier snapshots. In
         # mid-epoch they are still checked if the change may not have been restored.
-        edited = self._monitor.edits.changes or (self._reloaded and start.offset == 0)
-        strict = not edited or (start.offset > 0 and self._monitor.edits.has_objects())
-        # A generator cannot be read twice, so the first step is kept in case of a later `probe`.
-        keep_samples = keep_samples or not (self._has_read or self._uses_worker)
-        job = StreamJob(size, state, strict, keep_samples)
-        kept = self._kept[1] if self._kept and self._kept[0] == start else None
-        probed, self._probed = self._probed, False
-        # If this step has been read before, use it again without going back in the stream.
-        if not self._uses_worker and (again or kept):
-            return self._reader.collate_current(job)
-        if kept and probed and self._next_read == self._key_after(kept):
-            return kept
-        in_position, self._next_read = self._next_read == self._read_key(state), None
-        if self._uses_worker:
-            batch = self._from_worker(job, restart=keep_samples or not in_position)
-        else:
-            job.seek_to = None if in_position else state
-            batch = self._reader.read_step(job)
-        self._next_read = self._key_after(batch)
-        self._kept = (start, batch) if keep_samples else None
+        edits, in_mid_epoch = self._monitor.edits, position.offset > 0
+        may_have_changed = edits.changes or (self._monitor.has_hooks and not in_mid_epoch)
+        strict = not may_have_changed or (in_mid_epoch and edits.has_objects())
+        size = self.micro_batch_size
+        first = StreamJob(size, keep_samples=True, seek_to=position.stream_state, strict=strict)
+        # Any step may run out of memory, and must then be split again.
+        keep_samples = self.config.micro_batch_size == "auto" and not self._num_workers
+        return itertools.chain([first], itertools.repeat(StreamJob(size, keep_samples)))
+
+    def _read_own_part(self, start: Position) -> StreamBatch:
+        """This rank's samples of the step at `start`."""
+        if self._kept is not None and self._kept[0] == start:
+            batch = self._kept[1]
+            samples = map_tensors(torch.clone, batch.kept_samples)
+            self._reader.collate(batch, samples, self.micro_batch_size)
+            return batch
+        state, self._kept = _stream_state(start), None
+        own_start = Position(state.epoch, state.count, state)
+        if state.epoch > start.epoch:  # This rank's shard has ended, and another rank's has not.
+            return StreamBatch([], 0, True, own_start, ())
+        batch = cast(StreamBatch, self._read(own_start, 0))
+        if batch.kept_samples is not None:
+            self._kept = start, batch
         return batch
 
-    def _from_worker(self, job: StreamJob, restart: bool) -> StreamBatch:
-        if self._workers is None:
-            self._workers = Workers(self._reader.read_step, self._stream, 1, self._worker_options)
-        if restart:
-            later_jobs = itertools.repeat(StreamJob(job.micro_batch_size))
-            self._workers.start(itertools.chain([job], later_jobs))
-        batch: StreamBatch = self._workers.next_result()
-        return batch
-
-    def _agree_on_step(self, local: StreamBatch) -> Batch:
-        """Find out from the other ranks how large the step is, and whether it ends the epoch."""
-        start, micro_batches = self._step_start, local.micro_batches
-        sizes, counts, ends = self._all_gather(local.size, len(micro_batches), local.ends_epoch)
+    def _load(self, start: Position, step: int) -> Batch:
+        """Read, then learn from the other ranks the step's size and whether it ends the epoch."""
+        local = self._read_own_part(start)
+        if local.ends_epoch and not self.training:
+            self._kept = None  # The next pass reads the stream again.
+        micro_batches = list(local.micro_batches)
+        sizes, counts, ends = self._all_gather(local.samples, len(micro_batches), local.ends_epoch)
         if not self._sharded:
             self._check_same_stream(local, sizes, ends)
-        size = sum(sizes) if self._sharded else local.size
+        size = sum(sizes) if self._sharded else local.samples
         if size == 0:
-            raise self._no_step_error()
+            raise self._no_step_error(start.offset)
         num_micro_batches = local.num_micro_batches
         if self._sharded:
             first_row = sum(sizes[: self.ranks.rank])
@@ -257,7 +232,7 @@ class IterableLoader(StepLoader):
         move_and_pad(micro_batches, num_micro_batches, self._device)
         end = start.offset + size
         epoch, offset = (start.epoch + 1, 0) if all(ends) else (start.epoch, end)
-        after = Position(epoch, offset, local.state)
+        after = Position(epoch, offset, local.position.stream_state)
         return Batch(micro_batches, size, all(ends), after, range(start.offset, end))
 
     def _all_gather(self, *numbers: int) -> list[list[int]]:
@@ -297,10 +272,10 @@ class IterableLoader(StepLoader):
             own = own[: counts[0]]
         return own or [MicroBatch(moved[0].batch, moved[0].size, True, moved[0].rows)]
 
-    def _no_step_error(self) -> UsageError:
-        if offset := self._step_start.offset:
+    def _no_step_error(self, offset: int) -> UsageError:
+        if offset:
             return data_changed(self.name, f"it has no step left after {offset} samples")
-        if self._has_read:
+        if self._monitor.has_read:
             return used_up(self.name)
         if self.config.drop_last:
             return UsageError(

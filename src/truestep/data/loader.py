@@ -10,9 +10,7 @@ import torch
 
 from truestep.config import Config
 from truestep.data.batches import Batch, MicroBatch, Position, map_tensors
-from truestep.data.fingerprint import (
-    Fingerprint,
-)
+from truestep.data.fingerprint import Fingerprint
 from truestep.data.from_dataloader import Source
 from truestep.data.micro_batcher import MicroBatcher
 from truestep.data.monitor import DataMonitor
@@ -46,6 +44,10 @@ class StepLoader(ABC):
     steps_per_epoch: int | None = None
     """None for a stream with no length. Under `batch_tokens`, that of the first epoch."""
     _runs_user_code = True
+    _data: Any
+    _reader: Any
+    """Its `read_step(job)` returns a `Batch`. Each worker gets a copy."""
+    _num_workers: int
 
     def __init__(
         self,
@@ -69,14 +71,12 @@ class StepLoader(ABC):
         self._device = batcher.device
         self._worker_options = {**source.worker_options, "pin_memory": self._device.type == "cuda"}
         self._workers: Workers | None = None
-        self._next_read: tuple[int, ...] | None = None
-        """Identifies the step that reading would reach next, without being restarted."""
+        self._results: Iterator[Batch] = iter(())
+        self._next_key: tuple[int, ...] | None = None
+        """The `_key` of the step that `_results` gives next."""
+        self._latest = Position(), 0
+        """Where the latest step started, and the number of steps before it."""
         self._monitor = DataMonitor(source, ranks, name, training, self._hash_samples)
-        self._reloaded = False
-        """Whether `reload` was ever called, which means that hooks may change the data."""
-        self._resumed_edits = False
-        """Set from a resume that restored hooks' edits until the next `reload`."""
-        self._has_read = False
 
     @abstractmethod
     def total_steps(self, max_epochs: int | None, step: int, position: Position) -> int | None:
@@ -96,16 +96,12 @@ class StepLoader(ABC):
         """
         if not self.training:
             position, step = Position(), 0
-        monitor = self._monitor
-        if not self._has_read and self.training and monitor.was_edited:
-            monitor.check_edits_restored()
-        if not self._has_read and not self.training and self.ranks.size > 1:
-            monitor.gather(wait=True)
-        for batch in self._steps(position, step):
-            self._has_read, self._resumed_edits = True, False
-            monitor.between_epochs = batch.ends_epoch and self._reloaded
-            if monitor.between_epochs:
-                monitor.edits.ignore_changes()
+        self._monitor.before_reading()
+        while True:
+            self._latest = position, step
+            batch = self._load(position, step)
+            self._monitor.after_step_read(batch.ends_epoch)
+            position, step = batch.position, step + 1
             yield batch
             if batch.ends_epoch and not self.training:
                 return
@@ -116,22 +112,12 @@ class StepLoader(ABC):
         if max(sizes) == 1:
             return None
         self.micro_batch_size = self._halved = math.ceil(max(sizes) / 2)
-        return self._repeat_step()
+        return self._load(*self._latest)
 
     def reload(self) -> None:
         """Drop all that was read ahead, so that the next step sees the data set as it is now."""
         self.close()
-        self._reloaded = True
-        monitor, just_resumed = self._monitor, self._resumed_edits
-        self._resumed_edits = False
-        if just_resumed:
-            monitor.edits.apply()  # `on_fit_start` has run again, and may have reset a value.
-        # If a change is refused here, it must not get into the checkpoint that is saved next.
-        between_epochs, monitor.between_epochs = monitor.between_epochs, False
-        self._reopen()
-        monitor.between_epochs = between_epochs
-        if not just_resumed:
-            monitor.record_edits(always_read=self.training and self._runs_user_code)
+        self._monitor.after_hooks(self._reopen, self.training and self._runs_user_code)
 
     @property
     def splits_by_length(self) -> bool:
@@ -147,7 +133,8 @@ class StepLoader(ABC):
         """End the workers. The next step starts new ones."""
         if self._workers is not None:
             self._workers.close()
-            self._workers = self._next_read = None
+        self._workers = self._next_key = None
+        self._results = iter(())
 
     @property
     def fingerprint(self) -> Fingerprint | None:
@@ -175,24 +162,55 @@ class StepLoader(ABC):
         if automatic and state["halved"] and state["ranks"] == self.ranks.size:
             self.micro_batch_size = self._halved = state["halved"]
         position, fingerprint = self._load_state_dict(state)
-        self._monitor.resume(fingerprint)
-        if self._monitor.was_edited:
-            self._resumed_edits = True
-            self._reopen()
+        self._monitor.compare_with(fingerprint)
+        self.restore_edits(fingerprint)
         return position
 
-    @abstractmethod
-    def _steps(self, position: Position, step: int) -> Iterator[Batch]: ...
+    def restore_edits(self, saved: Fingerprint | None) -> None:
+        """Make the changes again that hooks had made to the data when `saved` was taken."""
+        if saved is not None and self._monitor.restore_edits(saved):
+            self.close()
+            self._reopen()
+
+    def _read(self, position: Position, step: int) -> Batch:
+        """The step at `position`, on the host. Reading restarts unless this step comes next."""
+        next_key, self._next_key = self._next_key, None  # It stays None if the read fails.
+        if next_key != self._key(position, step):
+            self._results = self._start_jobs(self._jobs(position, step))
+        batch = next(self._results)
+        if batch.ends_epoch and not self.training:
+            self._next_key = self._key(Position(), 0)
+        else:
+            self._next_key = self._key(batch.position, step + 1)
+        return batch
+
+    def _start_jobs(self, jobs: Iterator[Any]) -> Iterator[Batch]:
+        read = self._reader.read_step
+        if self._num_workers == 0:
+            return map(read, jobs)
+        if self._workers is None:
+            self._workers = Workers(read, self._data, self._num_workers, self._worker_options)
+        return self._workers.start(jobs)
+
+    def _key(self, position: Position, step: int) -> tuple[int, ...]:
+        """All that decides what a step's micro-batches hold."""
+        return position.epoch, position.offset, step, self.micro_batch_size
 
     @abstractmethod
-    def _repeat_step(self) -> Batch:
-        """The latest step, split again with the present `micro_batch_size`."""
+    def _jobs(self, position: Position, step: int) -> Iterator[Any]:
+        """The argument of `read_step` for each step from `position` on."""
 
     @abstractmethod
-    def _state_dict(self, position: Position, prints: list[Fingerprint]) -> dict[str, Any]: ...
+    def _load(self, position: Position, step: int, /) -> Batch:
+        """The step at `position`, on the device and with its padding micro-batches."""
 
     @abstractmethod
-    def _load_state_dict(self, state: dict[str, Any]) -> tuple[Position, Fingerprint | None]: ...
+    def _state_dict(self, position: Position, fingerprints: list[Fingerprint]) -> dict[str, Any]:
+        """The keys that only this kind of loader saves."""
+
+    @abstractmethod
+    def _load_state_dict(self, state: dict[str, Any]) -> tuple[Position, Fingerprint | None]:
+        """The saved position, and the saved fingerprint of this rank's data."""
 
     @abstractmethod
     def _reopen(self) -> None:

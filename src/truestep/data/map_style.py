@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -14,14 +14,14 @@ from truestep.data.batch_sampler import BatchSampler
 from truestep.data.batches import Batch, MicroBatch, Position, map_tensors
 from truestep.data.fingerprint import Fingerprint, data_changed, hash_samples
 from truestep.data.loader import Probe, StepLoader
-from truestep.data.micro_batcher import LocalBatch, MicroBatcher, local_batch
+from truestep.data.micro_batcher import MicroBatcher
 from truestep.data.mixture import Mixture, MixtureSampler
 from truestep.data.readers import TensorReader, open_reader
 from truestep.data.sampler import Indices, RandomSampler, SequentialSampler
 from truestep.data.seeding import SAMPLE, fork_rng, seed_generators
-from truestep.data.splitting import Rows
+from truestep.data.splitting import Rows, Split
 from truestep.data.transfer import move_and_pad
-from truestep.data.workers import Workers, run_in_worker
+from truestep.data.workers import run_in_worker
 from truestep.distributed.heartbeat import heartbeat
 from truestep.errors import UsageError
 from truestep.utils.messages import say, warn
@@ -49,15 +49,24 @@ class StepReader:
         self._batcher = batcher
         self._repeats = repeats
 
-    def read_step(self, job: Job) -> LocalBatch:
-        batcher, indices, limit = self._batcher, job.indices, job.micro_batch_size
+    def read_step(self, job: Job) -> Batch:
+        size = len(job.indices)
+        indices: Any = job.indices
         if self.reads_batches:
-            split = batcher.split(len(indices), None, limit)
-            if len(split.rows[0]) == len(indices):  # The usual case, kept short for small models.
-                rows, batch = split.rows[0], self.reader.batch(indices)
-                whole = MicroBatch(batch, len(rows), split.is_padding, rows)
-                return LocalBatch([whole], split.num_micro_batches)
-            return local_batch(split, [self.reader.batch(_take(indices, r)) for r in split.rows])
+            split = self._batcher.split(size, None, job.micro_batch_size)
+            micro_batches = []
+            for rows in split.rows:
+                batch = self.reader.batch(indices if len(rows) == size else _take(indices, rows))
+                micro_batches.append(MicroBatch(batch, len(rows), split.is_padding, rows))
+        else:
+            split, groups = self._read_groups(job)
+            micro_batches = split.micro_batches([self._batcher.collate(each) for each in groups])
+        end = Position(job.epoch + 1) if job.ends_epoch else Position(job.epoch, job.offset + size)
+        return Batch(micro_batches, size, job.ends_epoch, end, indices, split.num_micro_batches)
+
+    def _read_groups(self, job: Job) -> tuple[Split, list[Any]]:
+        """The split, and each micro-batch's samples. Leaves the generators seeded for a collate."""
+        batcher, indices, limit = self._batcher, job.indices, job.micro_batch_size
         self._begin(job)
         if batcher.length is not None and self.lengths is None:
             # The split depends on all lengths in the step, so this rank reads all of its samples.
@@ -71,7 +80,7 @@ class StepReader:
         # After a batched read, reseeding would give the collate the same draws as that read.
         if batcher.collate_fn is not None and not self.reader.batched:
             batcher.seed_step(job.step)
-        return local_batch(split, [batcher.collate(group) for group in groups])
+        return split, groups
 
     def read_rows(self, job: Job, rows: Rows) -> Any:
         """Some samples of a step, not collated."""
@@ -92,7 +101,10 @@ class StepReader:
         indices, device = np.atleast_1d(indices), self._batcher.device
         self.reader.set_epoch(0, 0)
         seed_generators(device, SAMPLE)
-        return self.reader.samples(indices, 0, 0, indices, device)
+        keys = indices.tolist()
+        return self.reader.samples(
+            indices, lambda row: seed_generators(device, SAMPLE, 0, 0, keys[row])
+        )
 
     def _begin(self, job: Job) -> None:
         self.reader.set_epoch(self._batcher.seed, job.epoch)
@@ -102,9 +114,11 @@ class StepReader:
     def _read(self, job: Job, rows: Rows) -> Any:
         indices = _take(job.indices, rows)
         # Seeded by its position in the epoch, a sample that comes twice is augmented differently.
-        keys = job.offset + np.asarray(rows) if self._repeats else indices
-        batcher = self._batcher
-        return self.reader.samples(indices, batcher.seed, job.epoch, keys, batcher.device)
+        keys = (job.offset + np.asarray(rows) if self._repeats else indices).tolist()
+        device, seed = self._batcher.device, self._batcher.seed
+        return self.reader.samples(
+            indices, lambda row: seed_generators(device, SAMPLE, seed, job.epoch, keys[row])
+        )
 
 
 def _take(indices: Indices, rows: Rows) -> Indices:
@@ -116,7 +130,6 @@ class MapStyleLoader(StepLoader):
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._job: Job | None = None
         self._open()
         if self.training and not self._monitor.fingerprint(wait=False)["repeatable"]:
             warn(
@@ -196,7 +209,7 @@ class MapStyleLoader(StepLoader):
             kind = RandomSampler if config.shuffle else SequentialSampler
             self._sampler = kind(len(self._data), config.seed)
         self._size = len(self._data)
-        self._reader = StepReader(self._data, self._batcher, self._sampler.repeats)
+        self._reader: StepReader = StepReader(self._data, self._batcher, self._sampler.repeats)
         self._runs_user_code = not self._reader.reader.collates
         # With the lengths known, a rank need not read the samples that it does not train on.
         if self._batcher.length is not None and (config.batch_tokens or self.ranks.size > 1):
@@ -224,9 +237,6 @@ class MapStyleLoader(StepLoader):
             )
         self.steps_per_epoch = self._batch_sampler.count(0, 0)
 
-    def _steps(self, position: Position, step: int) -> Iterator[Batch]:
-        return map(self._load, self._jobs(position, step))
-
     def _jobs(self, position: Position, step: int) -> Iterator[Job]:
         """Steps without end. Evaluation repeats epoch 0, so workers can prefetch the next pass."""
         epoch, offset = position.epoch, position.offset
@@ -234,39 +244,19 @@ class MapStyleLoader(StepLoader):
             for start, indices, is_last in self._batch_sampler.steps(epoch, offset):
                 yield Job(step, epoch, start, indices, is_last, self.micro_batch_size)
                 step += 1
-            epoch, offset, step = (epoch + 1, 0, step) if self.training else (0, 0, 0)
+            offset = 0
+            if self.training:
+                epoch += 1
+            else:
+                step = 0
 
-    def _load(self, job: Job) -> Batch:
-        self._job = job
-        size = len(job.indices)
-        after = (
-            Position(job.epoch + 1) if job.ends_epoch else Position(job.epoch, job.offset + size)
-        )
-        local = self._from_workers(job, after) if self._num_workers else self._reader.read_step(job)
-        move_and_pad(local.micro_batches, local.num_micro_batches, self._device)
-        indices: Any = job.indices
-        return Batch(local.micro_batches, size, job.ends_epoch, after, indices)
+    def _load(self, position: Position, step: int) -> Batch:
+        batch = self._read(position, step)
+        move_and_pad(batch.micro_batches, batch.num_micro_batches, self._device)
+        return batch
 
-    def _from_workers(self, job: Job, after: Position) -> LocalBatch:
-        if self._workers is None:
-            work, options = self._reader.read_step, self._worker_options
-            self._workers = Workers(work, self._data, self._num_workers, options)
-        prefetched, self._next_read = self._next_read, None  # It stays None if the read fails.
-        if prefetched != (job.epoch, job.offset, job.step, job.micro_batch_size):
-            self._workers.start(self._jobs(Position(job.epoch, job.offset), job.step))
-        local: LocalBatch = self._workers.next_result()
-        if job.ends_epoch and not self.training:
-            self._next_read = (0, 0, 0, job.micro_batch_size)
-        else:
-            self._next_read = (after.epoch, after.offset, job.step + 1, job.micro_batch_size)
-        return local
-
-    def _repeat_step(self) -> Batch:
-        assert self._job is not None
-        return self._load(replace(self._job, micro_batch_size=self.micro_batch_size))
-
-    def _state_dict(self, position: Position, prints: list[Fingerprint]) -> dict[str, Any]:
-        return {"order": self._order, "fingerprint": prints[0]}
+    def _state_dict(self, position: Position, fingerprints: list[Fingerprint]) -> dict[str, Any]:
+        return {"order": self._order, "fingerprint": fingerprints[0]}
 
     def _load_state_dict(self, state: dict[str, Any]) -> tuple[Position, Fingerprint]:
         if "bookmarks" in state:

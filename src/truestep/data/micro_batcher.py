@@ -3,19 +3,16 @@
 import math
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import torch
 
-from truestep.data.batches import MicroBatch, map_tensors
 from truestep.data.collate import Collate, collate_samples
 from truestep.data.sampler import Indices
 from truestep.data.seeding import BATCH, CPU, seed_generators
 from truestep.data.splitting import Split, split_by_length, split_evenly
 from truestep.data.tokens import TokenCollator
-from truestep.data.transfer import pin
 from truestep.distributed.group import Group
 
 # The fixed cost of one more micro-batch, in tokens. A CPU must read all weights and gradients
@@ -24,23 +21,8 @@ _CPU_PASS_COST = 64
 _GPU_PASS_COST = 8192
 
 
-@dataclass(slots=True)
-class LocalBatch:
-    """This rank's micro-batches for one step, still on the host."""
-
-    micro_batches: list[MicroBatch]
-    num_micro_batches: int
-    """How many every rank must run. A rank that has fewer adds padding micro-batches later."""
-
-    def pin_memory(self) -> Self:
-        """Called by the DataLoader's pinning thread."""
-        for micro in self.micro_batches:
-            micro.batch = map_tensors(pin, micro.batch)
-        return self
-
-
 class MicroBatcher:
-    """Runs in the training process, or as a copy in each worker."""
+    """Knows the collate and the ranks. The training process and each worker have a copy."""
 
     def __init__(
         self,
@@ -99,14 +81,6 @@ class MicroBatcher:
             return self.collate_fn(samples)
         # `__getitems__` may return a batch that is already collated.
         return collate_samples(samples) if isinstance(samples, list) else samples
-
-
-def local_batch(split: Split, batches: list[Any]) -> LocalBatch:
-    micro_batches = [
-        MicroBatch(batch, len(rows), split.is_padding, rows)
-        for batch, rows in zip(batches, split.rows, strict=True)
-    ]
-    return LocalBatch(micro_batches, split.num_micro_batches)
 
 
 def length_function(collate: Collate | None) -> Callable[[Any], int] | None:

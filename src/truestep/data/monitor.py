@@ -44,33 +44,45 @@ class DataMonitor:
         self._hash = functools.partial(
             hash_contents, source.data, source.collate if training else None
         )
-        self._source = source
-        self._ranks = ranks
-        self._name = name
+        self._sharded = source.sharded
+        self._ranks, self._name, self._training = ranks, name, training
         # A weak reference, so that a loader that is dropped ends its workers at once.
         self._hash_samples: Any = weakref.WeakMethod(hash_samples)
         self._thread: threading.Thread | None = None
         self._samples: Fingerprint = {}
         self._contents: Hashes = {}
-        self._unstable: set[str] = set()
+        self._caches: set[str] = set()
+        """Arrays and lists whose values changed when the first samples were read."""
+        self._edited_in_place: set[str] = set()
+        """Those whose values changed later."""
         self._saved: Fingerprint | None = None
         """The checkpoint's fingerprint, until all of it has been compared."""
         self.edits = HookEdits(source.data, source.collate)
-        self.between_epochs = True
+        self.has_read = False
+        self.has_hooks = False
+        """Whether `after_hooks` was ever called, which means that hooks may change the data."""
+        self._between_epochs = True
         """Changes count as a hook's only while this is set, since no samples are being read."""
+        self._just_restored = False
 
     def fingerprint(self, wait: bool) -> Fingerprint:
         """Its `contents` are None if they are still being hashed and `wait` is false."""
         thread = self._thread or self._start()
-        self.record_edits()
+        self._record_edits()
         if wait:
             thread.join()
-            self._exclude_changed(self._hash(QUICK_BUDGET))
-        contents = None
+            self._edited_in_place |= self._changed_since_start(self._hash(QUICK_BUDGET))
+        unstable, contents = self._caches | self._edited_in_place, None
         if not thread.is_alive():
-            contents = {k: v for k, v in self._contents.items() if k not in self._unstable}
-        edits = {"unstable": sorted(self._unstable), "hook_edits": self.edits.changes}
-        return {**self._samples, "contents": contents, **edits}
+            contents = {name: each for name, each in self._contents.items() if name not in unstable}
+        unsaved = (self._edited_in_place - self._caches) | set(map(".".join, self.edits.unsaved))
+        return {
+            **self._samples,
+            "contents": contents,
+            "unstable": sorted(unstable),
+            "hook_edits": self.edits.changes,
+            "unsaved": sorted(unsaved),
+        }
 
     def gather(self, wait: bool) -> list[Fingerprint]:
         """Every rank's fingerprint. Refuses data that is not the checkpoint's or rank 0's."""
@@ -79,7 +91,7 @@ class DataMonitor:
         for rank, (other, change_since_saved) in enumerate(gathered):
             if change_since_saved:
                 raise data_changed(self._name, change_since_saved)
-            if not self._source.sharded and (change := difference(gathered[0][0], other)):
+            if not self._sharded and (change := difference(gathered[0][0], other)):
                 raise UsageError(
                     f"{self._name} differs between rank 0 and rank {rank}: {change}. Give every "
                     "rank the whole data set, built with the same seed; or wrap each rank's own "
@@ -94,44 +106,91 @@ class DataMonitor:
                 )
         return [fingerprint for fingerprint, _ in gathered]
 
-    def resume(self, saved: Fingerprint | None) -> None:
-        """Compare what is hashed so far with a checkpoint's data, and redo the hooks' edits."""
+    def compare_with(self, saved: Fingerprint | None) -> None:
+        """Refuse data that is not a checkpoint's. What is not hashed yet is compared later."""
         self._saved = saved
         self.gather(wait=False)
-        if saved is None:
+
+    def restore_edits(self, saved: Fingerprint) -> bool:
+        """Redo the edits that hooks had made. Returns whether there were any."""
+        self.fingerprint(wait=False)  # It must describe the data from before the edits.
+        unsaved = saved.get("unsaved", [])
+        self._caches |= set(saved.get("unstable", [])) - set(unsaved)
+        if unsaved:
+            self._warn_not_restored(unsaved)
+        if "edited_samples" not in saved:
+            return False
+        self._samples |= {key: saved[key] for key in ("samples", "edited_samples")}
+        self.edits.changes = saved["hook_edits"]
+        self.edits.apply()
+        self._just_restored = True
+        return True
+
+    def before_reading(self) -> None:
+        """Call this before each pass over the data."""
+        if self.has_read:
             return
-        self._unstable.update(saved.get("unstable", []))
-        if "edited_samples" in saved:
-            self._samples |= {key: saved[key] for key in ("samples", "edited_samples")}
-            self.edits.changes = saved["hook_edits"]
-            self.edits.apply()
-
-    @property
-    def was_edited(self) -> bool:
-        return "edited_samples" in self._samples
-
-    def record_edits(self, always_read: bool = False) -> None:
-        """Note what hooks have changed. `always_read` also finds a change to a global."""
-        if self._thread is None or not self.between_epochs:
-            return
-        attributes_changed = self.edits.update()
-        if attributes_changed or always_read:
-            samples = self._read_samples()["samples"]
-            samples_changed = changed_sample(self._samples["samples"], samples)
-            if attributes_changed or samples_changed or self.was_edited:
-                self._samples["edited_samples"] = samples
-
-    def check_edits_restored(self) -> None:
-        """After a resume, refuse a data set that is not as the hooks had left it."""
-        missing = self.edits.names(only_missing=True)
-        if changed_sample(self._samples["edited_samples"], self._read_samples()["samples"]):
-            missing = missing or self.edits.names() or ["the samples"]
-        if missing:
+        if not self._training and self._ranks.size > 1:
+            self.gather(wait=True)
+        if self._training and (missing := self._missing_edits()):
             raise UsageError(
                 f"A hook had changed {', '.join(missing)} of {self._name}, which a checkpoint "
                 "cannot restore. Make that change in `on_fit_start` too, or have the hook set a "
                 "plain attribute of the data set, such as a number."
             )
+
+    def after_step_read(self, ends_epoch: bool) -> None:
+        if not self.has_read:
+            self.has_read, self._just_restored = True, False
+            self.edits.ignore_changes()
+        self._between_epochs = ends_epoch and self.has_hooks
+        if self._between_epochs:
+            self.edits.note_unsaved_changes()
+
+    def after_hooks(self, reopen: Callable[[], None], check_samples: bool) -> None:
+        """Record what hooks have changed. `reopen` raises if the loader cannot follow a change."""
+        self.has_hooks = True
+        just_restored, self._just_restored = self._just_restored, False
+        if just_restored:
+            self.edits.apply()  # `on_fit_start` has run again, and may have reset a value.
+        # If a change is refused here, it must not get into the checkpoint that is saved next.
+        between_epochs, self._between_epochs = self._between_epochs, False
+        reopen()
+        self._between_epochs = between_epochs
+        if not just_restored:
+            self._record_edits(check_samples)
+        elif not self._training and (missing := self._missing_edits()):
+            self._warn_not_restored(missing)  # A hook may yet run before the next validation.
+
+    def _record_edits(self, check_samples: bool = False) -> None:
+        """`check_samples` reads some even if no attribute has changed, since a global may have."""
+        if self._thread is None:
+            return
+        if not self._between_epochs:
+            self.edits.note_unsaved_changes()
+            return
+        attributes_changed = self.edits.record_changes()
+        if attributes_changed or check_samples:
+            samples = self._read_samples()["samples"]
+            samples_changed = changed_sample(self._samples["samples"], samples)
+            if attributes_changed or samples_changed or "edited_samples" in self._samples:
+                self._samples["edited_samples"] = samples
+
+    def _missing_edits(self) -> list[str]:
+        """After a resume, the names of what is not as the hooks had left it."""
+        if "edited_samples" not in self._samples:
+            return []
+        missing = self.edits.names(only_missing=True)
+        if changed_sample(self._samples["edited_samples"], self._read_samples()["samples"]):
+            return missing or self.edits.names() or ["the samples"]
+        return missing
+
+    def _warn_not_restored(self, names: list[str]) -> None:
+        warn(
+            f"In {self._name}, {', '.join(names[:5])} changed during the run, which a checkpoint "
+            "cannot restore. Unless that is a cache, make the change again in `on_fit_start`, or "
+            "this run will not match an unbroken one."
+        )
 
     def _start(self) -> threading.Thread:
         hash_all, contents, cancel = self._hash, self._contents, threading.Event()
@@ -152,13 +211,12 @@ class DataMonitor:
         samples: Fingerprint = self._hash_samples()(quick_hash)
         self.edits.ignore_changes()
         if "quick_hash" in samples:
-            self._exclude_changed(samples.pop("quick_hash"))
+            self._caches |= self._changed_since_start(samples.pop("quick_hash"))
         return samples
 
-    def _exclude_changed(self, quick_hash: Hashes) -> None:
-        for name in self._first_quick_hash.keys() | quick_hash.keys():
-            if self._first_quick_hash.get(name) != quick_hash.get(name):
-                self._unstable.add(name)
+    def _changed_since_start(self, quick_hash: Hashes) -> set[str]:
+        first = self._first_quick_hash
+        return {name for name in first | quick_hash if first.get(name) != quick_hash.get(name)}
 
 
 def _cancel(thread: threading.Thread, cancel: threading.Event) -> None:

@@ -10,24 +10,24 @@ from torch.utils.data import ConcatDataset, IterableDataset, Subset, TensorDatas
 
 from truestep.data.collate import Collate
 from truestep.data.sampler import Indices
-from truestep.data.seeding import CPU, ORDER, SAMPLE, next_draws, seed_generators
+from truestep.data.seeding import CPU, ORDER, next_draws, seed_generators
 from truestep.data.transfer import to_device
 from truestep.distributed.heartbeat import heartbeat
 
 
 class Reader:
-    """Reads one sample at a time, each under generators seeded for it."""
+    """Reads samples, each under generators seeded for it, or else through `__getitems__`."""
 
-    batched = False
-    """Whether `samples` runs the user's code on several samples at once."""
     collates = False
     """Whether `batch` gives the same result as `samples` followed by the default collate."""
 
     _latest: ClassVar[tuple[object, int, int] | None] = None
-    """The last `set_epoch` call. Training and validation may read Subsets of one data set."""
+    """The last `set_epoch` call by any reader, since two readers may share one data set."""
 
-    def __init__(self, data: Any, mapping: Indices | None) -> None:
+    def __init__(self, data: Any, mapping: Indices | None, batched: bool = False) -> None:
         self.data = data
+        self.batched = batched
+        """Whether `samples` makes one call of `__getitems__`, with no seed for each sample."""
         self._mapping = mapping
         self._epoch_setters = _epoch_setters(data)
         self._identity = object()
@@ -40,13 +40,14 @@ class Reader:
                 seed_generators(CPU, ORDER, seed, epoch)
                 set_epoch(epoch)
 
-    def samples(
-        self, indices: Indices, seed: int, epoch: int, keys: Indices, device: torch.device
-    ) -> Any:
-        """The samples at `indices`, each seeded by the seed, the epoch and its entry in `keys`."""
+    def samples(self, indices: Indices, seed_row: Callable[[int], None]) -> Any:
+        """The samples at `indices`. `seed_row(n)` seeds the generators for the nth of them."""
+        resolved = self.resolve(indices).tolist()
+        if self.batched:
+            return self.data.__getitems__(resolved)
         samples = []
-        for index, key in zip(self.resolve(indices).tolist(), keys.tolist(), strict=True):
-            seed_generators(device, SAMPLE, seed, epoch, key)
+        for row, index in enumerate(resolved):
+            seed_row(row)
             heartbeat()
             try:
                 samples.append(self.data[index])
@@ -78,17 +79,6 @@ class Reader:
         return indices if self._mapping is None else self._mapping[indices]
 
 
-class BatchReader(Reader):
-    """Reads through the data set's own `__getitems__`."""
-
-    batched = True
-
-    def samples(
-        self, indices: Indices, seed: int, epoch: int, keys: Indices, device: torch.device
-    ) -> Any:
-        return self.data.__getitems__(self.resolve(indices).tolist())
-
-
 class TransformReader(Reader):
     """Reads a Hugging Face data set that has a transform.
 
@@ -98,18 +88,16 @@ class TransformReader(Reader):
 
     _is_random = False
 
-    def samples(
-        self, indices: Indices, seed: int, epoch: int, keys: Indices, device: torch.device
-    ) -> Any:
+    def samples(self, indices: Indices, seed_row: Callable[[int], None]) -> Any:
         if not self._is_random:
-            seed_generators(device, SAMPLE)
+            seed_row(0)
             untouched = next_draws()
-            seed_generators(device, SAMPLE)
+            seed_row(0)
             samples = self.data.__getitems__(self.resolve(indices).tolist())
             if next_draws() == untouched:
                 return samples
             self._is_random = True
-        return super().samples(indices, seed, epoch, keys, device)
+        return super().samples(indices, seed_row)
 
 
 class TensorReader(Reader):
@@ -120,7 +108,7 @@ class TensorReader(Reader):
     def __init__(self, data: Any, mapping: Indices | None, tensors: Sequence[torch.Tensor]) -> None:
         super().__init__(data, mapping)
         self._tensors = tensors
-        self._bare = not isinstance(data, TensorDataset)
+        self._is_one_tensor = not isinstance(data, TensorDataset)
         self._device = None if tensors[0].is_cpu else tensors[0].device
 
     def batch(self, indices: Indices) -> Any:
@@ -128,7 +116,7 @@ class TensorReader(Reader):
         if self._device is not None:
             index = to_device(index, self._device)
         batch = [tensor.index_select(0, index) for tensor in self._tensors]
-        return batch[0] if self._bare else batch
+        return batch[0] if self._is_one_tensor else batch
 
 
 def is_map_style(data: Any) -> bool:
@@ -166,9 +154,8 @@ def open_reader(data: Any) -> Reader:
         return ArrowReader(data, mapping)
     # torch's own `__getitems__` is no quicker, and would bypass a subclass's `__getitem__`.
     fetch = getattr(type(data), "__getitems__", None)
-    if fetch is not None and not fetch.__module__.startswith("torch."):
-        return BatchReader(data, mapping)
-    return Reader(data, mapping)
+    has_own_fetch = fetch is not None and not fetch.__module__.startswith("torch.")
+    return Reader(data, mapping, batched=has_own_fetch)
 
 
 def _epoch_setters(data: Any) -> list[Callable[[int], None]]:

@@ -6,9 +6,11 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 
+from truestep.data.batches import MicroBatch
 from truestep.data.sampler import Indices
 
 Rows = Sequence[int]
@@ -27,6 +29,13 @@ class Split:
     """How many every rank runs."""
     is_padding: bool = False
     """This rank has no sample of the step, so `rows` borrows some of rank 0's for padding."""
+
+    def micro_batches(self, collated: list[Any]) -> list[MicroBatch]:
+        """`collated` has a batch for each entry of `rows`."""
+        return [
+            MicroBatch(batch, len(rows), self.is_padding, rows)
+            for batch, rows in zip(collated, self.rows, strict=True)
+        ]
 
 
 def even_parts(rows: range, parts: int) -> list[range]:

@@ -1,15 +1,15 @@
 """Cuts a stream into steps, in the training process or in its one worker."""
 
 from collections.abc import Iterator
-from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.utils.data import get_worker_info
 
-from truestep.data.batches import map_tensors
+from truestep.data.batches import Batch, Position, map_tensors
 from truestep.data.fingerprint import SampleHash, sample_hash
-from truestep.data.micro_batcher import LocalBatch, MicroBatcher, local_batch
+from truestep.data.micro_batcher import MicroBatcher
 from truestep.data.resumable import ResumableIterator, StreamState
 from truestep.data.seeding import derive
 from truestep.data.workers import hide_worker_info
@@ -20,26 +20,22 @@ _Step = tuple[list[Any], bool, StreamState]
 
 @dataclass(slots=True)
 class StreamJob:
-    """A request for one step."""
+    """A request for the step at `seek_to`, or else for the next step."""
 
     micro_batch_size: int
+    keep_samples: bool
     seek_to: StreamState | None = None
     strict: bool = True
-    keep_samples: bool = False
 
 
 @dataclass(slots=True)
-class StreamBatch(LocalBatch):
-    """What one rank read for one step."""
+class StreamBatch(Batch):
+    """One step as a single rank has read it. Under `Sharded`, it counts only that rank's part."""
 
-    size: int
-    ends_epoch: bool
-    state: StreamState
-    """The position after these samples."""
     sample_hash: SampleHash | None = None
     """Set on some steps, for the ranks to check that they read the same stream."""
-    samples: list[Any] | None = None
-    """A copy of the samples before collation, if the job asked for it."""
+    kept_samples: list[Any] | None = None
+    """A copy of the samples from before collation, if the job asked for it."""
 
 
 @dataclass
@@ -55,56 +51,64 @@ class StreamReader:
     training: bool
     hides_worker: bool = True
     """Some streams, such as Hugging Face's, change their order if they see a worker."""
+    _next_start: tuple[int, int] | None = None
+    """The epoch and sample count at which the next step starts. None after an error."""
 
     def read_step(self, job: StreamJob) -> StreamBatch:
-        if job.seek_to is not None:
-            self._steps, self._num_read = self._steps_from(job.seek_to, job.strict), 0
+        samples, ends_epoch, state = self._next_step(job)
+        end = Position(state.epoch, state.count, state)
+        batch = StreamBatch([], len(samples), ends_epoch, end, ())
+        self._num_read: int = 1 if job.seek_to else self._num_read + 1
+        is_checked = self._num_read <= 4 or self._num_read % 100 == 0
+        if samples and is_checked and self.batcher.num_ranks > 1:
+            batch.sample_hash = sample_hash([samples[0], samples[-1]])
+        if job.keep_samples:  # Copied, since a collate may change its samples in place.
+            batch.kept_samples = map_tensors(torch.clone, samples)
+        self.collate(batch, samples, job.micro_batch_size)
+        return batch
+
+    def collate(self, batch: StreamBatch, samples: list[Any], micro_batch_size: int) -> None:
+        """Fill `batch` with this rank's micro-batches of the samples."""
+        batcher = self.batcher
+        if not samples:
+            return
+        lengths = batcher.lengths_of(samples)
+        split = batcher.split(len(samples), lengths, micro_batch_size, self.sharded)
+        if batcher.collate_fn is not None:
+            # A worker that reads ahead does not know the step's number, so seed by the position.
+            batcher.seed_step(derive(batch.position.epoch, batch.position.offset))
+        collated = [batcher.collate([samples[row] for row in rows]) for rows in split.rows]
+        batch.micro_batches = split.micro_batches(collated)
+        batch.num_micro_batches = split.num_micro_batches
+
+    def _next_step(self, job: StreamJob) -> _Step:
+        target, next_start, self._next_start = job.seek_to, self._next_start, None
+        if target is not None and (target.epoch, target.count) != next_start:
+            self._steps = self._steps_from(target, job.strict)
+        if not self.hides_worker or get_worker_info() is None:
+            return next(self._steps)
         try:
-            with hide_worker_info() if self.hides_worker else nullcontext():
-                self._current = next(self._steps)
+            with hide_worker_info():
+                return next(self._steps)
         except (AttributeError, AssertionError):
-            if (
-                job.seek_to is None
-                or not self.hides_worker
-                or not torch.utils.data.get_worker_info()
-            ):
+            if target is None:
                 raise
             # This stream may be written for workers alone, and need `get_worker_info()`.
             self.hides_worker = False
-            return self.read_step(job)
-        self._num_read += 1
-        return self.collate_current(job)
-
-    def collate_current(self, job: StreamJob) -> StreamBatch:
-        """Split and collate the step that was read last."""
-        (originals, ends_epoch, state), batcher = self._current, self.batcher
-        # A collate may change its samples in place, so it gets copies if they are to be kept.
-        samples = map_tensors(torch.clone, originals) if job.keep_samples else originals
-        if not samples:
-            return StreamBatch([], 0, 0, ends_epoch, state)
-        ends_hash = None
-        if batcher.num_ranks > 1 and (self._num_read <= 4 or self._num_read % 100 == 0):
-            ends_hash = sample_hash([samples[0], samples[-1]])
-        lengths = batcher.lengths_of(samples)
-        split = batcher.split(len(samples), lengths, job.micro_batch_size, self.sharded)
-        if batcher.collate_fn is not None:
-            # A worker that reads ahead does not know the step's number, so the position seeds.
-            batcher.seed_step(derive(state.epoch, state.count))
-        batches = [batcher.collate([samples[row] for row in rows]) for rows in split.rows]
-        micro_batches = local_batch(split, batches).micro_batches
-        kept = map_tensors(torch.clone, originals) if job.keep_samples else None
-        count = split.num_micro_batches
-        return StreamBatch(micro_batches, count, len(samples), ends_epoch, state, ends_hash, kept)
+            return self._next_step(job)
 
     def _steps_from(self, start: StreamState, strict: bool) -> Iterator[_Step]:
+        """Steps without end. Evaluation repeats epoch 0, so a worker can prefetch the next pass."""
         self.iterator.seek(start, self.batcher.device, strict)
         while True:
             steps = self._rest_of_epoch()
             samples, state = next(steps, ([], start))
             for following in steps:
+                self._next_start = state.epoch, state.count
                 yield samples, False, state
                 samples, state = following
             self.iterator.next_epoch()
+            self._next_start = (self.iterator.epoch if self.training else 0), 0
             yield samples, True, self.iterator.state()
             if not self.training:
                 self.iterator.seek(StreamState(), self.batcher.device, strict)

@@ -1,23 +1,14 @@
 """Moves batches to the training device without making the host wait."""
 
 import functools
-from collections.abc import Callable
-from typing import Any
 
 import torch
 
-from truestep.data.batches import MicroBatch, map_tensors
+from truestep.data.batches import MicroBatch, map_tensors, pin
 from truestep.data.seeding import CPU
 
 # For a smaller tensor, switching to a side stream takes longer than the copy that it would hide.
 _OVERLAP_FROM_BYTES = 1 << 20
-
-
-def pin(tensor: torch.Tensor) -> torch.Tensor:
-    if not tensor.is_cpu or tensor.layout != torch.strided:
-        return tensor
-    # `pin_memory` keeps the strides, and cannot write to an expanded tensor's overlapping memory.
-    return (tensor.contiguous() if 0 in tensor.stride() else tensor).pin_memory()
 
 
 def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
@@ -44,7 +35,7 @@ def _side_stream(device: torch.device) -> torch.cuda.Stream:
 def move_and_pad(micro_batches: list[MicroBatch], count: int, device: torch.device) -> None:
     """Move micro-batches to `device`, and add padding micro-batches until there are `count`."""
     if device != CPU:
-        move: Callable[[torch.Tensor], Any] = functools.partial(to_device, device=device)
+        move = functools.partial(to_device, device=device)
         for micro in micro_batches:
             moved = map_tensors(move, micro.batch)
             # A batch of the user's own class, such as a graph, is moved by its `to` method.
@@ -53,6 +44,5 @@ def move_and_pad(micro_batches: list[MicroBatch], count: int, device: torch.devi
     while len(micro_batches) < count:
         last = micro_batches[-1]
         # Copied, since a loss function may pop a key or change a tensor in place.
-        micro_batches.append(
-            MicroBatch(map_tensors(torch.clone, last.batch), last.size, True, last.rows)
-        )
+        batch = map_tensors(torch.clone, last.batch)
+        micro_batches.append(MicroBatch(batch, last.size, is_padding=True, rows=last.rows))

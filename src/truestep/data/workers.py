@@ -72,8 +72,8 @@ class Workers:
             **{**options, "worker_init_fn": init_worker},
         )
 
-    def start(self, jobs: Iterator[Any]) -> None:
-        """Work on these jobs, dropping any earlier ones."""
+    def start(self, jobs: Iterator[Any]) -> Iterator[Any]:
+        """Drop any earlier jobs, and return the results of these."""
         self._jobs.jobs = jobs
         with ExitStack() as undo:
             if multiprocessing.get_start_method(allow_none=True) is None:
@@ -86,10 +86,7 @@ class Workers:
                 mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
                 undo.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
             self._results = iter(self._loader)
-
-    def next_result(self) -> Any:
-        """A worker's exception is raised here, with its traceback."""
-        return next(self._results)
+        return self._results  # type: ignore[no-any-return]
 
     def close(self) -> None:
         self._mark_closed()
@@ -103,8 +100,7 @@ def run_in_worker(work: Callable[[], Any], data: Any, options: dict[str, Any]) -
     """The result of `work()`, computed in a new worker process."""
     options = {**options, "pin_memory": False, "timeout": 0}
     with closing(Workers(functools.partial(_call, work), data, 1, options)) as workers:
-        workers.start(iter([0]))
-        return workers.next_result()
+        return next(workers.start(iter([0])))
 
 
 @contextmanager

@@ -267,14 +267,22 @@ def large_state():
     show("A step with no write, and beside one", steps, ours="quiet")
 
 
+class StopOnceLoaded(ts.Callback):
+    def on_fit_start(self, trainer):
+        self.time = now()
+        trainer.request_stop()
+
+
 def many_tensors():
     def measure(count, folder):
         saves = Saves()
         trainer_for(Layers(count, 4), folder, [saves], batch_size=1).fit()
-        resumed = trainer_for(Layers(count, 4), folder, [], batch_size=1, max_steps=1)
+        resumed = trainer_for(Layers(count, 4), folder, [loaded := StopOnceLoaded()], batch_size=1)
+        began = now()
+        resumed.fit()
         return {
             "stall": statistics.mean(saves.stalls[1:SAVES]),
-            "resume": timed(resumed.fit),
+            "resume": loaded.time - began,
             "load_weights": timed(lambda: ts.load_weights(folder)),
             "export": timed(lambda: export_weights(folder, folder / "model.safetensors")),
             "inspect": timed(lambda: inspect_run(folder)),

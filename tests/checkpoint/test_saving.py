@@ -19,7 +19,7 @@ import xxhash
 from tests.checkpoint.support import file_of, listing, opened, resumed_step, save_steps, state_at
 from tests.support import saved_steps
 from truestep import CheckpointConfig, CheckpointError, load_weights
-from truestep.checkpoint import progress
+from truestep.checkpoint import storage
 from truestep.checkpoint.load import open_checkpoint, read_tensors
 from truestep.checkpoint.manager import CheckpointManager
 from truestep.checkpoint.run_dir import RunDirectory
@@ -244,7 +244,7 @@ def test_a_manager_touches_no_file_until_used_and_reads_the_folder_again_after_c
 
 
 def test_a_background_write_is_progress_only_while_training_waits_for_it(monkeypatch):
-    monkeypatch.setattr(progress, "CHUNK", 1024)
+    monkeypatch.setattr(storage, "CHUNK", 1024)
     tree, go, write = {"model": {"w": torch.ones(25_600)}}, threading.Event(), LocalStorage.write
 
     def held_back(*arguments):

@@ -13,8 +13,7 @@ import xxhash
 
 from truestep.checkpoint.lock import PRIVATE
 from truestep.checkpoint.manifest import MANIFEST, TENSOR_FILE, File, Manifest, Mode, read_manifest
-from truestep.checkpoint.progress import CHUNK
-from truestep.checkpoint.storage import PARTIAL, CorruptCheckpointError, Storage
+from truestep.checkpoint.storage import CHUNK, PARTIAL, CorruptCheckpointError, Storage
 from truestep.utils.messages import warn
 
 if TYPE_CHECKING:
@@ -62,7 +61,7 @@ def _steps_to_keep(
     newest = history[-1]
     ranking = rank_by_score(history, newest.mode)
     if settings.only_improved:
-        # A step improved on all before it if every better step came later.
+        # From the best score down: a step was a new best if it came before all better ones.
         improved: list[int] = []
         for step in ranking:
             if not improved or step < improved[-1]:
@@ -166,7 +165,7 @@ class Catalog:
 
     def commit(self, manifest: Manifest) -> None:
         folder, data = folder_of(manifest.step), manifest.dump()
-        # If the write fails, the store may still have taken it, so the contents are unknown.
+        # A write that raises may still have reached the store, so until it returns, keep all files.
         self._listed[folder] = None
         self._storage.write(f"{folder}/{MANIFEST}", data)
         self._listed[folder] = {file.name for file in manifest.files.values()}

@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 
 from truestep.checkpoint.manifest import Layout, SavedShard
-from truestep.checkpoint.progress import CHUNK
-from truestep.checkpoint.storage import CorruptCheckpointError
+from truestep.checkpoint.storage import CHUNK, CorruptCheckpointError
 from truestep.checkpoint.tensor_file import Entry, TensorFile, shard_key
 from truestep.distributed.shards import LocalShards, Offset, TensorOrShards
 from truestep.errors import UsageError

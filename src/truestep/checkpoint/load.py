@@ -82,7 +82,7 @@ def open_checkpoint(
 
 
 def exported(checkpoint: Checkpoint) -> dict[str, Any]:
-    """The weights to export, still unread: the model's, replaced by their average if it has one."""
+    """The model's weights by name, not read yet. Averaged weights replace the live ones."""
     model, average = (checkpoint.tree.get(section) or {} for section in ("model", "average"))
     if not isinstance(model, dict) or not isinstance(average, dict):
         raise CheckpointError(f"{checkpoint.path} holds no weights by name.")
@@ -170,7 +170,7 @@ def _best_steps(storage: Storage, steps: list[int]) -> list[int]:
                 warn(f"Step {step} is damaged, so its score is not known: {damage}.")
             continue
         records[step] = catalog.Record.of(manifest)
-        match manifest.state:
+        match manifest.state:  # The newest checkpoint knows the best score of the whole run.
             case {"loop": {"validation": {"scoring": {"best": float(best)}}}} if step == steps[0]:
                 best_reached = best
     if not records:
@@ -184,7 +184,8 @@ def _best_steps(storage: Storage, steps: list[int]) -> list[int]:
     best_kept = records[ranking[0]].score
     if best_reached is None or best_kept is None or len(records) < len(steps):
         return ranking
-    if best_reached < best_kept if mode == "min" else best_reached > best_kept:
+    sign = 1 if mode == "min" else -1
+    if sign * best_reached < sign * best_kept:
         raise UsageError(
             f"The best weights of {storage.url}, which scored {best_reached:.6g}, were not kept. "
             f"Train with checkpoint.keep_best, or ask for step {ranking[0]}, which scored "

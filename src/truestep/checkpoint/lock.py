@@ -15,8 +15,8 @@ import time
 from contextlib import ExitStack, suppress
 from typing import Any
 
-from truestep.checkpoint.progress import BackgroundThread
 from truestep.checkpoint.storage import CorruptCheckpointError, LocalStorage, Storage, no_retries
+from truestep.distributed.heartbeat import BackgroundThread
 from truestep.errors import CheckpointError
 from truestep.utils.messages import say
 
@@ -45,7 +45,10 @@ class Lock:
         self._renewed_at: float | None = None
 
     def acquire(self) -> None:
-        """Two jobs that start together may both get a lease. `verify` then fails for one."""
+        """Take the lock, or raise if a live job has it.
+
+        Two jobs that start together may both get a lease. The next `verify` then fails for one.
+        """
         with ExitStack() as cleanup:
             leased = not self._take_flock(cleanup)
             previous = read_json(self._storage, HOLDER)
@@ -124,7 +127,7 @@ class Lock:
         storage, interval = self._storage, RENEW_SECONDS / 4
         say(f"Waiting up to {LEASE_SECONDS:g} s to see if the last job in {storage.url} is alive.")
         before = read_json(storage, HOLDER), read_json(storage, LEASE)
-        # Counting polls leaves out the time of an outage, in which a live job cannot renew.
+        # Polls are counted, not seconds: during an outage a live job cannot renew its lease.
         for _ in range(round(LEASE_SECONDS / interval)):
             time.sleep(interval)
             holder, lease = read_json(storage, HOLDER), read_json(storage, LEASE)

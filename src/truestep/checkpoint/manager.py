@@ -13,13 +13,13 @@ from truestep.checkpoint.load import Checkpoint, first_valid
 from truestep.checkpoint.lock import LockLostError
 from truestep.checkpoint.manifest import File, Manifest, Mode
 from truestep.checkpoint.plan import file_key, gather_distinct
-from truestep.checkpoint.progress import BackgroundThread
 from truestep.checkpoint.run_dir import RunDirectory
 from truestep.checkpoint.serialization import merge
 from truestep.checkpoint.staging import StagedState, Stager
 from truestep.checkpoint.storage import CorruptCheckpointError, MissingFileError, no_retries
 from truestep.config import CheckpointConfig
 from truestep.distributed.group import Group
+from truestep.distributed.heartbeat import BackgroundThread
 from truestep.distributed.init import split
 from truestep.errors import CheckpointError, TruestepError
 from truestep.utils.messages import warn

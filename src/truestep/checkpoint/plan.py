@@ -90,6 +90,7 @@ def make_plan(
     shardings: list[list[Sharding]],
 ) -> Plan:
     """`groups` pairs each distinct `sharding_of` with its ranks. `shardings` is indexed by rank."""
+    # For each tensor: the groups that hold a part of it, with that part's index in `shardings`.
     sources = defaultdict(list)
     for group, (sharding_of, _) in enumerate(groups):
         for name, index in sharding_of.items():
@@ -107,6 +108,7 @@ def make_plan(
             holders = _find_holders(name, spec, by_rank)
             holders_cache[key] = holders, max(map(len, holders.values()), default=1)
         holders, replicas = holders_cache[key]
+        # `turn` says which of the ranks that hold a region writes it.
         turn = planned_bytes[spec.kind] // BYTES_PER_TURN % replicas if spec.replicated else 0
         planned_bytes[spec.kind] += math.prod(spec.shape) * DTYPES[spec.dtype].itemsize
         if (key, turn) not in layout_cache:

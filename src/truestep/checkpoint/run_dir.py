@@ -117,7 +117,7 @@ class RunDirectory:
         return lock.token
 
     def _check_file_types(self) -> None:
-        """The run may come from someone else, so no link in it may redirect a read or a write."""
+        """Refuse symlinks, which in someone else's run could point a write at any file."""
         folders = [self.local / name for name in (ROOT, *LOG_FOLDERS)]
         files = [self.local / name for name in LOG_FILES]
         read_back = [*self.local.glob(f"{TRACKERS}/*"), *self.local.glob("media/*")]

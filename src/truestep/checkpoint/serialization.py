@@ -33,7 +33,7 @@ class Leaf(NamedTuple):
     value: TensorOrShards
     path: Path
     stable: bool
-    """Whether only the optimizer step changes it, so that it is equal on all ranks that hold it."""
+    """Only the optimizer step changes it, so it is equal on all replicas and can be copied late."""
 
 
 class Flattened:

@@ -16,10 +16,11 @@ from torch import Tensor
 from truestep.checkpoint import plan, tensor_file
 from truestep.checkpoint.manifest import WEIGHT_SECTIONS, File, gc_paused
 from truestep.checkpoint.plan import FileKind, LocalTensors, Plan, Region, Sharding, TensorSpec
-from truestep.checkpoint.progress import CHUNK, chunks, report_progress
 from truestep.checkpoint.serialization import Flattened, Leaf
+from truestep.checkpoint.storage import CHUNK, chunks
 from truestep.checkpoint.tensor_file import DTYPE_NAMES, DTYPES, Entry, as_bytes, bytes_of
 from truestep.distributed.group import Group
+from truestep.distributed.heartbeat import report_progress
 from truestep.distributed.shards import LocalShards
 
 Shards = dict[Region, Tensor]

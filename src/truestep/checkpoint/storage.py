@@ -12,7 +12,7 @@ from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
-from truestep.checkpoint.progress import CHUNK, chunks, report_progress
+from truestep.distributed.heartbeat import report_progress
 from truestep.errors import CheckpointError, TruestepError, UsageError
 from truestep.utils.credentials import public_url, scrub
 from truestep.utils.filesystems import open_filesystem
@@ -25,6 +25,7 @@ Content = bytes | Callable[[], Iterable[bytes | memoryview]]
 """A file's bytes, or a function that gives them in parts and is called again on a retry."""
 
 PARTIAL = ".partial"
+CHUNK = 16 << 20
 RETRY_DELAY = 2.0
 
 _may_retry = ContextVar("may_retry", default=True)
@@ -94,7 +95,7 @@ class Storage(ABC):
 
     @abstractmethod
     def write(self, path: str, content: Content = b"") -> None:
-        """Create or replace a file, atomically and durably. With no content, make a marker."""
+        """Create or replace a file, atomically and durably. With no content, it is empty."""
 
     @abstractmethod
     def remove(self, path: str) -> None:
@@ -126,7 +127,7 @@ class Storage(ABC):
                     raise CheckpointError(message) from None
             if first_failure is None and self.failing_since is None:
                 warn(f"{message} Retrying for up to {self.retry_seconds:g} s.", any_rank=True)
-            # Operations share the clock, so once one has given up, the next ones fail at once.
+            # The time limit is for the whole outage, so after it each operation fails at once.
             first_failure = first_failure or self.failing_since or time.monotonic()
             self.failing_since = first_failure
             if time.monotonic() - first_failure > self.retry_seconds:
@@ -277,7 +278,7 @@ class FsspecStorage(Storage):
 
     @_operation("read")
     def size(self, path: str) -> int:
-        # Every reader asks for the size first, and must then see the file as it is now.
+        # A reader starts by asking for the size, so this is where stale open files are dropped.
         self._cached_file.cache_clear()
         return int(self._fs.size(self._resolve(path)))
 
@@ -357,6 +358,13 @@ def open_parent(location: Location, *, follow_links: bool = False) -> tuple[Stor
     address, mark, query = str(location).partition("?")
     parent, _, name = address.rstrip("/").rpartition("/")
     return FsspecStorage(parent + mark + query), name
+
+
+def chunks(data: bytes | memoryview) -> Iterator[memoryview]:
+    """Split a buffer, and tell the watchdog each time that the caller has finished with a chunk."""
+    for start in range(0, len(data), CHUNK):
+        yield memoryview(data)[start : start + CHUNK]
+        report_progress()
 
 
 def _chunks_of(content: Content) -> Iterator[memoryview]:

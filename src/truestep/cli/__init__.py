@@ -25,9 +25,8 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
         except TruestepError as error:
             if _should_report(error):
                 cause = traceback.format_exception(error.__cause__) if error.__cause__ else []
-                _show(
-                    [*cause, "error: ", "\n".join([str(error), *getattr(error, "__notes__", ())])]
-                )
+                message = "\n".join([str(error), *getattr(error, "__notes__", ())])
+                _show([*cause, f"error: {message}"])
             # --max-restarts tries again after 1, such as after a stall, but not after 2.
             sys.exit(1 if isinstance(error, TrainingError) else 2)
     sys.exit(0)

@@ -26,7 +26,7 @@ from truestep.utils.filesystems import locate
 
 # A config.yaml that has any of these beside it was saved by a run.
 _RUN_FILES = (".truestep/run", "events.jsonl", "checkpoints/step_*/manifest.json")
-# These describe the job that trained the model, which may have had other hardware.
+# Trainer settings that `evaluate`, `predict` and `export` ignore: they may run on other hardware.
 _TRAINING_ONLY = ("parallel", "device", "compile", "init_from", "log", "debug")
 
 

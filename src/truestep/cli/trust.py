@@ -49,6 +49,7 @@ def remember_own_run(saved: dict[str, Any]) -> None:
 
 
 def _record(saved: dict[str, Any]) -> Path:
+    """The empty file whose existence shows that the user trained these settings."""
     settings = [leaf for leaf in leaves(saved) if leaf[0][0] != "trainer"]
     digest = hashlib.sha256(json.dumps([settings, _risks(saved)]).encode()).hexdigest()
     return cache_home() / "trusted" / digest

@@ -107,7 +107,7 @@ class Agent:
             process.send_signal(number)
 
     def _wait(self) -> tuple[int, bool]:
-        """The ranks' exit code, and whether they ended in a way that a restart should not undo."""
+        """The job's exit code, and whether it is final: after a stop or a usage error, it is."""
         exit_code, deadline = 0, math.inf
         while True:
             codes = {rank: process.poll() for rank, process in self._processes.items()}

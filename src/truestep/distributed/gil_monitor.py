@@ -20,13 +20,14 @@ _SUPPORTED = hasattr(faulthandler, "register") and hasattr(signal, "pthread_sigm
 
 
 class GilMonitor:
-    """Prints this process's stacks and kills it, if no `ping` comes within the timeout."""
+    """Prints this process's stacks and kills it, unless each `ping` is followed by another."""
 
     def __init__(self, rank: int) -> None:
         self._rank = rank
         self._process: subprocess.Popen[bytes] | None = None
 
-    def set_timeout(self, seconds: float) -> None:
+    def ping(self, seconds: float) -> None:
+        """Show that Python code still runs, and promise the next ping within `seconds`."""
         if self._process is None and seconds < math.inf and _SUPPORTED:
             faulthandler.register(signal.SIGVTALRM, file=2)
             command = [sys.executable, "-I", "-S", __file__, str(os.getpid()), str(self._rank)]
@@ -38,10 +39,9 @@ class GilMonitor:
                 )
             finally:
                 signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-        self._send(f"{seconds}\n")
-
-    def ping(self) -> None:
-        self._send("\n")
+        if self._process is not None and self._process.stdin is not None:
+            with contextlib.suppress(BrokenPipeError):
+                self._process.stdin.write(f"{seconds}\n".encode())
 
     def stop(self) -> None:
         if self._process is not None:
@@ -49,11 +49,6 @@ class GilMonitor:
                 self._process.kill()
             self._process = None
             faulthandler.unregister(signal.SIGVTALRM)
-
-    def _send(self, line: str) -> None:
-        if self._process is not None and self._process.stdin is not None:
-            with contextlib.suppress(BrokenPipeError):
-                self._process.stdin.write(line.encode())
 
 
 def _is_suspended(pid: int) -> bool:
@@ -71,9 +66,7 @@ def _watch(pid: int, rank: int) -> None:
         if received == b"" or os.getppid() != pid:
             return
         if received:
-            silence = 0.0
-            if timeouts := received.split():  # a ping is an empty line
-                timeout = float(timeouts[-1])
+            timeout, silence = float(received.split()[-1]), 0.0
         else:
             silence = 0.0 if _is_suspended(pid) else silence + wait
     message = (

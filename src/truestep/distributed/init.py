@@ -16,7 +16,7 @@ from truestep.distributed.placement import mark_as_joined, meeting_point, placem
 from truestep.errors import TrainingError, UsageError
 from truestep.utils.messages import warn
 
-# Long, because a collective cannot tell a stuck rank from one that compiles. The watchdog can.
+# In effect no limit, since a rank may compile for hours. The watchdog ends real hangs.
 COLLECTIVE_TIMEOUT = timedelta(days=7)
 
 # For each of our groups, the backend for device tensors and the one for Python objects.
@@ -137,7 +137,7 @@ def _start_process_group(device: torch.device, timeout: timedelta) -> None:
             f"Rank {place.rank} of {place.size} could not meet the others at {host}:{port}. Check "
             f"that all have started, and that MASTER_PORT is free and can be reached. ({error})"
         ) from None
-    # The agent's store outlives a restart, and still holds the addresses of the dead ranks.
+    # A new prefix for each restart, since the launcher's store still has the dead ranks' addresses.
     store = dist.PrefixStore(f"truestep/{restart_count()}", store)
     _meet(store, place.rank, place.size, timeout)
     backend = _backend_for(device)

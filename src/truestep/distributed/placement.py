@@ -50,7 +50,7 @@ def _read(*names: str) -> Placement:
 def _in_slurm_shell() -> bool:
     """Whether this was started from the shell of `srun --pty`, or from a batch script.
 
-    The variables cannot tell: a job or step that is started from that shell inherits them all.
+    Such a process inherits a rank's SLURM variables, so this looks at the process SLURM started.
     """
     if os.environ["SLURM_PROCID"] != "0":
         return False

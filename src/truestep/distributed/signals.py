@@ -28,7 +28,8 @@ _LIBC = ctypes.CDLL(None) if os.name == "posix" else None
 @contextmanager
 def handling(number: int, handler: Callable[[int, Any], None], if_free: bool) -> Iterator[None]:
     """Handle a signal in this block. With `if_free`, only if it has its default action."""
-    # Python does not know of handlers that C code has set, such as `faulthandler.register`'s.
+    # `signal.signal` cannot see or restore a handler that C code has set, such as
+    # `faulthandler.register`'s. So the earlier handler is saved and restored through libc.
     action = (ctypes.c_void_p * 32)()  # room for a `struct sigaction`, whose handler comes first
     if _LIBC:
         _LIBC.sigaction(number, None, action)

@@ -14,7 +14,7 @@ LATE_SECONDS = 3600.0
 # Patterns for `module:function`. A compiled model also *runs* through dynamo's and inductor's
 # modules, so these name only the ones that build it.
 _COMPILING_OR_DEBUGGING = re.compile(
-    r"torch\._dynamo\.convert_frame:"
+    r"torch\._dynamo\.(convert_frame|trace_rules):"
     r"|torch\._inductor\.(compile_fx|async_compile|codecache|autotune_process):"
     r"|torch\._functorch\.aot_autograd:aot_module"
     r"|torch\.utils\.cpp_extension:"
@@ -107,12 +107,13 @@ class StallDetector:
     def _stuck_ranks(self, statuses: dict[int, Status]) -> str | None:
         inside = [status for status in statuses.values() if status.in_call]
         outside = [status for status in statuses.values() if not status.in_call]
-        # A reason to be slow counts only on a rank that is not itself waiting, unless all wait.
+        # A rank that compiles or is `patient` restarts the clock. Not while it waits for a rank
+        # that is running, though, since that one may be stuck.
         running = [status for status in inside + outside if not status.waiting]
         if any(status.may_be_slow for status in running or inside):
             self._last_change.pop("progress", None)
         seconds = self._unchanged_for("progress", ([each.heartbeats for each in inside], outside))
-        # A rank without a stack has frozen since its last progress: `_silent_ranks` reports it.
+        # A rank sends its stack once it stops progressing, unless it has frozen or been cut off.
         if seconds < self._timeout or not all(status.stack for status in inside):
             return None
         return _stall_report(statuses, seconds, self._timeout)

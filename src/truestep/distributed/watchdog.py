@@ -57,16 +57,16 @@ class Watchdog:
         """Let this rank take any time in this block, and let the other ranks wait for it."""
         monitor = self._monitor
         monitor.slow_phases.append(why)
-        monitor.update_gil_timeout()
+        monitor.ping_gil_monitor()
         try:
             yield
         finally:
             heartbeat()
             monitor.slow_phases.remove(why)
-            monitor.update_gil_timeout()
+            monitor.ping_gil_monitor()
 
     def __enter__(self) -> Self:
-        if not self._monitor.calls:  # only outermost calls are numbered
+        if not self._monitor.calls:  # Nested calls share the outermost one's number.
             self._count += 1
         self._monitor.enter(_Call(f"{self._number}.{self._count}", self._timeout))
         return self
@@ -100,8 +100,8 @@ class _Monitor:
     """
 
     def __init__(self, world: Group) -> None:
-        self.watchdog_numbers = itertools.count()
-        self.slow_phases: list[str] = []
+        self.watchdog_numbers = itertools.count()  # All ranks create theirs in the same order.
+        self.slow_phases: list[str] = []  # the `patient` blocks that are open
         self._world = world
         self._launcher = os.getppid() if under_elastic_agent() else None
         has_peers = world.size > 1 and dist.get_backend(world.cpu_group) != "fake"
@@ -122,11 +122,12 @@ class _Monitor:
             if not self._running:
                 start_daemon(self._run, "truestep-watchdog")
                 self._running = True
-            # At most once between ticks, so that a loop of short calls does not load the store.
+            # Tell the others now, in case this rank freezes before the next tick. Only once
+            # between ticks, so that a loop of short calls does not flood the store.
             if self._store and not self.calls and not self._entry_published:
                 self._entry_published = True
                 self._store.publish(Status(ticks=self._status.ticks), wait=True)
-            self.update_gil_timeout(call)
+            self.ping_gil_monitor(call)
             self.calls.append(call)  # last, so that a Ctrl-C above leaves no call open
 
     def leave(self, error: BaseException | None) -> None:
@@ -135,7 +136,7 @@ class _Monitor:
         heartbeat()
         with call.cleanup, self._lock:
             self.calls.remove(call)
-            self.update_gil_timeout()
+            self.ping_gil_monitor()
             if self._store and not self.calls:
                 if isinstance(error, Exception | KeyboardInterrupt):
                     reason = f"rank {self._world.rank} failed with {scrub(repr(error)):.300}"
@@ -143,11 +144,11 @@ class _Monitor:
                 # Sent now, or this rank would look frozen if the caller's next line holds the GIL.
                 self._store.publish(Status(in_call=False), wait=True)
 
-    def update_gil_timeout(self, entering: _Call | None = None) -> None:
+    def ping_gil_monitor(self, entering: _Call | None = None) -> None:
         with self._lock:
             call = entering or (self.calls[-1] if self.calls else None)
             timeout = call.timeout if call and not self.slow_phases else math.inf
-            self._gil_monitor.set_timeout(max(timeout, _GRACE_SECONDS))
+            self._gil_monitor.ping(max(timeout, _GRACE_SECONDS))
 
     def _close(self, owner: int) -> None:
         """Stop at exit, because a thread that is still using the store would abort the process."""
@@ -171,7 +172,7 @@ class _Monitor:
 
     def _tick(self, seconds: float) -> bool:
         """Check on the process once. Returns whether the thread is still needed."""
-        self._gil_monitor.ping()
+        self.ping_gil_monitor()
         self._entry_published = False
         progressed = heartbeat_count() != self._status.heartbeats
         if progressed:
@@ -204,6 +205,7 @@ class _Monitor:
             self._store.publish(self._status)
 
     def _check_for_failure(self, call: _Call, seconds: float) -> None:
+        """Exit if the launcher has gone, or if another rank has failed and this one lingers."""
         stops = f"Rank {self._world.rank} stops because"
         if self._launcher not in (None, os.getppid()):
             exit_now(f"{stops} its launcher has gone.")
@@ -219,6 +221,7 @@ class _Monitor:
             exit_now(f"{stops} {reason}.")
 
     def _end(self, call: _Call, report: str, detector: StallDetector) -> None:
+        """Raise the report in the stuck thread if possible. Otherwise print it and exit."""
         if self._store:
             reason = f"rank {self._world.rank} has ended the job"
             if self._store.announce_failure(self.calls[0].id, reason):

@@ -29,9 +29,10 @@ class QueuedStep:
     step: int
     result: StepResult
     indices: Sequence[int]
-    """Those of the step's samples, over all ranks."""
+    """The data set indices of the step's samples, over all ranks."""
     ends_epoch: bool
     ends_line: bool
+    """Whether the means since the last log line are written at this step."""
     values: dict[str, Any]
     """Anything else to log at this step."""
 
@@ -48,7 +49,7 @@ class StepMetrics:
 
 
 class MetricAccumulator:
-    """Steps are added one at a time, in order, so a line does not depend on when they were read."""
+    """Sums the steps one by one, so the means do not depend on how many are read at a time."""
 
     def __init__(self, world: Group, clip_norm: float | None) -> None:
         self._world = world

@@ -46,12 +46,13 @@ class MetricLogger:
         self.latest: dict[str, float] = {}
         """The last value of each number that was logged."""
         self.pending: dict[str, Any] = {}
-        """Values that wait for their step's line."""
+        """Values given to `log` that have not been written or queued yet."""
         self.status: Status = "failed"
         """What the trackers are told when the log is closed."""
         self._files: log_files.LogFiles | None = None
         self._progress = Progress(0, None)
         self._trackers = TrackerThreads(run_dir)
+        self._steps, self._samples, self._targets = 0, 0, 0.0  # since the last line
         self._restart_clock()
 
     def start(
@@ -97,7 +98,7 @@ class MetricLogger:
             self.pending[name] = value
 
     def log_settings(self, learning_rates: list[Any], epoch: int, scaler: Any) -> None:
-        """Add to a line what is not an average over its steps."""
+        """Add the present learning rates, epoch and loss scale to the next line."""
         values = {"train/lr": learning_rates[0]}
         # Tensors are told apart by identity, since comparing them would wait for the device.
         distinct = {id(rate) if isinstance(rate, Tensor) else rate for rate in learning_rates}

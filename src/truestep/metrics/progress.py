@@ -45,7 +45,7 @@ class _Lines(Progress):
             if not self._draws or now >= self._draws[-1][0] + self.period or step == self.total:
                 self._draws.append((now, step))
                 self._draw()
-        # Every validation or test set logs `<set>/loss`, which is how the sets are told here.
+        # Validation and test scores are always printed. Each such set logs a `<set>/loss`.
         sets = {key.removesuffix("loss") for key in values if key.endswith("/loss")} - {"train/"}
         if sets:
             scores = [

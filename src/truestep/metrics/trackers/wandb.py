@@ -31,7 +31,7 @@ class WandB(Tracker):
             noted = self._resend_from.read_bytes() if self._resend_from.exists() else b""
             self._next_step = int(noted or last_sent + 1)
             records.replace(self._resend_from, b"%d" % self._next_step)
-        # After a kill, W&B may have more or fewer steps than `sent` says. Then its count decides.
+        # After a kill, W&B may have more or fewer steps than `sent` says. Then W&B is believed.
         agrees = last_sent == self._next_step - 1
         self._first_step = last_sent if agrees else self._next_step
         return sent if agrees else {}

@@ -1,4 +1,5 @@
 import os
+import shutil
 import signal
 import sys
 import threading
@@ -20,6 +21,7 @@ from tests.support import (
     stop_at,
     tagged,
 )
+from truestep.checkpoint.catalog import Catalog
 from truestep.metrics.trackers import threads
 
 
@@ -86,6 +88,21 @@ def test_a_run_with_no_checkpoint_continues_unless_its_settings_changed():
     first, again, changed = (run.id for run in tracker.runs)
     assert first == again != changed
     assert tracker.steps == [1, 2, 3, 1, 2]
+
+
+def test_a_run_whose_first_save_never_finished_continues_its_trackers_run(monkeypatch):
+    def refuse(*_):
+        raise OSError("the job ends here")
+
+    log = {"every": 1, "trackers": (tracker := Recorder())}
+    with monkeypatch.context() as patch, pytest.raises(ts.CheckpointError):
+        patch.setattr(Catalog, "commit", refuse)
+        make_trainer(max_steps=2, log=log).fit()
+    make_trainer(max_steps=2, log=log).fit()
+    shutil.rmtree("run/checkpoints")
+    make_trainer(max_steps=2, log=log).fit()
+    failed, retried, started_again = (run.id for run in tracker.runs)
+    assert failed == retried != started_again
 
 
 def test_a_tracker_recovers_from_errors_with_one_warning(caplog):

@@ -98,13 +98,20 @@ class LogFiles:
 
 
 def keep_old_log(folder: Path) -> bool:
-    """If a run that now has no checkpoint once had one, rename its log and return True."""
-    has_saved = False
+    """For a run with no checkpoint: rename its log if it has ever begun a save.
+
+    Returns whether the run is known to have had a checkpoint. A lone "save" event does not prove
+    that, since it is logged before the commit.
+    """
+    saves = 0
     for event in records.read_events(folder):
-        if event.get("kind") in ("start", "save"):
-            has_saved = event["kind"] == "save"
+        if event.get("kind") == "start":
+            saves = 0
+        elif event.get("kind") in ("save", "resume", "stop"):
+            saves += 1
     metrics, summary = folder / records.METRICS, folder / records.SUMMARY
-    if not metrics.exists() or not (has_saved or summary.exists()):
+    had_checkpoint = saves > 1 or summary.exists()
+    if not metrics.exists() or not (saves or had_checkpoint):
         return False
     number = 1
     while (kept := metrics.with_suffix(f".{number}.jsonl")).exists():
@@ -112,8 +119,8 @@ def keep_old_log(folder: Path) -> bool:
     metrics.rename(kept)
     if summary.exists():
         summary.rename(summary.with_suffix(f".{number}.json"))
-    warn(f"This run's checkpoints are gone, so it starts again. Its old log is now {kept.name}.")
-    return True
+    warn(f"This run has no checkpoint, so it starts again. Its old log is now {kept.name}.")
+    return had_checkpoint
 
 
 def write_summary(folder: Path, step: int, metrics: Mapping[str, float]) -> None:

@@ -267,3 +267,22 @@ def train_with_statistics_by_hand():
 
 def test_statistics_that_cannot_be_synchronised_are_refused_and_the_cure_works(ranks):
     assert ranks(2, train_with_statistics_by_hand) == [1, 1]
+
+
+class SkipsALayer(nn.Sequential):
+    def forward(self, x):
+        for index, layer in enumerate(self):
+            if index != 1 or torch.distributed.get_rank() == 0:
+                x = layer(x)
+        return x
+
+
+def train_with_a_skipped_batch_norm():
+    first, *others = support.tagger()
+    norms = [nn.BatchNorm1d(support.LENGTH) for _ in range(2)]
+    with pytest.raises(ts.UsageError, match=r"different BatchNorm layers.*sync_batch_norm=False"):
+        support.make_trainer(SkipsALayer(first, *norms, *others), max_steps=1).fit()
+
+
+def test_a_batch_norm_layer_that_one_rank_skips_is_named_as_the_cause(ranks):
+    ranks(2, train_with_a_skipped_batch_norm)

@@ -265,6 +265,38 @@ def test_what_cannot_work_is_refused(ranks, message):
     ranks(2, refuse, message)
 
 
+class Shrink(ts.Callback):
+    """Edits the weights both after the update and just before it."""
+
+    def __init__(self, gather=False):
+        self.gather = gather
+
+    def on_step_end(self, trainer):
+        from deepspeed.runtime.zero import GatheredParameters
+
+        params = list(trainer.model.parameters())
+        with torch.no_grad(), GatheredParameters(params, modifier_rank=0, enabled=self.gather):
+            for param in params:
+                param.mul_(0.75)
+
+    on_update_start = on_step_end
+
+
+def train_with_edits():
+    trainer_on({}, callbacks=[Shrink()], max_steps=3, run_dir="ddp").fit()
+    for stage in (2, 3):
+        options = {"callbacks": [Shrink(gather=stage == 3)], "max_steps": 3}
+        trainer_on(zero(stage, offload_optimizer=HOST), run_dir=f"zero{stage}", **options).fit()
+    with pytest.raises(ts.UsageError, match=r"0\.weight was changed in place.*GatheredParameters"):
+        trainer_on(zero(3), callbacks=[Shrink()], max_steps=3).fit()
+
+
+def test_a_callbacks_edits_of_the_weights_apply_with_offloading_or_are_refused(ranks):
+    ranks(2, train_with_edits)
+    for name in ("zero2", "zero3"):
+        assert_close(ts.load_weights(name), ts.load_weights("ddp"), TOLERANCE)
+
+
 def resume_with_offloaded_parameters():
     """On a GPU, offloaded parameters and their master copies are in different memory."""
     from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3 as Stage3

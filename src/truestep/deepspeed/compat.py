@@ -21,6 +21,8 @@ from torch.utils.checkpoint import checkpoint
 from truestep.data.batches import map_tensors
 from truestep.distributed.init import COLLECTIVE_TIMEOUT
 from truestep.distributed.shards import LocalShards
+from truestep.errors import UsageError
+from truestep.utils.torch_compat import tensor_version
 
 # Starting
 
@@ -78,7 +80,7 @@ class FlatPartition:
         self.fragments: dict[Tensor, Fragment] = {}
         (self._master,) = zero.single_partition_of_fp32_groups
         working = zero.parallel_partitioned_bit16_groups[0][rank]
-        if not self.offloaded:  # one copy saves memory, and keeps a callback's edits of weights
+        if not self.offloaded:  # one copy of the weights is enough
             self._master.data = working.detach()
         self._spans: list[slice] = []
         for param in zero.params_in_partition[0]:
@@ -145,12 +147,40 @@ def zero3_shards(tensor: Tensor, rank: int) -> LocalShards:
     return fragment.shards(fragment.working)
 
 
+class LostEditCheck:
+    """ZeRO 3: finds an in-place edit of a parameter that did not reach this rank's piece of it."""
+
+    def __init__(self, params: dict[str, Any], rank: int) -> None:
+        self._params = {n: p for n, p in params.items() if len(zero3_fragment(p, rank).working)}
+        self._versions = {name: self._versions_of(param) for name, param in self._params.items()}
+
+    def __call__(self) -> None:
+        for name, param in self._params.items():
+            old, new = self._versions[name], self._versions_of(param)
+            self._versions[name] = new
+            if new[0] != old[0] and new[1] == old[1]:
+                raise UsageError(
+                    f"{name} was changed in place, but at ZeRO stage 3 that does not reach its "
+                    "shards. Edit it inside deepspeed.zero.GatheredParameters(..., "
+                    "modifier_rank=0), or use stage 2."
+                )
+
+    @staticmethod
+    def _versions_of(param: Any) -> tuple[int, int]:
+        return tensor_version(param), tensor_version(param.ds_tensor)
+
+
 def partition_parameters(params: Iterator[Any], settings: dict[str, Any]) -> None:
     """Make them ZeRO-3 parameters one at a time, so that the device never holds the whole model."""
     first, group = next(params), deepspeed.utils.groups._get_data_parallel_group()
     deepspeed.zero.Init(nn.ParameterList([first]), group, config_dict_or_path=settings)
     for param in params:
         first.convert_to_zero_parameters(param_list=[param])
+
+
+def release_parameters(engine: Any) -> None:
+    """Free ZeRO 3's gathered weights. The engine's own method also runs a slow `gc.collect()`."""
+    engine.optimizer.empty_partition_cache()
 
 
 def memory_efficient_linear() -> AbstractContextManager[Any]:

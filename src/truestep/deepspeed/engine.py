@@ -99,11 +99,16 @@ class DeepSpeedEngine:
         self._names: dict[Tensor, str] = {param: name for name, param in self.params.items()}
         self._frozen = {param for param in self._names if not param.requires_grad}
         self._partition: compat.FlatPartition | compat.PerParameterPartition | None = None
+        self._fragments: dict[Tensor, compat.Fragment] = {}
         stepper: Any = OptimizerStepper
         if self._zero_stage:
             kind = compat.PerParameterPartition if self._zero_stage == 3 else compat.FlatPartition
             self._partition = kind(self._deepspeed.optimizer, dims.batch.rank)
-            stepper = functools.partial(FragmentStepper, fragments=self._partition.fragments)
+            self._fragments = self._partition.fragments
+            stepper = functools.partial(FragmentStepper, fragments=self._fragments)
+        self._check_edits: Callable[[], None] = lambda: None
+        if self._zero_stage == 3:
+            self._check_edits = compat.LostEditCheck(self.params, dims.batch.rank)
         self._steppers = {each: stepper(each, config.clip_value) for each in self.optimizers}
 
         self._caller = ModelCaller(model, config, dims, uninitialized)
@@ -127,6 +132,7 @@ class DeepSpeedEngine:
     ) -> list[Loss]:
         """Also reduces the gradients, which ZeRO must do even on one process."""
         self._check_can_step()
+        self._check_edits()
         self._step_is_unfinished = True
         with startup.local_rank_in_environment(self.dims.device), self._caller:
             losses = self._runner.forward_backward(loss_fn, micro_batches, scale)
@@ -140,7 +146,7 @@ class DeepSpeedEngine:
             return losses
         if self._partition.offloaded:  # the copies to the host may still be under way
             torch.get_device_module(self.dims.device).synchronize()
-        fragments = self._partition.fragments.items()
+        fragments = self._fragments.items()
         for (param, fragment), grad in zip(fragments, self._partition.gradients(), strict=True):
             fragment.master.grad = None if param in unused else grad
         if self._zero_stage == 3:  # which can only take the mean over the ranks
@@ -156,7 +162,7 @@ class DeepSpeedEngine:
             name = self._names[param]
             is_owner = self._stage is None or not self._stage.is_tied_to_earlier_stage(param)
             if self._partition is not None and param not in self._frozen:
-                if fragment := self._partition.fragments.get(param):
+                if fragment := self._fragments.get(param):
                     shards.append(local_shard(name, fragment.master, is_owner))
             elif self._zero_stage == 3:
                 shards.append(Shard(name, compat.zero3_fragment(param, rank).working, None, True))
@@ -172,23 +178,16 @@ class DeepSpeedEngine:
         closure: Callable[[], Tensor],
     ) -> None:
         self._before_write()
+        self._refresh_masters()
         for optimizer in optimizers:
             self._steppers[optimizer].step(grad_scale, found_inf, closure)
-        self.zero_grad([])
+        self._finish_step()
 
     def zero_grad(self, params: Params) -> None:
         """Frees all gradients. DeepSpeed can do that only in a step, which resends the weights."""
-        for fragment in self._partition.fragments.values() if self._partition else ():
-            fragment.master.grad = None
         if self._has_gradients:
-            self._has_gradients = False
-            self._before_write()
-            with startup.local_rank_in_environment(self.dims.device):
-                compat.finish_step(self._deepspeed)
-            if self._stage is not None:  # each stage rounds a tied weight's update differently
-                self._stage.broadcast_tied_weights()
-        for param in self._names:
-            param.grad = None
+            self._refresh_masters()
+        self._finish_step()
 
     def state_dict(self, *, optimizer: bool = True) -> dict[str, Any]:
         weights = model_state_dict(self.model)
@@ -217,8 +216,7 @@ class DeepSpeedEngine:
         weights = self.state_dict(optimizer=False)["model"]
         load_model_state_dict(self.model, weights, state["model"], "optimizer" in state)
         self._caller.mark_loaded(weights, state["model"])
-        for fragment in self._partition.fragments.values() if self._partition else ():
-            fragment.master.copy_(fragment.working)  # either one may be offloaded
+        self._refresh_masters()
         self._reshard()
         if "optimizer" in state and self._partition is None:
             load_optimizer_state_dict(self.optimizers, self._names, state["optimizer"])
@@ -328,6 +326,26 @@ class DeepSpeedEngine:
             )
         return set(unused)
 
+    def _refresh_masters(self) -> None:
+        """With offloading, the optimizer steps a copy. Edits of the model must reach that copy."""
+        for fragment in self._fragments.values():
+            if fragment.master.data_ptr() != fragment.working.data_ptr():
+                fragment.master.copy_(fragment.working)
+
+    def _finish_step(self) -> None:
+        """Send the master weights to all ranks' models, and free the gradients."""
+        for fragment in self._fragments.values():
+            fragment.master.grad = None
+        if self._has_gradients:
+            self._has_gradients = False
+            self._before_write()
+            with startup.local_rank_in_environment(self.dims.device):
+                compat.finish_step(self._deepspeed)
+            if self._stage is not None:  # each stage rounds a tied weight's update differently
+                self._stage.broadcast_tied_weights()
+        for param in self._names:
+            param.grad = None
+
     def _reshard(self) -> None:
         if self._zero_stage == 3:
-            self._deepspeed.empty_partition_cache()
+            compat.release_parameters(self._deepspeed)

@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 
 from truestep.distributed import collectives
 from truestep.errors import UsageError
-from truestep.utils.torch_compat import BatchNorm, disable_dynamo
+from truestep.utils.torch_compat import BatchNorm, assert_async, disable_dynamo
 
 _REDUCTIONS = {"sum", "mean", "var", "std", "var_mean", "std_mean", "batch_norm"}
 _synchronized: weakref.WeakSet[nn.Module] = weakref.WeakSet()
@@ -40,8 +40,8 @@ class BatchNormSynchronizer:
         _synchronized.difference_update(model.modules())
         _synchronized.update(layers)
         self._patches: list[Any] = []
-        for layer in layers:
-            forward = functools.partial(_forward, layer, vars(layer).get("forward"))
+        for index, layer in enumerate(layers):
+            forward = functools.partial(_forward, layer, index, vars(layer).get("forward"))
             self._patches.append(patch.object(layer, "forward", forward))
         if any(isinstance(layer, nn.SyncBatchNorm) for layer in layers):
             # torch's own version needs a GPU, counts padding, and ignores the data-parallel group.
@@ -56,20 +56,22 @@ class BatchNormSynchronizer:
             each.stop()
 
 
-def _forward(layer: Any, forward: Callable[..., Any] | None, /, *args: Any, **kwargs: Any) -> Any:
+def _forward(
+    layer: Any, index: int, forward: Callable[..., Any] | None, /, *args: Any, **kwargs: Any
+) -> Any:
     forward = forward or functools.partial(type(layer).forward, layer)
     if layer.training or layer.running_mean is None:
-        return _forward_on_all_ranks(layer, forward, args, kwargs)
+        return _forward_on_all_ranks(layer, index, forward, args, kwargs)
     return forward(*args, **kwargs)
 
 
 @disable_dynamo
 def _forward_on_all_ranks(
-    layer: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any
+    layer: nn.Module, index: int, forward: Callable[..., Any], args: Any, kwargs: Any
 ) -> Any:
     if collectives.batch_group().size == 1:
         return forward(*args, **kwargs)
-    with _ReplaceBatchNorm() as mode:
+    with _ReplaceBatchNorm(index) as mode:
         output = forward(*args, **kwargs)
     if mode.saw_reduction and not mode.saw_batch_norm:
         raise UsageError(
@@ -80,21 +82,24 @@ def _forward_on_all_ranks(
 
 
 class _ReplaceBatchNorm(TorchFunctionMode):
-    saw_batch_norm = False
-    saw_reduction = False
+    def __init__(self, layer_index: int) -> None:
+        super().__init__()
+        self._layer_index = layer_index
+        self.saw_batch_norm = self.saw_reduction = False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func is nn.functional.batch_norm:
             self.saw_batch_norm = True
             if kwargs["training"]:
-                return _batch_norm(*args, **kwargs)
+                return _batch_norm(self._layer_index, *args, **kwargs)
         elif func.__name__ in _REDUCTIONS:
             self.saw_reduction = True
         return func(*args, **kwargs)
 
 
 def _batch_norm(
+    layer_index: int,
     input: Tensor,
     running_mean: Tensor | None,
     running_var: Tensor | None,
@@ -105,7 +110,8 @@ def _batch_norm(
     eps: float,
 ) -> Tensor:
     """`F.batch_norm` in training mode, with the statistics of all ranks' samples."""
-    count, mean, variance = _statistics(input.to(torch.promote_types(input.dtype, torch.float32)))
+    values = input.to(torch.promote_types(input.dtype, torch.float32))
+    count, mean, variance = _statistics(values, layer_index)
     if running_mean is not None and running_var is not None:
         with torch.no_grad():
             rate = torch.where(count > 1, momentum, count.new_zeros(()))  # a variance needs two
@@ -121,7 +127,7 @@ def _batch_norm(
     return torch.addcmul(shift.view(by_channel), input, scale.view(by_channel)).to(input.dtype)
 
 
-def _statistics(values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _statistics(values: Tensor, layer_index: int) -> tuple[Tensor, Tensor, Tensor]:
     """The number of values in a channel, and each channel's mean and biased variance."""
     group, other_dims = collectives.batch_group(), [0, *range(2, values.dim())]
     local_count = values.numel() // values.shape[1]
@@ -130,8 +136,10 @@ def _statistics(values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     else:
         variance = mean = values.sum(other_dims)  # zeros that keep this rank in the backward pass
     count = torch.full_like(mean, 0 if collectives.is_padding() else local_count)
-    row = torch.stack([count, mean, variance])[None]
-    counts, means, variances = collectives.gather_rows(row, [1] * group.size, group).unbind(1)
+    row = torch.stack([count, mean, variance, torch.full_like(mean, layer_index)])[None]
+    rows = collectives.gather_rows(row, [1] * group.size, group)
+    counts, means, variances, layer_indices = rows.unbind(1)
+    _check_same_layer((layer_indices == layer_index).all())
 
     counts = counts.detach()
     total = counts.sum(0)
@@ -139,3 +147,15 @@ def _statistics(values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     shares = torch.where(total > 0, counts / total, 1 / group.size)
     mean = (shares * means).sum(0)
     return total[0], mean, (shares * (variances + (means - mean) ** 2)).sum(0)
+
+
+def _check_same_layer(is_same: Tensor) -> None:
+    """Collectives are matched by order alone, so two layers of one width would mix silently."""
+    message = (
+        "The ranks ran different BatchNorm layers, so those cannot share statistics. Run every "
+        "BatchNorm layer for every batch, or set parallel.sync_batch_norm=False."
+    )
+    if not is_same.is_cpu:
+        assert_async(is_same, message)  # reading it would make the host wait at every layer
+    elif not is_same:
+        raise UsageError(message)

@@ -113,3 +113,22 @@ def test_a_checkpoint_whose_stream_saw_its_worker_goes_on_in_that_order():
     del state["hides_worker"], state["fingerprints"]
     (step,) = take(loader, 1, loader.load_state_dict(state), 1)
     assert step.micro_batches[0].batch["n"].tolist() == expected[12:]
+
+
+def test_a_stream_with_a_rarely_drawn_shuffled_part_resumes_exactly(monkeypatch):
+    monkeypatch.setattr("truestep.data.resumable._SNAPSHOT_INTERVAL", 0)
+
+    def build_loader():
+        plain = table(40).select_columns("n").to_iterable_dataset()
+        parts = [plain, plain.shuffle(seed=2, buffer_size=10)]
+        return loader_of(datasets.interleave_datasets(parts, [0.9, 0.1], seed=0), batch_size=8)
+
+    def numbers(steps):
+        return [step.micro_batches[0].batch["n"].tolist() for step in steps]
+
+    loader = build_loader()
+    steps = take(loader, 5)
+    for done in range(1, 5):
+        resumed = build_loader()
+        position = resumed.load_state_dict(stored(loader, steps[done - 1].position))
+        assert numbers(take(resumed, 5 - done, position, done)) == numbers(steps[done:])

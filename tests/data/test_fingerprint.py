@@ -1,6 +1,8 @@
 """A resume on edited data is refused, and a resume on the same data never is."""
 
+import array
 import threading
+from collections import UserDict, deque
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -54,6 +56,25 @@ class Stream:
         return iter(self.items)
 
 
+class Slotted:
+    __slots__ = ("labels",)
+
+    def __init__(self, labels):
+        self.labels = labels
+
+    def __iter__(self):
+        return iter(self.labels)
+
+
+def shards(labels):
+    """Each call writes them under new names."""
+    first = len(list(Path().iterdir()))
+    paths = [Path(f"{first + number}.npy").absolute() for number in range(4)]
+    for path, part in zip(paths, labels.chunk(4), strict=True):
+        np.save(path, part.numpy())
+    return Holder(range(SIZE), files=paths)
+
+
 def memmap(labels):
     np.save(path := f"{labels.sum()}.npy", labels.numpy())
     return Holder(np.load(path, mmap_mode="r"))
@@ -83,6 +104,13 @@ FORMS = {
     "attribute": lambda y: Holder(y.tolist()),
     "dict attribute": lambda y: Holder(dict(enumerate(y.tolist()))),
     "pandas": lambda y: Holder(pytest.importorskip("pandas").DataFrame({"y": y, "name": "a"})),
+    "user dict": lambda y: Holder(range(SIZE), encodings=UserDict(x=FEATURES, y=y)),
+    "namespace": lambda y: Holder(range(SIZE), columns=SimpleNamespace(y=y)),
+    "array": lambda y: Holder(array.array("f", y)),
+    "deque": lambda y: Holder(deque(y.tolist())),
+    "set": lambda y: Holder(range(SIZE), positives=set(y.nonzero().flatten().tolist())),
+    "slots": Slotted,
+    "a few shards": shards,
     "memmap": memmap,
     "hugging face": hugging_face,
     "files": files,

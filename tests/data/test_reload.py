@@ -171,8 +171,72 @@ def test_a_change_in_mid_epoch_or_inside_a_tensor_is_named_on_a_resume(name, cap
         data.size = 2
     else:
         data.labels[3] = 1
-    loader_of(make(), batch_size=2).load_state_dict(stored(loader, step.position))
+    resumed = loader_of(make(), batch_size=2)
+    take(resumed, 1, resumed.load_state_dict(stored(loader, step.position)), 1)
     assert f"data.{name} changed during the run" in caplog.text
+
+
+@pytest.mark.parametrize("stop", [4, 7])
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_change_that_its_callback_saves_resumes_exactly(in_place, stop, caplog):
+    def fit(run_dir, steps):
+        class Scaled(Resizable):
+            def __getitem__(self, index):
+                return torch.tensor([float(self.size * index)])
+
+        class Shrink(ts.Callback):
+            def on_step_end(self, trainer):
+                if trainer.step % 3 == 0:
+                    data.size *= 0.5
+
+            def on_epoch_end(self, trainer):
+                data.size *= 0.75
+
+            def state_dict(self):
+                return {"size": data.size}
+
+            def load_state_dict(self, state):
+                data.size = state["size"]
+
+        data = Scaled()
+        data.size = torch.ones(()) if in_place else 1.0
+        trainer = ts.Trainer(
+            torch.nn.Linear(1, 1, bias=False),
+            data,
+            loss=lambda model, batch: model(batch).mean(),
+            optimizer=lambda model: torch.optim.SGD(model.parameters(), lr=1.0),
+            callbacks=[Shrink()],
+            config=ts.Config(run_dir=run_dir, batch_size=2, max_steps=steps),
+        )
+        trainer.model.weight.data.zero_()
+        trainer.fit()
+        return trainer.model.weight.item()
+
+    fit("broken", stop)
+    assert fit("broken", 12) == fit("unbroken", 12)
+    assert "changed during the run" not in caplog.text
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_stream_carries_its_own_state_through_a_hooks_changes(workers):
+    class Cursor:
+        position, size = 0, 1
+
+        def __iter__(self):
+            for _ in range(4):
+                self.position += 1
+                yield self.transform(100 * self.size + self.position)
+
+    data, seen = Cursor(), []
+    data.transform = Scale(1)
+    loader = loader_of(data, batch_size=2, num_workers=workers)
+    steps = loader.steps(Position(), 0)
+    for change in [{}, {}, {"size": 2}, {"transform": lambda number: -number}]:
+        vars(data).update(change)
+        loader.reload()
+        seen += joined([next(steps), next(steps)])
+    loader.close()
+    assert [first for first, _ in seen] == [101, 103, 105, 107, 209, 211, -213, -215]
 
 
 def test_set_epoch_is_no_change(caplog):
@@ -181,7 +245,8 @@ def test_set_epoch_is_no_change(caplog):
             self.epoch = epoch
 
     loader = loader_of(ByEpoch(), batch_size=4)
-    loader_of(ByEpoch()).load_state_dict(stored(loader, take(loader, 3)[-1].position))
+    resumed = loader_of(ByEpoch())
+    take(resumed, 1, resumed.load_state_dict(stored(loader, take(loader, 3)[-1].position)), 3)
     assert not caplog.text
 
 

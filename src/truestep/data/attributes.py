@@ -1,13 +1,18 @@
 """Looks inside a data set's attributes: for the data it holds, and for what hooks change."""
 
+import array
 import ast
 import dataclasses
 import inspect
 import itertools
 import math
+import os
 import re
+from collections import UserDict, deque
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from pathlib import PurePath
+from types import MemberDescriptorType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -19,6 +24,8 @@ _MIN_DATA_LENGTH = 16
 """A shorter list, dict or array is taken for a setting, unless the data set is that short too."""
 _MAX_SAVED_TEXT = 24
 """Longer text could be an access token, so it is never copied into a checkpoint."""
+
+_CONTAINERS = (list, tuple, dict, UserDict, SimpleNamespace)
 
 _Attribute = tuple[str, str]
 """An object's name, such as `data.transforms[0]`, and the name of one of its attributes."""
@@ -61,6 +68,7 @@ class HookEdits:
         self._snapshot: dict[_Attribute, tuple[str, Any]] = {}
         """Each attribute's `_describe`, and the object itself unless it is a plain value."""
         self._changed_by_reads: set[_Attribute] = set()
+        self._unsent: set[_Attribute] = set()
         self.unsaved: set[_Attribute] = set()
         self.changes: dict[str, dict[str, str]] = {}
         """For each changed object, the `_describe` of each changed attribute."""
@@ -80,11 +88,28 @@ class HookEdits:
         self._changed_by_reads |= self.take_snapshot()
 
     def note_unsaved_changes(self) -> None:
-        """These may be part of a cache, so restoring them could do harm."""
-        changed = self.take_snapshot() - self._changed_by_reads
-        # `set_epoch` stores the epoch, and is called again after a resume.
-        self._changed_by_reads |= {(owner, key) for owner, key in changed if "epoch" in key}
-        self.unsaved |= changed - self._changed_by_reads
+        """These may be part of a cache, so a resume does not restore them."""
+        for owner, key in self.take_snapshot() - self._changed_by_reads:
+            if key in self.changes.get(owner, {}):  # Hooks are known to set this one.
+                self.changes[owner][key] = self._snapshot[owner, key][0]
+            elif "epoch" in key:  # `set_epoch` stores the epoch, and runs again after a resume.
+                self._changed_by_reads.add((owner, key))
+            else:
+                self.unsaved.add((owner, key))
+
+    def plain_values(self) -> dict[str, str]:
+        """The `repr` of each attribute that was a plain value at the last snapshot, by name."""
+        described = {".".join(name): text for name, (text, _) in self._snapshot.items()}
+        return {name: text for name, text in described.items() if not _is_object(text)}
+
+    def take_unsent(self) -> dict[_Attribute, Any]:
+        """The attributes that have changed since the last call, for a worker's `set_attributes`."""
+        unsent, self._unsent = self._unsent - self._changed_by_reads, set()
+        return {
+            name: kept if _is_object(text) else ast.literal_eval(text)
+            for name, (text, kept) in self._snapshot.items()
+            if name in unsent
+        }
 
     def take_snapshot(self) -> set[_Attribute]:
         """Returns the attributes that have changed since the last snapshot."""
@@ -97,16 +122,29 @@ class HookEdits:
                 old_text, old_kept = old.get((name, key), (None, None))
                 if text != old_text or kept is not old_kept:
                     changed.add((name, key))
+        self._unsent |= changed
         return changed
 
     def apply(self) -> None:
         """Set those of the changed attributes that are plain values."""
-        for name, owner in list(self._owners()):
-            for key, text in self.changes.get(name, {}).items():
-                if not _is_object(text) and not isinstance(owner, list | tuple):
-                    attributes = owner if isinstance(owner, dict) else vars(owner)
-                    attributes[key] = ast.literal_eval(text)
+        values = {}
+        for name, changes in self.changes.items():
+            for key, text in changes.items():
+                if not _is_object(text):
+                    values[name, key] = ast.literal_eval(text)
+        self.set_attributes(values)
         self.take_snapshot()
+
+    def set_attributes(self, values: dict[_Attribute, Any]) -> None:
+        owners = dict(self._owners())
+        for (name, key), value in values.items():
+            owner = owners.get(name)
+            if isinstance(owner, dict):
+                owner[key] = value
+            elif isinstance(owner, list):
+                owner[int(key) : int(key) + 1] = [value]
+            elif owner is not None and not isinstance(owner, tuple):
+                object.__setattr__(owner, key, value)  # It may be a frozen dataclass.
 
     def has_objects(self) -> bool:
         """Whether a change is not a plain value, so that `apply` cannot make it."""
@@ -143,7 +181,8 @@ def _describe(value: Any) -> str:
         is_short_text = type(item) is str and len(item) <= _MAX_SAVED_TEXT
         is_finite = type(item) is float and math.isfinite(item)
         if not (item is None or type(item) in (bool, int) or is_finite or is_short_text):
-            return f"<{type(value).__name__}>"
+            length = f" of {len(value)}" if type(value) is list else ""
+            return f"<{type(value).__name__}{length}>"
     return repr(value)
 
 
@@ -154,9 +193,14 @@ def _is_object(description: str) -> bool:
 def _attributes(value: Any) -> dict[str, Any]:
     if isinstance(value, list | tuple):
         return {str(index): item for index, item in enumerate(value)}
-    attributes = value if isinstance(value, dict) else getattr(value, "__dict__", {})
-    # Copied first, since training may add to it while the hashing thread is here.
-    return {key: item for key, item in list(attributes.items()) if isinstance(key, str)}
+    # Copied, since training may add to it while the hashing thread is here.
+    attributes = dict(value if isinstance(value, dict) else getattr(value, "__dict__", {}))
+    if hasattr(type(value), "__slots__"):
+        for kind in type(value).__mro__:
+            for key, slot in vars(kind).items():
+                if isinstance(slot, MemberDescriptorType) and hasattr(value, key):
+                    attributes[key] = getattr(value, key)
+    return {key: item for key, item in attributes.items() if isinstance(key, str)}
 
 
 def _is_dataset(value: Any) -> bool:
@@ -170,7 +214,9 @@ def _is_data(value: Any, min_length: int) -> bool:
     if isinstance(value, torch.Tensor | np.ndarray):
         return (value.size if isinstance(value, np.ndarray) else value.numel()) >= min_length
     if isinstance(value, str | bytes):
-        return len(value) > 4096  # Longer than any path: a corpus.
+        return len(value) > 4096  # Longer than any path or access token: a corpus.
+    if isinstance(value, bytearray | array.array | deque | set | frozenset):
+        return len(value) >= min_length
     if isinstance(value, dict):
         # A config has values of many types, and a table of samples has values of one.
         types = set(map(type, itertools.islice(value.values(), 256)))
@@ -178,9 +224,15 @@ def _is_data(value: Any, min_length: int) -> bool:
     if isinstance(value, list | tuple):
         # The parts of a ConcatDataset are searched one by one, unless there are very many.
         holds_parts = 0 < len(value) <= 1024 and _is_dataset(next(iter(value)))
-        return len(value) >= min_length and not holds_parts
+        if len(value) >= min_length:
+            return not holds_parts
+        return bool(value) and all(map(_is_file, value))  # A few shards.
     is_table = hasattr(type(value), "iloc") or hasattr(type(value), "combine_chunks")
     return is_table or is_hugging_face(value)
+
+
+def _is_file(value: Any) -> bool:
+    return isinstance(value, str | PurePath) and os.path.isfile(value)  # noqa: PTH113
 
 
 def _children(value: Any) -> Iterator[tuple[str, Any]]:
@@ -190,7 +242,7 @@ def _children(value: Any) -> Iterator[tuple[str, Any]]:
             continue
         if isinstance(child, torch.nn.Module) and next(child.parameters(), None) is not None:
             continue  # A model, whose state is not the data set's.
-        is_container = isinstance(child, list | tuple | dict) or dataclasses.is_dataclass(child)
+        is_container = isinstance(child, _CONTAINERS) or dataclasses.is_dataclass(child)
         # Of other objects, only the user's own helpers: not a logger, a file or the trainer.
         is_helper = type(child).__module__ == type(value).__module__ != "builtins"
         is_data = _is_dataset(child) or _is_data(child, 1)

@@ -1,11 +1,12 @@
 """Hashes the arrays, tables and lists that a data set holds, and the files that they name."""
 
+import array
 import itertools
 import math
 import re
 import threading
-from collections import defaultdict
-from collections.abc import Mapping
+from collections import defaultdict, deque
+from collections.abc import Iterable, Mapping
 from concurrent.futures import CancelledError
 from contextlib import suppress
 from pathlib import Path, PurePath
@@ -81,7 +82,11 @@ class _Hasher:
             row_cost = max(1, math.prod(value.shape[1:]))
         elif isinstance(value, dict):
             value = sorted(value.items(), key=lambda item: _without_folder(str(item[0])))
-        elif isinstance(value, list | tuple):
+        elif isinstance(value, set | frozenset):
+            value = sorted(value)
+        elif isinstance(value, bytearray | array.array):
+            value = np.array(value)
+        elif isinstance(value, list | tuple | deque):
             value = list(value)  # A subclass's `__getitem__` may do more than index.
         elif isinstance(value, str | bytes):
             value = [value]
@@ -103,8 +108,11 @@ class _Hasher:
 
     def result(self) -> dict[str, dict[str, Any]]:
         for name, paths in self._files.items():
+            was_read = False
             with suppress(OSError, ValueError):  # The text may only look like paths.
-                self._add_files(f"{name} (the files)", paths)
+                was_read = self._add_files(f"{name} (the files)", paths)
+            if not was_read:  # Names count only then, since files may be temporary copies.
+                _hash_texts(self._fields[f"{name} (the names)"].exact, map(_without_folder, paths))
         return {name: field.result() for name, field in self._fields.items()}
 
     def _add(self, name: str, items: Any, budget: int) -> None:
@@ -125,9 +133,9 @@ class _Hasher:
         else:
             self._add(name, items.to_numpy(zero_copy_only=False), budget)
 
-    def _add_array(self, name: str, array: Any, budget: int) -> None:
-        field, flat = self._fields[name], array.reshape(-1)
-        field.exact.update(repr(tuple(array.shape)).encode())
+    def _add_array(self, name: str, numbers: Any, budget: int) -> None:
+        field, flat = self._fields[name], numbers.reshape(-1)
+        field.exact.update(repr(tuple(numbers.shape)).encode())
         for block in _blocks(len(flat), max(1, min(BLOCK, budget // 64)), budget):
             self._report_progress()
             values = flat[block]
@@ -160,7 +168,7 @@ class _Hasher:
         elif isinstance(first, str | PurePath):
             texts = list(map(str, items))
             self._files[name] += filter(_PATH.fullmatch, texts)
-            digest.update("\0".join(map(_without_folder, texts)).encode(errors="surrogatepass"))
+            _hash_texts(digest, ("" if _PATH.fullmatch(text) else text for text in texts))
         elif isinstance(first, torch.Tensor | np.ndarray):
             for item in items:
                 self._add_array(name, item, max(budget // len(items), 64))
@@ -183,17 +191,19 @@ class _Hasher:
             # Objects inside these objects are skipped: they may lead back to the data set.
             self._add_list(name, list(map(vars, items)), budget, in_object=True)
 
-    def _add_files(self, name: str, paths: list[str]) -> None:
+    def _add_files(self, name: str, paths: list[str]) -> bool:
+        """Returns whether every one of the files was read."""
         blocks = _blocks(len(paths), 1, self._budget // _FILE_COST)
         chosen, field = [Path(paths[block.start]) for block in blocks], FieldHash()
         if not chosen or not all(path.is_file() for path in chosen):
-            return
+            return False
         for path in chosen:
             self._report_progress()
             field.exact.update(b"%d bytes" % path.stat().st_size)
             with path.open("rb") as file:
                 field.exact.update(file.read(min(self._budget // len(chosen), _MAX_FILE_BYTES)))
         self._fields[name] = field
+        return len(chosen) == len(paths)
 
     def _report_progress(self) -> None:
         if self._cancel is not None and self._cancel.is_set():
@@ -208,6 +218,10 @@ def _blocks(size: int, block: int, limit: int) -> list[slice]:
     count = max(limit // block, 2)
     starts = [(size - block) * number // (count - 1) for number in range(count)]
     return [slice(start, start + block) for start in starts]
+
+
+def _hash_texts(digest: Any, texts: Iterable[str]) -> None:
+    digest.update("\0".join(texts).encode(errors="surrogatepass"))
 
 
 def _without_folder(text: str) -> str:

@@ -4,9 +4,11 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, cast
 
+import cloudpickle
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
+from truestep.data.attributes import HookEdits
 from truestep.data.batches import Batch, MicroBatch, Position, map_tensors
 from truestep.data.fingerprint import Fingerprint, data_changed, same_sample
 from truestep.data.loader import Probe, StepLoader
@@ -59,10 +61,13 @@ class IterableLoader(StepLoader):
             config.drop_last,
             self._sharded,
             self.training,
+            HookEdits(data, self._source.collate),
         )
         self._num_workers = 0 if is_one_shot(stream) else min(config.num_workers, 1)
         if self._num_workers and config.num_workers > 1 and self.training:
             say(f"{self.name} is a stream, so one worker reads it: more would change its order.")
+        self._ended_epoch = False
+        """Whether nothing has been read since an epoch's last step."""
         self._kept: tuple[Position, StreamBatch] | None = None
         """The latest step's start and the step, if its samples were kept. Going back in a stream
         is slow, or impossible, so a step that is needed again is collated from these."""
@@ -84,6 +89,7 @@ class IterableLoader(StepLoader):
         position = position if self.training else Position()
         if self._kept is None or self._kept[0] != position:
             self._next_key = None  # Restart the jobs, since the first one keeps its samples.
+            self._ended_epoch = False
             with fork_rng(self._device):
                 self._read_own_part(position)
             self._monitor.edits.ignore_changes()
@@ -93,12 +99,14 @@ class IterableLoader(StepLoader):
         return self._probe_of(samples[:num_samples])
 
     def reload(self) -> None:
+        # A training stream may carry state from one epoch to the next, which a new worker would
+        # lack. So its worker lives on, and is sent what the hooks have changed.
         before = self._monitor.edits.changes
-        super().reload()
-        # Going back in a training stream may lose samples, so a step that `probe` has read is
-        # only read again if a hook has changed the stream since.
-        changed = not self.training or self._monitor.edits.changes != before
-        if changed and not is_one_shot(self._data):
+        self._monitor.after_hooks(self._reopen, check_samples=False)
+        # A step that `probe` has read is read again only if a hook has changed the stream since.
+        is_stale = self._monitor.edits.changes != before and not self._ended_epoch
+        if (is_stale or not self.training) and not is_one_shot(self._data):
+            self.close()
             self._kept = None
 
     def _reopen(self) -> None:
@@ -190,9 +198,17 @@ class IterableLoader(StepLoader):
         strict = not may_have_changed or (in_mid_epoch and edits.has_objects())
         size = self.micro_batch_size
         first = StreamJob(size, keep_samples=True, seek_to=position.stream_state, strict=strict)
+        unsent = edits.take_unsent()
+        if self._workers is not None and self._stops_at_epoch_end:
+            first.hook_edits = cloudpickle.dumps(unsent)
         # Any step may run out of memory, and must then be split again.
         keep_samples = self.config.micro_batch_size == "auto" and not self._num_workers
-        return itertools.chain([first], itertools.repeat(StreamJob(size, keep_samples)))
+        later = StreamJob(size, keep_samples, stops_at_epoch_end=self._stops_at_epoch_end)
+        return itertools.chain([first], itertools.repeat(later))
+
+    @property
+    def _stops_at_epoch_end(self) -> bool:
+        return self.training and self._monitor.has_hooks
 
     def _read_own_part(self, start: Position) -> StreamBatch:
         """This rank's samples of the step at `start`."""
@@ -206,6 +222,8 @@ class IterableLoader(StepLoader):
         if state.epoch > start.epoch:  # This rank's shard has ended, and another rank's has not.
             return StreamBatch([], 0, True, own_start, ())
         batch = cast(StreamBatch, self._read(own_start, 0))
+        if batch.ends_epoch and self._stops_at_epoch_end:
+            self._next_key = None
         if batch.kept_samples is not None:
             self._kept = start, batch
         return batch
@@ -230,7 +248,7 @@ class IterableLoader(StepLoader):
             micro_batches = self._rebalance(micro_batches, counts)
             num_micro_batches = max(*counts, self._batcher.min_micro_batches)
         move_and_pad(micro_batches, num_micro_batches, self._device)
-        end = start.offset + size
+        end, self._ended_epoch = start.offset + size, all(ends)
         epoch, offset = (start.epoch + 1, 0) if all(ends) else (start.epoch, end)
         after = Position(epoch, offset, local.position.stream_state)
         return Batch(micro_batches, size, all(ends), after, range(start.offset, end))

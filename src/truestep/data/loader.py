@@ -17,6 +17,7 @@ from truestep.data.monitor import DataMonitor
 from truestep.data.transfer import move_and_pad
 from truestep.data.workers import Workers
 from truestep.distributed.group import Group
+from truestep.utils.messages import warn
 
 
 @dataclass(frozen=True)
@@ -148,6 +149,12 @@ class StepLoader(ABC):
         refuses data that differs from the checkpoint's, or between ranks.
         """
         fingerprints = self._monitor.gather(wait=position != Position())
+        if self._num_workers and self._monitor.edits.unsaved:
+            owner, key = min(self._monitor.edits.unsaved)
+            warn(
+                f"{owner}.{key} of {self.name} was changed in mid-epoch, which its workers do not "
+                "see. Change it in `on_epoch_start`, or set num_workers=0."
+            )
         return {
             "epoch": position.epoch,
             "offset": position.offset,

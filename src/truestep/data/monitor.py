@@ -1,5 +1,6 @@
 """Notices when a data set differs from a checkpoint's or another rank's, or a hook changes it."""
 
+import copy
 import functools
 import threading
 import weakref
@@ -64,24 +65,32 @@ class DataMonitor:
         self._between_epochs = True
         """Changes count as a hook's only while this is set, since no samples are being read."""
         self._just_restored = False
+        self._unsaved: dict[str, str | None] = {}
+        """After a resume, what had changed that only a callback can restore, with its value."""
 
     def fingerprint(self, wait: bool) -> Fingerprint:
         """Its `contents` are None if they are still being hashed and `wait` is false."""
         thread = self._thread or self._start()
         self._record_edits()
+        values = self.edits.plain_values()
         if wait:
             thread.join()
-            self._edited_in_place |= self._changed_since_start(self._hash(QUICK_BUDGET))
+            quick_hash = self._hash(QUICK_BUDGET)
+            self._edited_in_place |= self._changed_since_start(quick_hash)
+            values |= _digests(quick_hash)
         unstable, contents = self._caches | self._edited_in_place, None
         if not thread.is_alive():
             contents = {name: each for name, each in self._contents.items() if name not in unstable}
         unsaved = (self._edited_in_place - self._caches) | set(map(".".join, self.edits.unsaved))
+        may_have_changed = self._between_epochs and self.has_hooks
+        if wait and self._training and (unsaved or may_have_changed or self._was_edited):
+            self._read_edited_samples(is_edited=bool(unsaved))
         return {
             **self._samples,
             "contents": contents,
             "unstable": sorted(unstable),
-            "hook_edits": self.edits.changes,
-            "unsaved": sorted(unsaved),
+            "hook_edits": copy.deepcopy(self.edits.changes),
+            "unsaved": {name: values.get(name) for name in sorted(unsaved)},
         }
 
     def gather(self, wait: bool) -> list[Fingerprint]:
@@ -114,14 +123,12 @@ class DataMonitor:
     def restore_edits(self, saved: Fingerprint) -> bool:
         """Redo the edits that hooks had made. Returns whether there were any."""
         self.fingerprint(wait=False)  # It must describe the data from before the edits.
-        unsaved = saved.get("unsaved", [])
-        self._caches |= set(saved.get("unstable", [])) - set(unsaved)
-        if unsaved:
-            self._warn_not_restored(unsaved)
+        self._unsaved = saved.get("unsaved", {})
+        self._caches |= set(saved.get("unstable", [])) - self._unsaved.keys()
         if "edited_samples" not in saved:
             return False
         self._samples |= {key: saved[key] for key in ("samples", "edited_samples")}
-        self.edits.changes = saved["hook_edits"]
+        self.edits.changes = copy.deepcopy(saved["hook_edits"])
         self.edits.apply()
         self._just_restored = True
         return True
@@ -132,11 +139,13 @@ class DataMonitor:
             return
         if not self._training and self._ranks.size > 1:
             self.gather(wait=True)
-        if self._training and (missing := self._missing_edits()):
+        if lost := self._lost_changes():
+            self._warn_not_restored(lost)
+        elif self._training and (missing := self._missing_edits()):
             raise UsageError(
                 f"A hook had changed {', '.join(missing)} of {self._name}, which a checkpoint "
-                "cannot restore. Make that change in `on_fit_start` too, or have the hook set a "
-                "plain attribute of the data set, such as a number."
+                "cannot restore. Make that change in `on_fit_start` too, or restore it in the "
+                "callback's `load_state_dict`."
             )
 
     def after_step_read(self, ends_epoch: bool) -> None:
@@ -171,14 +180,28 @@ class DataMonitor:
             return
         attributes_changed = self.edits.record_changes()
         if attributes_changed or check_samples:
-            samples = self._read_samples()["samples"]
-            samples_changed = changed_sample(self._samples["samples"], samples)
-            if attributes_changed or samples_changed or "edited_samples" in self._samples:
-                self._samples["edited_samples"] = samples
+            self._read_edited_samples(attributes_changed)
+
+    @property
+    def _was_edited(self) -> bool:
+        return "edited_samples" in self._samples
+
+    def _read_edited_samples(self, is_edited: bool) -> None:
+        samples = self._read_samples()["samples"]
+        if is_edited or self._was_edited or changed_sample(self._samples["samples"], samples):
+            self._samples["edited_samples"] = samples
+
+    def _lost_changes(self) -> list[str]:
+        """After a resume, the unsaved changes that no callback has made again."""
+        if not self._unsaved:
+            return []
+        self._record_edits()
+        values = self.edits.plain_values() | _digests(self._hash(QUICK_BUDGET))
+        return [name for name, was in self._unsaved.items() if not was or values.get(name) != was]
 
     def _missing_edits(self) -> list[str]:
         """After a resume, the names of what is not as the hooks had left it."""
-        if "edited_samples" not in self._samples:
+        if not self._was_edited:
             return []
         missing = self.edits.names(only_missing=True)
         if changed_sample(self._samples["edited_samples"], self._read_samples()["samples"]):
@@ -188,7 +211,7 @@ class DataMonitor:
     def _warn_not_restored(self, names: list[str]) -> None:
         warn(
             f"In {self._name}, {', '.join(names[:5])} changed during the run, which a checkpoint "
-            "cannot restore. Unless that is a cache, make the change again in `on_fit_start`, or "
+            "cannot restore. Unless that is a cache, keep it in a callback's `state_dict`, or "
             "this run will not match an unbroken one."
         )
 
@@ -217,6 +240,13 @@ class DataMonitor:
     def _changed_since_start(self, quick_hash: Hashes) -> set[str]:
         first = self._first_quick_hash
         return {name for name in first | quick_hash if first.get(name) != quick_hash.get(name)}
+
+
+def _digests(hashes: Hashes) -> dict[str, str]:
+    digests = {}
+    for name, fields in hashes.items():
+        digests[name] = "".join(field["hash"] + field["floats"] for field in fields.values())
+    return digests
 
 
 def _cancel(thread: threading.Thread, cancel: threading.Event) -> None:

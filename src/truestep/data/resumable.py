@@ -1,6 +1,7 @@
 """Reads a stream in such a way that a later run can continue from any sample."""
 
 import copy
+import itertools
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -67,8 +68,8 @@ class StreamState:
 class ResumableIterator:
     """Yields a stream's samples, seeding the generators for each by its position.
 
-    A stream's own `state_dict` may be incomplete: Hugging Face's leaves out the shuffle buffer.
-    So it is used only if it brings back the same samples. Otherwise the epoch is replayed.
+    A stream's own `state_dict` may be incomplete, so it is used only if it brings back the same
+    samples. Otherwise the epoch is replayed.
     """
 
     def __init__(self, stream: Any, name: str, seed_keys: tuple[int, ...], shard: int = 0) -> None:
@@ -79,6 +80,7 @@ class ResumableIterator:
         self._seed_keys = seed_keys
         self._shard = shard
         self._stateful = hasattr(stream, "state_dict") and hasattr(stream, "load_state_dict")
+        self._trusts_state = self._stateful and not _has_shuffle_buffer(stream)
         self._opened = False
         self._strict = True
         self._samples: Iterator[Any] | None = None
@@ -110,7 +112,9 @@ class ResumableIterator:
         """Go to `target`. With `strict`, refuse a stream that now gives other samples."""
         self._strict = strict
         self._samples = self._pending = None
-        has_state_to_carry = self._stateful and target.epoch_start is not None
+        if not self._trusts_state:
+            target = replace(target, latest=None)
+        has_state_to_carry = self._trusts_state and target.epoch_start is not None
         if has_state_to_carry and target.latest is None and target.epoch > 0:
             start = None  # The epochs are too short for a snapshot, so replay all of them.
             first_epoch = 0
@@ -215,7 +219,7 @@ class ResumableIterator:
         start = self._epoch_start
         if self.count <= _NUM_HASHES and start and len(start.sample_hashes) == self.count - 1:
             self._epoch_start = _with_hash(start, sample_hash(sample))
-        if not self._stateful:
+        if not self._trusts_state:
             return
         began, pending = time.perf_counter(), self._pending
         if pending is not None:
@@ -232,6 +236,27 @@ class ResumableIterator:
             return
         seconds = time.perf_counter() - began
         self._snapshot_due = max(self._snapshot_due, began) + _SNAPSHOT_INTERVAL * seconds
+
+
+def _has_shuffle_buffer(stream: Any) -> bool:
+    """Whether a Hugging Face `shuffle` is part of the stream. Its state leaves out the buffer.
+
+    Comparing a few samples cannot tell, since they may come from another part of the stream.
+    """
+    pending, seen = [stream], set()
+    while pending:
+        value = pending.pop()
+        if type(value).__name__ == "BufferShuffledExamplesIterable":
+            return True
+        is_ours = type(value).__module__.startswith("truestep.")  # A mixture checks each part.
+        if id(value) in seen or is_ours:
+            continue
+        seen.add(id(value))
+        if isinstance(value, list | tuple | dict):
+            pending += itertools.islice(value.values() if isinstance(value, dict) else value, 1024)
+        elif hasattr(type(value), "__iter__"):
+            pending += getattr(value, "__dict__", {}).values()
+    return False
 
 
 def _with_hash(snapshot: StreamSnapshot, new_hash: SampleHash | None) -> StreamSnapshot:

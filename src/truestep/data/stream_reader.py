@@ -1,5 +1,6 @@
 """Cuts a stream into steps, in the training process or in its one worker."""
 
+import pickle
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import torch
 from torch.utils.data import get_worker_info
 
+from truestep.data.attributes import HookEdits
 from truestep.data.batches import Batch, Position, map_tensors
 from truestep.data.fingerprint import SampleHash, sample_hash
 from truestep.data.micro_batcher import MicroBatcher
@@ -26,6 +28,10 @@ class StreamJob:
     keep_samples: bool
     seek_to: StreamState | None = None
     strict: bool = True
+    hook_edits: bytes | None = None
+    """For a worker that is already running: the attributes that hooks have set, pickled."""
+    stops_at_epoch_end: bool = False
+    """Whether to leave the next epoch unread, since a hook may change the stream before it."""
 
 
 @dataclass(slots=True)
@@ -49,13 +55,20 @@ class StreamReader:
     drop_last: bool
     sharded: bool
     training: bool
+    edits: HookEdits
     hides_worker: bool = True
     """Some streams, such as Hugging Face's, change their order if they see a worker."""
     _next_start: tuple[int, int] | None = None
     """The epoch and sample count at which the next step starts. None after an error."""
+    _ended_epoch: bool = False
 
-    def read_step(self, job: StreamJob) -> StreamBatch:
+    def read_step(self, job: StreamJob) -> StreamBatch | None:
+        if job.stops_at_epoch_end and self._ended_epoch:
+            return None
+        if job.hook_edits is not None:
+            self.edits.set_attributes(pickle.loads(job.hook_edits))
         samples, ends_epoch, state = self._next_step(job)
+        self._ended_epoch = ends_epoch
         end = Position(state.epoch, state.count, state)
         batch = StreamBatch([], len(samples), ends_epoch, end, ())
         self._num_read: int = 1 if job.seek_to else self._num_read + 1

@@ -179,7 +179,8 @@ def test_trackers_write_nothing_into_a_folder_that_another_run_has_taken(built_i
 
     def take(_):
         assert reading.wait(30)
-        wait_until(lambda: not built_in or any(Path("run/tensorboard").glob("events*")))
+        if built_in:  # TensorBoard writes the settings first, from a thread of its own.
+            wait_until(lambda: b"max_steps" in b"".join(listing("run/tensorboard").values()))
         Path("run").rename("renamed")
         make_trainer(max_steps=1, log={"trackers": [Recorder(), *built_in]}).fit()
         theirs.update(listing("run"))

@@ -95,7 +95,9 @@ def _grad_elements(param: Tensor) -> Tensor | None:
         return None
     if grad.is_sparse:
         grad = param.grad = grad.coalesce()
-    return elements(grad if type(grad) is Tensor else local(grad))
+    elif type(grad) is Tensor and not grad.is_complex():
+        return grad
+    return elements(local(grad))
 
 
 def all_reduce(values: Tensor, group: Group) -> Tensor:

@@ -18,6 +18,7 @@ from truestep.losses.contract import Loss, LossFunction, Number, as_loss
 from truestep.parallel.compilation import mark_batch_size_static, uses_cuda_graphs
 from truestep.parallel.dims import ParallelDims
 from truestep.parallel.grad_hooks import GradientHooks
+from truestep.utils.torch_compat import run_backward
 
 AUTOCAST_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -111,7 +112,7 @@ def weighted_backward(total: Tensor, weight: Number) -> None:
     """`(total * weight).backward()`, without the product's forward and backward kernels."""
     if not isinstance(weight, Tensor) or weight.device != total.device:
         weight = torch.full_like(total, float(weight))
-    torch.autograd.backward(total, weight)
+    run_backward(total, weight)
 
 
 class Root(nn.Module):

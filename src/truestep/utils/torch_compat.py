@@ -39,6 +39,16 @@ backward_hooks: Callable[[Tensor | nn.Module], Any] = attrgetter("_backward_hook
 post_accumulate_grad_hooks: Callable[[Tensor], Any] = attrgetter("_post_accumulate_grad_hooks")
 
 
+def run_backward(output: Tensor, grad: Tensor) -> None:
+    """`torch.autograd.backward`, without the checks of its arguments, which take 5 µs."""
+    if torch.overrides.has_torch_function_unary(output):  # a subclass or a mode may override it
+        torch.autograd.backward(output, grad)
+    else:
+        torch.autograd.graph._engine_run_backward(
+            (output,), (grad,), False, False, (), allow_unreachable=True, accumulate_grad=True
+        )
+
+
 def sparse_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
     """A COO tensor's indices and values. The public getters refuse one that is not coalesced."""
     return tensor._indices(), tensor._values()

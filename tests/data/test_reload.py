@@ -158,22 +158,33 @@ def test_what_validation_reads_into_a_shared_data_set_is_not_taken_for_a_hooks_c
     assert joined(take(resumed, 1, position, 1)) == [list(range(6))]
 
 
-@pytest.mark.parametrize("name", ["size", "labels"])
-def test_a_change_in_mid_epoch_or_inside_a_tensor_is_named_on_a_resume(name, caplog):
-    def make():
+def resume_after_a_change_in_mid_epoch(change, workers=0):
+    def build_loader():
         data = Resizable()
-        data.size, data.labels = 1, torch.zeros(8)
-        return data
+        data.labels = torch.zeros(8)
+        return data, loader_of(data, batch_size=2, shuffle=False, num_workers=workers)
 
-    loader = loader_of(data := make(), batch_size=2)
+    data, loader = build_loader()
     (step,) = take(loader, 1)
-    if name == "size":
-        data.size = 2
-    else:
-        data.labels[3] = 1
-    resumed = loader_of(make(), batch_size=2)
-    take(resumed, 1, resumed.load_state_dict(stored(loader, step.position)), 1)
-    assert f"data.{name} changed during the run" in caplog.text
+    change(data)
+    _, resumed = build_loader()
+    return joined(take(resumed, 1, resumed.load_state_dict(stored(loader, step.position)), 1))
+
+
+def test_a_plain_value_that_changes_in_mid_epoch_is_restored(caplog):
+    assert resume_after_a_change_in_mid_epoch(lambda data: setattr(data, "size", 2)) == [[202, 203]]
+    assert not caplog.text
+
+
+def test_a_change_that_workers_do_not_see_is_named(caplog):
+    resume_after_a_change_in_mid_epoch(lambda data: setattr(data, "size", 2), workers=1)
+    assert "data.size of data was changed in mid-epoch" in caplog.text
+    assert "data.size changed during the run" in caplog.text
+
+
+def test_a_change_inside_a_tensor_is_named_on_a_resume(caplog):
+    resume_after_a_change_in_mid_epoch(lambda data: data.labels.add_(1))
+    assert "data.labels changed during the run" in caplog.text
 
 
 @pytest.mark.parametrize("stop", [4, 7])

@@ -137,6 +137,14 @@ def test_a_model_resumes_with(name):
     assert_resumes(stops=[3], model=around(LAYERS[name]))
 
 
+def test_an_expanded_buffer_is_loaded():
+    model = nn.Module()
+    model.register_buffer("offsets", torch.zeros(8).expand(4, 8))
+    saved = torch.arange(8.0).repeat(4, 1)
+    load_model_state_dict(model, model_state_dict(model), {"offsets": saved}, complete=True)
+    assert torch.equal(model.offsets, saved)
+
+
 def quantization_aware():
     from torch.ao import quantization
 

@@ -9,7 +9,7 @@ from torch import nn
 import truestep as ts
 from tests import support
 from tests.support import assert_close, make_trainer
-from truestep.optim.fused_adam import step_directly
+from truestep.optim.fused_adam import call_adam_kernel
 from truestep.utils import onednn
 
 needs_onednn = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
@@ -115,7 +115,7 @@ def test_adams_kernel_alone_matches_its_step(kind):
             for index, weight in enumerate(weights):
                 weight.grad = None if (step, index) == (2, 2) else torch.randn(5)
             divisor, skip = torch.tensor(3.0), torch.tensor(float(step == 3))
-            if directly and step_directly(optimizer, divisor, skip):
+            if directly and call_adam_kernel(optimizer, divisor, skip):
                 continue
             assert not (directly and step)
             optimizer.grad_scale, optimizer.found_inf = divisor, skip

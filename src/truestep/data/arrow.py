@@ -12,6 +12,7 @@ from truestep.data.readers import Reader
 from truestep.data.sampler import Indices
 from truestep.data.tokens import TokenCollator
 from truestep.errors import UsageError
+from truestep.utils.transformers_compat import dataset_indices
 
 
 class ArrowReader(Reader):
@@ -42,12 +43,11 @@ class ArrowReader(Reader):
         names = [name for name in names if _is_list(schema.field(name).type)]
         if "input_ids" not in names:
             return None
-        # Arrow stores each list's length, so no tokens are read. After `shuffle` or `filter`,
-        # `_indices` holds the rows of the table that the data set has.
+        # Arrow stores each list's length, so no tokens are read.
         lengths = [pc.list_value_length(self.data.data.column(name)).to_numpy() for name in names]
         longest: Indices = np.maximum.reduce(lengths)
-        rows = self.data._indices
-        return longest if rows is None else longest[rows.column(0).to_numpy()]
+        rows = dataset_indices(self.data)
+        return longest if rows is None else longest[rows]
 
 
 def _is_list(kind: pa.DataType) -> bool:

@@ -60,7 +60,7 @@ class HookEdits:
 
     It compares snapshots of all attributes. The caller says what ran since the last snapshot:
     only hooks (`record_changes`), only reads of samples (`ignore_changes`), or both
-    (`note_unsaved_changes`).
+    (`note_mid_epoch_changes`).
     """
 
     def __init__(self, data: Any, collate: Any) -> None:
@@ -87,15 +87,22 @@ class HookEdits:
         """What reading has changed once, such as a cache, is never taken for a hook's change."""
         self._changed_by_reads |= self.take_snapshot()
 
-    def note_unsaved_changes(self) -> None:
-        """These may be part of a cache, so a resume does not restore them."""
-        for owner, key in self.take_snapshot() - self._changed_by_reads:
-            if key in self.changes.get(owner, {}):  # Hooks are known to set this one.
-                self.changes[owner][key] = self._snapshot[owner, key][0]
-            elif "epoch" in key:  # `set_epoch` stores the epoch, and runs again after a resume.
-                self._changed_by_reads.add((owner, key))
+    def note_mid_epoch_changes(self, may_restore: bool) -> set[_Attribute]:
+        """Record those that must be a hook's, and put the rest in `unsaved`. Returns both kinds."""
+        changed = self.take_snapshot() - self._changed_by_reads
+        # `set_epoch` stores the epoch, and runs again after a resume.
+        self._changed_by_reads |= {(owner, key) for owner, key in changed if "epoch" in key}
+        changed -= self._changed_by_reads
+        # If reading changes attributes, or an object has changed too, a plain value may be one
+        # half of a cache, such as the number of the shard that is loaded. Restoring it would harm.
+        may_be_cache = any("epoch" not in key for _, key in self._changed_by_reads | self.unsaved)
+        may_be_cache |= any(_is_object(self._snapshot[name][0]) for name in changed)
+        for owner, key in changed:
+            if key in self.changes.get(owner, {}) or (may_restore and not may_be_cache):
+                self.changes.setdefault(owner, {})[key] = self._snapshot[owner, key][0]
             else:
                 self.unsaved.add((owner, key))
+        return changed
 
     def plain_values(self) -> dict[str, str]:
         """The `repr` of each attribute that was a plain value at the last snapshot, by name."""

@@ -1,10 +1,12 @@
 """Hashes the arrays, tables and lists that a data set holds, and the files that they name."""
 
 import array
+import functools
 import itertools
 import math
 import re
 import threading
+import weakref
 from collections import defaultdict, deque
 from collections.abc import Iterable, Mapping
 from concurrent.futures import CancelledError
@@ -28,16 +30,56 @@ Hashes = dict[str, dict[str, dict[str, Any]]]
 
 # A budget is the most numbers to hash of one attribute. A larger attribute is sampled at even
 # intervals. A list item counts as `_ITEM_COST` numbers, and a file as `_FILE_COST`.
-FULL_BUDGET = 2**32
-QUICK_BUDGET = 2**20
+_FULL_BUDGET = 2**32
+_QUICK_BUDGET = 2**20
 _ITEM_COST = 256
 _FILE_COST = 2**16
 
+_WAIT_SECONDS = 0.2
+"""Most data is hashed within this time, and an edited set is then refused before any step."""
 _MAX_FILE_BYTES = 2**26
 _PATH = re.compile(r"(/|[A-Za-z]:[\\/])[^\n]*|\S*[\\/]\S*\.\w{1,5}")
 
 
-def hash_contents(
+class BackgroundHash:
+    """Hashes a data set in a thread, so that a large one does not delay training."""
+
+    def __init__(self, data: Any, collate: Any) -> None:
+        self.quick_hash = functools.partial(_hash_contents, data, collate, _QUICK_BUDGET)
+        """Hashes a small part of each attribute, as it is now."""
+        self._first_quick_hash = self.quick_hash()
+        # The thread must not refer to `self`, so that dropping this object cancels it.
+        hashes: Hashes = {}
+        cancel = threading.Event()
+        self._hashes = hashes
+        self._thread = threading.Thread(
+            target=lambda: hashes.update(_hash_contents(data, collate, _FULL_BUDGET, cancel)),
+            daemon=True,
+        )
+        self._thread.start()
+        weakref.finalize(self, _cancel, self._thread, cancel)
+        self._thread.join(_WAIT_SECONDS)
+
+    def result(self, wait: bool) -> Hashes | None:
+        """None if the thread is still at work and `wait` is false."""
+        if wait:
+            self._thread.join()
+        return None if self._thread.is_alive() else self._hashes
+
+    def changed_attributes(self, quick_hash: Hashes) -> set[str]:
+        """The attributes whose quick hash is not what it was at the start."""
+        first = self._first_quick_hash
+        return {name for name in first | quick_hash if first.get(name) != quick_hash.get(name)}
+
+
+def _cancel(thread: threading.Thread, cancel: threading.Event) -> None:
+    """A thread that is still inside torch when Python exits would abort the process."""
+    cancel.set()
+    if thread is not threading.current_thread():
+        thread.join(1)
+
+
+def _hash_contents(
     data: Any, collate: Any, budget: int, cancel: threading.Event | None = None
 ) -> Hashes:
     """Hash all that `find_data` finds. An attribute that cannot be read is left out."""

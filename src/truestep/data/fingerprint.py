@@ -91,9 +91,12 @@ def same_sample(one: SampleHash | None, other: SampleHash | None) -> bool:
 
 
 def hash_samples(
-    read: Callable[[int], Any], indices: list[int], quick_hash: Callable[[], Any] | None
+    read: Callable[[int], Any], quick_hash: Callable[[], Any] | None, indices: list[int]
 ) -> Fingerprint:
-    """Read a few samples twice. A `quick_hash` afterwards shows which attributes that changed."""
+    """Hash a few samples, and read them again to see whether they repeat.
+
+    `quick_hash` is called afterwards, in the same process, to find the caches that reading fills.
+    """
 
     def hash_one(index: int) -> SampleHash | None:
         try:

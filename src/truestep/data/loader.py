@@ -17,7 +17,6 @@ from truestep.data.monitor import DataMonitor
 from truestep.data.transfer import move_and_pad
 from truestep.data.workers import Workers
 from truestep.distributed.group import Group
-from truestep.utils.messages import warn
 
 
 @dataclass(frozen=True)
@@ -97,6 +96,7 @@ class StepLoader(ABC):
         """
         if not self.training:
             position, step = Position(), 0
+        self._monitor.has_workers = self._num_workers > 0
         self._monitor.before_reading()
         while True:
             self._latest = position, step
@@ -149,12 +149,6 @@ class StepLoader(ABC):
         refuses data that differs from the checkpoint's, or between ranks.
         """
         fingerprints = self._monitor.gather(wait=position != Position())
-        if self._num_workers and self._monitor.edits.unsaved:
-            owner, key = min(self._monitor.edits.unsaved)
-            warn(
-                f"{owner}.{key} of {self.name} was changed in mid-epoch, which its workers do not "
-                "see. Change it in `on_epoch_start`, or set num_workers=0."
-            )
         return {
             "epoch": position.epoch,
             "offset": position.offset,

@@ -122,7 +122,7 @@ class StepReader:
 
 
 def _take(indices: Indices, rows: Rows) -> Indices:
-    return indices[rows.start : rows.stop] if isinstance(rows, range) else indices[rows]
+    return indices[rows.start : rows.stop] if isinstance(rows, range) else indices[list(rows)]
 
 
 class MapStyleLoader(StepLoader):
@@ -150,16 +150,17 @@ class MapStyleLoader(StepLoader):
     def probe(self, position: Position, step: int, num_samples: int) -> Probe:
         job = next(self._jobs(position, step) if self.training else self._jobs(Position(), 0))
         size, reader = min(num_samples, len(job.indices)), self._reader
+        read_rows = functools.partial(reader.read_rows, job)
 
         def read(rows: Sequence[int]) -> Any:
-            if reader.reads_batches:
-                return reader.reader.batch(job.indices[list(rows)])
-            samples = self._run_where_samples_are_read(reader.read_rows, job, list(rows))
+            samples = self._run_where_samples_are_read(read_rows, list(rows))
             self._monitor.edits.ignore_changes()
             return samples
 
         if reader.reads_batches:
-            return Probe(size, read, self._device)
+            return Probe(
+                size, lambda rows: reader.reader.batch(_take(job.indices, rows)), self._device
+            )
         samples = read(range(size))
         if isinstance(samples, list) and len(samples) == size:
             return self._probe_of(samples)
@@ -274,13 +275,12 @@ class MapStyleLoader(StepLoader):
     def _hash_samples(self, quick_hash: Callable[[], Any] | None) -> Fingerprint:
         count = 4 if self._runs_user_code else 16  # The user's own reads may be slow.
         indices = sorted({(self._size - 1) * number // (count - 1) for number in range(count)})
-        read = self._reader.read_with_fixed_seeds
-        hashes = self._run_where_samples_are_read(hash_samples, read, indices, quick_hash)
-        return {"size": self._size, **hashes}
+        work = functools.partial(hash_samples, self._reader.read_with_fixed_seeds, quick_hash)
+        return {"size": self._size, **self._run_where_samples_are_read(work, indices)}
 
-    def _run_where_samples_are_read(self, work: Callable[..., Any], *arguments: Any) -> Any:
+    def _run_where_samples_are_read(self, work: Callable[[Any], Any], argument: Any) -> Any:
         """With workers, this process never reads: they would inherit the files that it opens."""
         if self._num_workers == 0:
             with fork_rng(self._device):
-                return work(*arguments)
-        return run_in_worker(functools.partial(work, *arguments), self._data, self._worker_options)
+                return work(argument)
+        return run_in_worker(work, argument, self._data, self._worker_options)

@@ -1,14 +1,12 @@
 """Notices when a data set differs from a checkpoint's or another rank's, or a hook changes it."""
 
 import copy
-import functools
-import threading
 import weakref
 from collections.abc import Callable
 from typing import Any
 
 from truestep.data.attributes import HookEdits
-from truestep.data.content_hash import FULL_BUDGET, QUICK_BUDGET, Hashes, hash_contents
+from truestep.data.content_hash import BackgroundHash, Hashes
 from truestep.data.fingerprint import (
     Fingerprint,
     changed_fields,
@@ -21,16 +19,12 @@ from truestep.distributed.group import Group
 from truestep.errors import UsageError
 from truestep.utils.messages import warn
 
-_WAIT_SECONDS = 0.2
-"""Most data is hashed within this time, and an edited set is then refused before any step."""
-
 
 class DataMonitor:
     """Keeps the fingerprint of the data as it was first given, and the edits that hooks make.
 
-    The contents are hashed in a thread, so that a large data set does not delay training. An
-    attribute that changes during the run, such as a cache, does not identify the data. Quick
-    hashes from before and after find such attributes, and they are left out.
+    An array or list that changes during the run, such as a cache, does not identify the data, so
+    it is left out of the fingerprint.
     """
 
     def __init__(
@@ -41,17 +35,13 @@ class DataMonitor:
         training: bool,
         hash_samples: Callable[[Callable[[], Hashes] | None], Fingerprint],
     ) -> None:
-        # An evaluation collate may know about other splits, as one that filters rankings does.
-        self._hash = functools.partial(
-            hash_contents, source.data, source.collate if training else None
-        )
-        self._sharded = source.sharded
+        self._source = source
         self._ranks, self._name, self._training = ranks, name, training
         # A weak reference, so that a loader that is dropped ends its workers at once.
         self._hash_samples: Any = weakref.WeakMethod(hash_samples)
-        self._thread: threading.Thread | None = None
+        self._hash: BackgroundHash | None = None
+        """Started when the first fingerprint is asked for."""
         self._samples: Fingerprint = {}
-        self._contents: Hashes = {}
         self._caches: set[str] = set()
         """Arrays and lists whose values changed when the first samples were read."""
         self._edited_in_place: set[str] = set()
@@ -60,6 +50,7 @@ class DataMonitor:
         """The checkpoint's fingerprint, until all of it has been compared."""
         self.edits = HookEdits(source.data, source.collate)
         self.has_read = False
+        self.has_workers = False
         self.has_hooks = False
         """Whether `after_hooks` was ever called, which means that hooks may change the data."""
         self._between_epochs = True
@@ -70,21 +61,21 @@ class DataMonitor:
 
     def fingerprint(self, wait: bool) -> Fingerprint:
         """Its `contents` are None if they are still being hashed and `wait` is false."""
-        thread = self._thread or self._start()
+        background = self._hash or self._start()
         self._record_edits()
-        values = self.edits.plain_values()
+        contents, values = background.result(wait), self.edits.plain_values()
         if wait:
-            thread.join()
-            quick_hash = self._hash(QUICK_BUDGET)
-            self._edited_in_place |= self._changed_since_start(quick_hash)
+            quick_hash = background.quick_hash()
+            self._edited_in_place |= background.changed_attributes(quick_hash)
             values |= _digests(quick_hash)
-        unstable, contents = self._caches | self._edited_in_place, None
-        if not thread.is_alive():
-            contents = {name: each for name, each in self._contents.items() if name not in unstable}
+        unstable = self._caches | self._edited_in_place
+        if contents is not None:
+            contents = {name: each for name, each in contents.items() if name not in unstable}
         unsaved = (self._edited_in_place - self._caches) | set(map(".".join, self.edits.unsaved))
-        may_have_changed = self._between_epochs and self.has_hooks
-        if wait and self._training and (unsaved or may_have_changed or self._was_edited):
-            self._read_edited_samples(is_edited=bool(unsaved))
+        is_edited = bool(unsaved or self.edits.changes or self._was_edited)
+        may_be_edited = is_edited or (self._between_epochs and self.has_hooks)
+        if wait and self._training and self.has_read and may_be_edited:
+            self._read_edited_samples(is_edited)
         return {
             **self._samples,
             "contents": contents,
@@ -100,7 +91,7 @@ class DataMonitor:
         for rank, (other, change_since_saved) in enumerate(gathered):
             if change_since_saved:
                 raise data_changed(self._name, change_since_saved)
-            if not self._sharded and (change := difference(gathered[0][0], other)):
+            if not self._source.sharded and (change := difference(gathered[0][0], other)):
                 raise UsageError(
                     f"{self._name} differs between rank 0 and rank {rank}: {change}. Give every "
                     "rank the whole data set, built with the same seed; or wrap each rank's own "
@@ -137,6 +128,8 @@ class DataMonitor:
         """Call this before each pass over the data."""
         if self.has_read:
             return
+        if self._just_restored:
+            self.edits.apply()  # `on_fit_start` has run again, and may have reset a value.
         if not self._training and self._ranks.size > 1:
             self.gather(wait=True)
         if lost := self._lost_changes():
@@ -154,7 +147,7 @@ class DataMonitor:
             self.edits.ignore_changes()
         self._between_epochs = ends_epoch and self.has_hooks
         if self._between_epochs:
-            self.edits.note_unsaved_changes()
+            self._note_mid_epoch_changes()
 
     def after_hooks(self, reopen: Callable[[], None], check_samples: bool) -> None:
         """Record what hooks have changed. `reopen` raises if the loader cannot follow a change."""
@@ -173,14 +166,24 @@ class DataMonitor:
 
     def _record_edits(self, check_samples: bool = False) -> None:
         """`check_samples` reads some even if no attribute has changed, since a global may have."""
-        if self._thread is None:
+        if self._hash is None:
             return
         if not self._between_epochs:
-            self.edits.note_unsaved_changes()
+            self._note_mid_epoch_changes()
             return
         attributes_changed = self.edits.record_changes()
         if attributes_changed or check_samples:
             self._read_edited_samples(attributes_changed)
+
+    def _note_mid_epoch_changes(self) -> None:
+        # A stream's attributes may be its position, and it has no sample hashes.
+        may_restore = self._training and bool(self._samples.get("samples")) and not self.has_workers
+        for owner, key in self.edits.note_mid_epoch_changes(may_restore):
+            if self.has_workers and self._training:
+                warn(
+                    f"{owner}.{key} of {self._name} was changed in mid-epoch, which its workers do "
+                    "not see. Change it in `on_epoch_start`, or set num_workers=0."
+                )
 
     @property
     def _was_edited(self) -> bool:
@@ -193,10 +196,10 @@ class DataMonitor:
 
     def _lost_changes(self) -> list[str]:
         """After a resume, the unsaved changes that no callback has made again."""
-        if not self._unsaved:
+        if not self._unsaved or self._hash is None:
             return []
         self._record_edits()
-        values = self.edits.plain_values() | _digests(self._hash(QUICK_BUDGET))
+        values = self.edits.plain_values() | _digests(self._hash.quick_hash())
         return [name for name, was in self._unsaved.items() if not was or values.get(name) != was]
 
     def _missing_edits(self) -> list[str]:
@@ -215,31 +218,20 @@ class DataMonitor:
             "this run will not match an unbroken one."
         )
 
-    def _start(self) -> threading.Thread:
-        hash_all, contents, cancel = self._hash, self._contents, threading.Event()
-        self._first_quick_hash = self._hash(QUICK_BUDGET)
-        thread = threading.Thread(
-            target=lambda: contents.update(hash_all(FULL_BUDGET, cancel)), daemon=True
-        )
-        thread.start()
-        weakref.finalize(self, _cancel, thread, cancel)
-        thread.join(_WAIT_SECONDS)
-        self._samples, self._thread = self._read_samples(), thread
-        return thread
+    def _start(self) -> BackgroundHash:
+        # An evaluation collate is not hashed. It may hold other splits too, to filter rankings.
+        collate = self._source.collate if self._training else None
+        self._hash = background = BackgroundHash(self._source.data, collate)
+        self._samples = self._read_samples(background.quick_hash)
+        if "quick_hash" in self._samples:
+            self._caches |= background.changed_attributes(self._samples.pop("quick_hash"))
+        return background
 
-    def _read_samples(self) -> Fingerprint:
+    def _read_samples(self, quick_hash: Callable[[], Hashes] | None = None) -> Fingerprint:
         self.edits.take_snapshot()
-        # The first time, the contents are hashed again in the process that reads the samples.
-        quick_hash = None if self._thread else functools.partial(self._hash, QUICK_BUDGET)
         samples: Fingerprint = self._hash_samples()(quick_hash)
         self.edits.ignore_changes()
-        if "quick_hash" in samples:
-            self._caches |= self._changed_since_start(samples.pop("quick_hash"))
         return samples
-
-    def _changed_since_start(self, quick_hash: Hashes) -> set[str]:
-        first = self._first_quick_hash
-        return {name for name in first | quick_hash if first.get(name) != quick_hash.get(name)}
 
 
 def _digests(hashes: Hashes) -> dict[str, str]:
@@ -247,10 +239,3 @@ def _digests(hashes: Hashes) -> dict[str, str]:
     for name, fields in hashes.items():
         digests[name] = "".join(field["hash"] + field["floats"] for field in fields.values())
     return digests
-
-
-def _cancel(thread: threading.Thread, cancel: threading.Event) -> None:
-    """A thread that is still inside torch when Python exits would abort the process."""
-    cancel.set()
-    if thread is not threading.current_thread():
-        thread.join(1)

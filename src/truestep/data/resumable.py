@@ -29,7 +29,7 @@ class StreamSnapshot:
     count: int = 0
     state: Any = None
     sample_hashes: tuple[SampleHash | None, ...] = ()
-    """Of the samples that came next."""
+    """Hashes of the samples that came next, to check that reopening gives the same ones."""
 
     def state_dict(self) -> dict[str, Any]:
         """These keys are part of the checkpoint format, so they differ from the fields' names."""
@@ -116,8 +116,7 @@ class ResumableIterator:
             target = replace(target, latest=None)
         has_state_to_carry = self._trusts_state and target.epoch_start is not None
         if has_state_to_carry and target.latest is None and target.epoch > 0:
-            start = None  # The epochs are too short for a snapshot, so replay all of them.
-            first_epoch = 0
+            start, first_epoch = None, 0  # The epochs are too short for a snapshot. Replay all.
         else:
             start, first_epoch = self._reopen(target, device), target.epoch
         self._epoch_start, self._latest = target.epoch_start, target.latest
@@ -131,7 +130,7 @@ class ResumableIterator:
             self.next_epoch()
         if (remaining := target.count - self.count) > 100_000:
             say(f"Replaying {remaining:,} samples of {self._name} to reach the saved position.")
-        for _ in zip(range(remaining), self.read(device), strict=False):
+        for _ in itertools.islice(self.read(device), max(remaining, 0)):
             pass
         if self.count < target.count:
             how = f"it ends after {self.count} samples, and the run had read {target.count}"

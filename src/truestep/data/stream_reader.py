@@ -14,7 +14,7 @@ from truestep.data.fingerprint import SampleHash, sample_hash
 from truestep.data.micro_batcher import MicroBatcher
 from truestep.data.resumable import ResumableIterator, StreamState
 from truestep.data.seeding import derive
-from truestep.data.workers import hide_worker_info
+from truestep.utils.torch_compat import hide_worker_info
 
 _Step = tuple[list[Any], bool, StreamState]
 """A step's samples, whether it ends the epoch, and the position after it."""
@@ -61,6 +61,8 @@ class StreamReader:
     _next_start: tuple[int, int] | None = None
     """The epoch and sample count at which the next step starts. None after an error."""
     _ended_epoch: bool = False
+    _num_read: int = 0
+    """Steps read since the last job with a `seek_to`."""
 
     def read_step(self, job: StreamJob) -> StreamBatch | None:
         if job.stops_at_epoch_end and self._ended_epoch:
@@ -71,7 +73,7 @@ class StreamReader:
         self._ended_epoch = ends_epoch
         end = Position(state.epoch, state.count, state)
         batch = StreamBatch([], len(samples), ends_epoch, end, ())
-        self._num_read: int = 1 if job.seek_to else self._num_read + 1
+        self._num_read = 1 if job.seek_to else self._num_read + 1
         is_checked = self._num_read <= 4 or self._num_read % 100 == 0
         if samples and is_checked and self.batcher.num_ranks > 1:
             batch.sample_hash = sample_hash([samples[0], samples[-1]])

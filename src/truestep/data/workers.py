@@ -10,15 +10,15 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, Dataset, get_worker_info
-from torch.utils.data._utils import worker as torch_worker
 
 from truestep.distributed.heartbeat import heartbeat, heartbeat_count
 from truestep.distributed.signals import STOP_SIGNALS
+from truestep.utils.torch_compat import shut_down_workers
 
 _POLL_SECONDS = 0.1
 
@@ -91,30 +91,15 @@ class Workers:
     def close(self) -> None:
         self._mark_closed()
         if self._results is not None:
-            self._results._shutdown_workers()
-            for worker in self._results._workers:
+            for worker in shut_down_workers(self._results):
                 worker.kill()  # A worker that is stuck holding the GIL cannot exit by itself.
 
 
-def run_in_worker(work: Callable[[], Any], data: Any, options: dict[str, Any]) -> Any:
-    """The result of `work()`, computed in a new worker process."""
+def run_in_worker(work: Callable[[Any], Any], job: Any, data: Any, options: dict[str, Any]) -> Any:
+    """The result of `work(job)`, computed in a new worker process."""
     options = {**options, "pin_memory": False, "timeout": 0}
-    with closing(Workers(functools.partial(_call, work), data, 1, options)) as workers:
-        return next(workers.start(iter([0])))
-
-
-@contextmanager
-def hide_worker_info() -> Iterator[None]:
-    """Make `get_worker_info()` return None, as it does in the training process."""
-    info, torch_worker._worker_info = torch_worker._worker_info, None
-    try:
-        yield
-    finally:
-        torch_worker._worker_info = info
-
-
-def _call(work: Callable[[], Any], job: int) -> Any:
-    return work()
+    with closing(Workers(work, data, 1, options)) as workers:
+        return next(workers.start(iter([job])))
 
 
 def _identity(result: Any) -> Any:

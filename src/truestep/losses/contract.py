@@ -39,16 +39,17 @@ class Loss:
 LossFunction = Callable[[Any, Any], Loss | Tensor]
 
 
-def lean(function: LossFunction, then: Callable[[Loss], Loss] = lambda loss: loss) -> LossFunction:
+def without_outputs(function: LossFunction) -> LossFunction:
     """The function without its `outputs` in training, so that a compiler need not produce them."""
 
     def loss(*arguments: Any) -> Loss | Tensor:
         result = function(*arguments)
         if isinstance(result, Loss) and torch.is_grad_enabled():
-            return then(Loss(result.total, result.count, result.metrics))
+            return Loss(result.total, result.count, result.metrics)
         return result
 
-    loss.__code__ = loss.__code__.replace()  # Dynamo limits recompiles for each code object
+    # Dynamo limits the recompiles of each code object, so each loss gets one of its own.
+    loss.__code__ = loss.__code__.replace()
     loss.perplexity = getattr(function, "perplexity", False)  # type: ignore[attr-defined]
     return loss
 

@@ -61,19 +61,17 @@ class _LinearCrossEntropy(torch.autograd.Function):
         if needs_grad and bias is not None and ctx.needs_input_grad[2]:
             grad_bias = torch.zeros_like(bias, dtype=sum_dtype)
         hidden, weight = hidden.to(dtype), weight.to(dtype)
-        bias, classes = None if bias is None else bias.to(dtype), len(weight)
+        bias = None if bias is None else bias.to(dtype)
+        classes = len(weight)
         if dtype != sum_dtype and (extra := -classes % _ALIGNMENT):
-            bias = F.pad(
-                weight.new_zeros(classes) if bias is None else bias, (0, extra), value=-math.inf
-            )
+            bias = weight.new_zeros(classes) if bias is None else bias
+            bias = F.pad(bias, (0, extra), value=-math.inf)  # so the added classes get no weight
             weight = F.pad(weight, (0, 0, 0, extra))
         total = hidden.new_zeros((), dtype=sum_dtype)
         rows = max(1, (_CHUNK_ON_CPU if hidden.is_cpu else _CHUNK_ON_ACCELERATOR) // len(weight))
         for start in range(0, len(hidden), rows):
-            inputs, chunk_targets = (
-                hidden[start : start + rows],
-                targets[start : start + rows, None],
-            )
+            chunk = slice(start, start + rows)
+            inputs, chunk_targets = hidden[chunk], targets[chunk, None]
             logits = F.linear(inputs, weight, bias)
             reused = logits if dtype == sum_dtype else None
             log_probs = torch.log_softmax(logits, 1, sum_dtype, out=reused)
@@ -82,11 +80,10 @@ class _LinearCrossEntropy(torch.autograd.Function):
             if not needs_grad:
                 continue
             # softmax - one_hot, written over the logits to save memory
-            grad_logits = torch.exp(log_probs, out=logits).scatter_(
-                1, chunk_targets, target_log_probs.expm1().to(dtype)
-            )
+            grad_logits = torch.exp(log_probs, out=logits)
+            grad_logits.scatter_(1, chunk_targets, target_log_probs.expm1().to(dtype))
             if grad_hidden is not None:
-                grad_hidden[start : start + rows] = grad_logits @ weight
+                grad_hidden[chunk] = grad_logits @ weight
             if grad_weight is not None and dtype == sum_dtype:
                 grad_weight.addmm_(grad_logits.T, inputs)
             elif grad_weight is not None and dtype == torch.float16:

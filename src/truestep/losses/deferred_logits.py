@@ -7,10 +7,10 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch._compile import _disable_dynamo
 
 from truestep.losses.cross_entropy import linear_cross_entropy
 from truestep.losses.reductions import ReductionTracker, Term, bind_arguments, tensors_in
+from truestep.utils.torch_compat import disable_dynamo
 
 _RESHAPES = (Tensor.float, Tensor.view)
 _READS_NO_VALUES = (
@@ -36,7 +36,7 @@ class DeferredLogits(ReductionTracker):
         self._deferred: dict[Tensor, tuple[Tensor, Callable[[], Tensor]]] = {}
         self._has_computed_logits = False
 
-    @_disable_dynamo
+    @disable_dynamo
     def head_forward(self, hidden: Tensor) -> Tensor:
         head = self._head
         nan = hidden.new_full((), torch.nan, dtype=torch.float32)

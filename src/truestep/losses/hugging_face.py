@@ -8,16 +8,16 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._compile import _disable_dynamo
 
 from truestep.errors import UsageError
 from truestep.losses.contract import Loss, Number
 from truestep.losses.deferred_logits import DeferredLogits
 from truestep.losses.reductions import ReductionTracker, Term, first_count, is_sum, mean_to_total
 from truestep.losses.trials import transformers_model, trial_copy
+from truestep.utils.torch_compat import disable_dynamo, has_forward_hooks
 
 IGNORED = -100
-_CURE = (
+_ADVICE = (
     "Turn that term off in the model's config, or train on one rank without micro_batch_size, or "
     "set guard.verify=false to accept a separate loss for each micro-batch."
 )
@@ -28,7 +28,7 @@ class ModelLoss:
 
     Attributes:
         split_error: Once a call has shown that the losses of micro-batches do not add up to the
-            whole batch's, the cause and the cure.
+            whole batch's, an error message that says why, and what to do.
     """
 
     def __init__(self, model: nn.Module) -> None:
@@ -68,7 +68,7 @@ class ModelLoss:
             loss = model(**self._options, input_ids=tokens, labels=tokens.clone()).loss
         return len(tracker.terms(loss)) > 1
 
-    @_disable_dynamo(recursive=False)
+    @disable_dynamo(recursive=False)
     def __call__(self, model: nn.Module, batch: Any) -> Loss | Tensor:
         if not isinstance(batch, Mapping):
             raise UsageError(
@@ -99,7 +99,7 @@ class ModelLoss:
             return loss
         return Loss(mean_to_total(loss, count), count, outputs=outputs)
 
-    @_disable_dynamo(recursive=False)
+    @disable_dynamo(recursive=False)
     def _tracked_forward(self, model: nn.Module, inputs: Any) -> tuple[Any, ReductionTracker]:
         head, backbone = self._base.get_output_embeddings(), self._base.base_model
         with ExitStack() as stack:
@@ -143,7 +143,7 @@ class ModelLoss:
             return
         self.split_error = (
             f"The loss of {type(self._base).__name__} includes {cause}. Its gradient would "
-            f"depend on how the batch is split over ranks and micro-batches. {_CURE}"
+            f"depend on how the batch is split over ranks and micro-batches. {_ADVICE}"
         )
 
     def _ratio_changed(self, counts: list[float]) -> bool:
@@ -178,6 +178,5 @@ def _is_plain_linear(head: Any) -> bool:
         type(head) is nn.Linear
         and type(head.weight) is nn.Parameter
         and "forward" not in vars(head)
-        and not head._forward_hooks
-        and not head._forward_pre_hooks
+        and not has_forward_hooks(head)
     )

@@ -8,10 +8,10 @@ from typing import Any, Literal
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch._compile import _disable_dynamo
 from torch.overrides import TorchFunctionMode
 
 from truestep.losses.contract import Number
+from truestep.utils.torch_compat import disable_dynamo
 
 CRITERIA: dict[Callable[..., Tensor], type[nn.Module]] = {
     F.cross_entropy: nn.CrossEntropyLoss,
@@ -57,7 +57,7 @@ class ReductionTracker(TorchFunctionMode):
         self._terms: dict[Tensor, tuple[Term, ...]] = {}
         self._is_started = False
 
-    @_disable_dynamo
+    @disable_dynamo
     def start(self, *_: Any) -> None:
         """Like entering a `with` block, but usable as a forward hook, and more than once."""
         if not self._is_started:
@@ -71,7 +71,7 @@ class ReductionTracker(TorchFunctionMode):
     def terms(self, loss: Tensor) -> tuple[Term, ...]:
         return self._terms.get(loss) or _UNKNOWN
 
-    @_disable_dynamo
+    @disable_dynamo
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return self._call(func, args, kwargs or {})
 
@@ -125,9 +125,8 @@ class ReductionTracker(TorchFunctionMode):
             return _UNKNOWN
         if name in _KEEP_THE_VALUE:
             return self._terms_of(args[0]) or _UNKNOWN
-        if name in ("clamp", "clamp_min") and self._is_one(
-            args[0], "sum"
-        ):  # keeps a divisor from 0
+        # Code clamps a sum so as not to divide by 0. It is still the count of the targets.
+        if name in ("clamp", "clamp_min") and self._is_one(args[0], "sum"):
             return self._terms[args[0]]
         if len(args) != 2:
             return _UNKNOWN

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._compile import _disable_dynamo
 
 from truestep.errors import UsageError
 from truestep.losses.contract import Loss, Metric, as_loss
@@ -19,6 +18,7 @@ from truestep.losses.reductions import (
     is_sum,
     mean_to_total,
 )
+from truestep.utils import torch_compat
 
 _TORCH_FORWARDS = {module.forward for module in CRITERIA.values()}
 
@@ -84,7 +84,7 @@ class Supervised:
             loss.outputs = (outputs, targets)
         return loss
 
-    @_disable_dynamo
+    @torch_compat.disable_dynamo
     def _tracked(self, outputs: Any, targets: Any) -> Loss:
         """Call a criterion that is not torch's, and watch what it divides by."""
         tracker = ReductionTracker()
@@ -114,7 +114,7 @@ class _WithReduction:
 
 def is_criterion(loss: object) -> bool:
     """Whether this is one of torch's criteria, which take outputs and targets."""
-    return isinstance(_as_module(loss), nn.modules.loss._Loss)
+    return isinstance(_as_module(loss), torch_compat.Loss)
 
 
 def _as_module(criterion: Any) -> Any:
@@ -129,7 +129,7 @@ def _as_module(criterion: Any) -> Any:
 
 
 def _is_annotated_to_return_loss(criterion: Any) -> bool:
-    """Such a criterion counts for itself. It needs no tracking, so it can be compiled."""
+    """Such a criterion returns its own count. It needs no tracking, so it can be compiled."""
     function = getattr(criterion, "forward", criterion)
     return getattr(function, "__annotations__", {}).get("return") in (Loss, "Loss", "ts.Loss")
 

@@ -11,6 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from truestep.utils.modules import unwrap
+from truestep.utils.transformers_compat import (
+    attention_implementation,
+    set_attention_implementation,
+)
 
 _FLASH_STAND_IN = "truestep_trial"
 
@@ -28,7 +32,8 @@ def transformers_model(model: nn.Module) -> Any:
 
 def uses_flash_attention(model: nn.Module) -> bool:
     """FlashAttention keeps packed samples apart only if the batch has a single row."""
-    return is_hugging_face(model) and "flash" in _attention(transformers_model(model))
+    base = transformers_model(model)
+    return is_hugging_face(model) and "flash" in attention_implementation(base.config)
 
 
 @contextmanager
@@ -45,7 +50,7 @@ def trial_copy(model: nn.Module) -> Iterator[Any]:
         with torch.random.fork_rng([device.index for device in devices], device_type=device_type):
             weights = {id(weight): _trial_weight(weight) for weight in model.parameters()}
             clone = copy.deepcopy(unwrap(model), memo=weights)
-            _use_portable_attention(transformers_model(clone))
+            _use_portable_attention(transformers_model(clone).config)
             yield clone
     finally:
         random.setstate(python_state)
@@ -65,18 +70,15 @@ def _trial_weight(weight: nn.Parameter) -> Tensor:
     return nn.Parameter(values, weight.requires_grad)
 
 
-def _attention(base: Any) -> str:
-    return base.config.get_text_config()._attn_implementation or "eager"
-
-
-def _use_portable_attention(base: Any) -> None:
-    if "flash" in _attention(base):
+def _use_portable_attention(config: Any) -> None:
+    attention = attention_implementation(config)
+    if "flash" in attention:
         from transformers import AttentionInterface
 
         AttentionInterface.register(_FLASH_STAND_IN, _attend_like_flash_attention)
-        base.config._attn_implementation = _FLASH_STAND_IN
-    elif _attention(base) == "flex_attention":  # it builds the same masks, but needs compiling
-        base.config._attn_implementation = "eager"
+        set_attention_implementation(config, _FLASH_STAND_IN)
+    elif attention == "flex_attention":  # Eager attention builds the same masks, with no compiling.
+        set_attention_implementation(config, "eager")
 
 
 def _attend_like_flash_attention(

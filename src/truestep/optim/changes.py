@@ -15,6 +15,7 @@ import torch
 import xxhash
 
 from truestep.optim.optimizers import is_optimizer
+from truestep.utils.torch_compat import SCHEDULER_LAST_LR
 
 Change = tuple[str, Any, Any]
 """A setting's name, its saved value and its new one."""
@@ -70,7 +71,7 @@ def find_changes(was: Mapping[str, Any], now: Mapping[str, Any]) -> list[Change]
     """Compare the settings of the parameter groups and schedulers that two scripts built."""
     changes: list[Change] = []
     for key in sorted(was["groups"].keys() & now["groups"].keys()):
-        if "attributes" in key:  # not settings: they may hold the rank or the world size
+        if "attributes" in key:  # An optimizer's attributes may hold the rank or the world size.
             continue
         old, new = _settings(was["groups"][key]), _settings(now["groups"][key])
         for name in changed_settings(old, new):
@@ -117,7 +118,7 @@ def _without_rates(state: Any) -> Any:
     if isinstance(state, list):
         return [_without_rates(each) for each in state]
     if isinstance(state, dict):
-        kept = state.keys() - {"base_lrs", "_last_lr"}
+        kept = state.keys() - {"base_lrs", SCHEDULER_LAST_LR}
         return {key: _without_rates(state[key]) for key in kept}
     return state
 

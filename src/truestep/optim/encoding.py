@@ -1,7 +1,7 @@
 """Converts optimizer and scheduler state to what a checkpoint can hold without pickle, and back.
 
 A value that needs more than a tensor or a container becomes a dict with one key, such as
-`{"$dtype": "bfloat16"}`. A value that is not known here passes through, and the save refuses it.
+`{"$parameter": "fc.weight"}`. Any other value passes through, for the save to store or refuse.
 """
 
 import copy
@@ -55,9 +55,7 @@ class Encoder:
             return _same_container(value, items)
         if isinstance(value, list | tuple | deque):
             return _same_container(value, [self.encode(each, parameter) for each in value])
-        if isinstance(value, torch.dtype):
-            return {"$dtype": str(value).removeprefix("torch.")}
-        if isinstance(value, torch.device):
+        if isinstance(value, torch.device):  # no index, since each rank has another GPU
             return {"$device": value.type}
         if isinstance(value, torch.Generator):
             return {"$generator": value.get_state()}
@@ -99,8 +97,6 @@ class Encoder:
         match saved:
             case {"$parameter": name}:
                 return self._params.get(name)
-            case {"$dtype": name} if isinstance(vars(torch).get(name), torch.dtype):
-                return vars(torch)[name]
             case {"$device": kind}:
                 return torch.device("cpu") if kind == "cpu" else self._device
             case {"$generator": state}:
@@ -138,7 +134,7 @@ class Encoder:
             return saved.detach().to(device, copy=True)
         if not saved.shape:
             return saved.read().to(device)
-        if parameter is None:  # its owner is unknown, so shard it as any parameter of its shape
+        if parameter is None:  # Shard it like the first sharded parameter that has its shape.
             alike = (p for p in self._names if is_dtensor(p) and p.shape == saved.shape)
             parameter = next(alike, None)
         if parameter is None or saved.shape != parameter.shape or is_wrapper_subclass(parameter):

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.optim import SGD, Adagrad, Adam, AdamW, Optimizer
-from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from truestep.distributed.shards import local
+from truestep.utils.torch_compat import fused_adam_, fused_adamw_, has_optimizer_step_hooks
 
 
 def can_fuse(optimizer: Optimizer) -> bool:
@@ -46,13 +46,9 @@ def gradients_suit_kernel(optimizer: Optimizer) -> bool:
 def has_step_hooks(optimizer: Any) -> bool:
     """Whether `step` has a hook, or a wrapper other than the one that a scheduler adds."""
     wrapper = vars(optimizer).get("step")
-    return bool(
-        (wrapper is not None and getattr(wrapper, "__wrapped__", None) is not type(optimizer).step)
-        or optimizer._optimizer_step_pre_hooks
-        or optimizer._optimizer_step_post_hooks
-        or _global_optimizer_pre_hooks
-        or _global_optimizer_post_hooks
-    )
+    if wrapper is not None and getattr(wrapper, "__wrapped__", None) is not type(optimizer).step:
+        return True
+    return has_optimizer_step_hooks(optimizer)
 
 
 def fused_step(
@@ -64,7 +60,7 @@ def fused_step(
         scale = grad_scale.float()
     elif grad_scale != 1:
         scale = torch.full_like(found_inf, grad_scale)
-    if not has_hooks and step_directly(optimizer, scale, found_inf):
+    if not has_hooks and call_adam_kernel(optimizer, scale, found_inf):
         return
     settings = [(group, group.get("fused")) for group in optimizer.param_groups]
     optimizer.grad_scale, optimizer.found_inf = scale, found_inf
@@ -92,7 +88,7 @@ def _prepare_state(optimizer: Optimizer, group: dict[str, Any]) -> None:
             state["momentum_buffer"] = torch.zeros_like(p)
 
 
-def step_directly(optimizer: Any, grad_scale: Tensor | None, found_inf: Tensor) -> bool:
+def call_adam_kernel(optimizer: Any, grad_scale: Tensor | None, found_inf: Tensor) -> bool:
     """Bypass `Adam.step`, whose Python costs as much as the kernel does on a small model.
 
     Returns False, having done nothing, where `step` is needed, as it is to create the state.
@@ -110,11 +106,11 @@ def step_directly(optimizer: Any, grad_scale: Tensor | None, found_inf: Tensor) 
             return False
         if parameters:
             work.append((group, parameters, states, steps))
-    increment = found_inf.clone().logical_not_()
+    increment = found_inf.clone().logical_not_()  # A skipped step is not counted.
     with torch.no_grad():
         for group, parameters, states, steps in work:
             torch._foreach_add_(steps, [increment] * len(steps))
-            kernel = torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_
+            kernel = fused_adamw_ if group["decoupled_weight_decay"] else fused_adam_
             kernel(
                 parameters,
                 [p.grad for p in parameters],

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from truestep.errors import UsageError
+from truestep.utils.torch_compat import backward_hooks, post_accumulate_grad_hooks
 
 _ENGINES = ("truestep.", "deepspeed.", "torch.distributed.")
 
@@ -33,7 +34,7 @@ def find_grad_hooks(params: Iterable[Tensor], sharded: bool) -> list[GradHook]:
     hooks = [
         GradHook(param, registry, key, hook)
         for param in params
-        for registry in (param._backward_hooks, param._post_accumulate_grad_hooks)
+        for registry in (backward_hooks(param), post_accumulate_grad_hooks(param))
         if registry
         for key, hook in registry.items()
         if is_user_hook(hook)
@@ -48,7 +49,7 @@ def find_grad_hooks(params: Iterable[Tensor], sharded: bool) -> list[GradHook]:
 
 
 def suspended(hooks: list[GradHook]) -> AbstractContextManager[None]:
-    return _removed(hooks) if hooks else nullcontext()
+    return _removed(hooks) if hooks else nullcontext()  # quicker in the usual case
 
 
 @contextmanager
@@ -66,7 +67,7 @@ def call_grad_hooks(hooks: list[GradHook]) -> None:
     for param, registry, _, function in hooks:
         if param.grad is None:
             continue
-        if registry is param._post_accumulate_grad_hooks:
+        if registry is post_accumulate_grad_hooks(param):
             function(param)
         elif (replacement := function(param.grad)) is not None:
             param.grad.copy_(replacement)

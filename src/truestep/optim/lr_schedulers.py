@@ -24,6 +24,7 @@ from truestep.optim.changes import (
 from truestep.optim.encoding import Encoder, Generator
 from truestep.optim.optimizers import is_optimizer, unwrap
 from truestep.optim.state_dict import restore_into
+from truestep.utils.torch_compat import OPTIMIZER_STEPPED
 
 # Keys of a parameter group that list its members or choose a kernel.
 _NOT_SETTINGS = ("params", "param_names", "fused", "foreach", "capturable", "differentiable")
@@ -52,7 +53,7 @@ class LRSchedulers:
         self._per_step = [each for each in self.schedulers if each not in self.plateaus]
         self._steps = 0
         self._scores: list[tuple[int, float]] = []
-        self._has_run = any(getattr(each, "_opt_called", False) for each in optimizers)
+        self._has_run = any(getattr(each, OPTIMIZER_STEPPED, False) for each in optimizers)
         self._as_built: dict[str, Any] = {
             "kinds": [type(optimizer).__name__ for optimizer in optimizers],
             "defaults": [name for each in optimizers for name in getattr(each, "defaults", ())],
@@ -183,7 +184,7 @@ class LRSchedulers:
     def _replay(self, steps: int) -> None:
         """Step the schedulers up to `steps`, with each validation score at the step it had."""
         for optimizer in self._optimizers:
-            optimizer._opt_called = True  # type: ignore[attr-defined]
+            setattr(optimizer, OPTIMIZER_STEPPED, True)
         for until, score in [*self._scores, (steps, None)]:
             while self._per_step and self._steps < until:
                 self.step()
@@ -195,7 +196,11 @@ class LRSchedulers:
 def _as_first_built(
     now: Mapping[str, Any], was: Mapping[str, Any], saved: Mapping[str, Any]
 ) -> dict[str, Any]:
-    """For an optimizer that an earlier trainer ran: what is still as it was saved is no change."""
+    """What the script built, when it reuses an optimizer that an earlier trainer has stepped.
+
+    Training has moved that optimizer's settings. So a setting that still has its saved value
+    counts as having its original one, and only other values count as changes.
+    """
     groups = {}
     for key, group in now["groups"].items():
         reached = saved["groups"].get(key, {})
@@ -218,8 +223,8 @@ def _counters(attributes: Mapping[str, Any]) -> dict[str, Any]:
         items = value if isinstance(value, list | deque) else [value]
         if all(isinstance(each, int | float) for each in items):
             counters[name] = value
-    counters.pop("_opt_called", None)
-    if "name2qmap" in attributes:  # bitsandbytes, whose flag guards set-up that each process needs
+    counters.pop(OPTIMIZER_STEPPED, None)
+    if "name2qmap" in attributes:  # bitsandbytes, which must initialize again in a new process
         del counters["initialized"]
     return counters
 

@@ -12,6 +12,7 @@ from truestep.distributed.shards import local
 from truestep.errors import UsageError
 from truestep.optim.fused_adam import can_fuse, fused_step, gradients_suit_kernel, has_step_hooks
 from truestep.optim.gradients import elements
+from truestep.utils.torch_compat import OPTIMIZER_STEPPED
 
 Optimizers = Optimizer | Sequence[Optimizer]
 OptimizerSource = Optimizers | Callable[[Any], Optimizers]
@@ -32,7 +33,7 @@ def build_optimizers(source: OptimizerSource, model: nn.Module) -> list[Optimize
     names: dict[Tensor, str] = {parameter: name for name, parameter in model.named_parameters()}
     seen = set()
     for optimizer in optimizers:
-        if getattr(optimizer, "is_second_order", False):  # timm's mark
+        if getattr(optimizer, "is_second_order", False):  # an attribute of timm's optimizers
             raise UsageError(
                 f"{type(optimizer).__name__} needs backward(create_graph=True), and the trainer's "
                 "backward pass keeps no graph. Choose a first-order optimizer."
@@ -113,7 +114,7 @@ class OptimizerStepper:
         """Step on the gradients divided by `grad_scale`, unless `found_inf` is 1."""
         optimizer: Any = self.optimizer
         # Otherwise a scheduler warns, after a skipped first step, that it was stepped too early.
-        optimizer._opt_called = True
+        setattr(optimizer, OPTIMIZER_STEPPED, True)
         if len(optimizer.param_groups) > self._num_groups:
             self._num_groups = len(optimizer.param_groups)
             self.fused = self.fused and can_fuse(optimizer)

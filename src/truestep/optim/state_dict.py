@@ -29,7 +29,8 @@ def optimizer_state_dict(
             continue
         state_dict = dict(optimizer.state_dict())
         indexed = _indexed_parameters(optimizer, state_dict)
-        # An unknown format is not trusted to hold everything. No tensor is stored twice.
+        # If the format is not torch's, all attributes with tensors are saved beside it, in case
+        # it leaves some out. A tensor that is in both is still stored only once.
         attributes = _omitted_state(optimizer, state_dict if indexed else {}, names)
         extra: dict[str, Any] = {"state_dict": state_dict, "attributes": attributes}
         if indexed:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from truestep.config import Config
 from truestep.data.batches import map_tensors
-from truestep.losses.contract import lean
+from truestep.losses.contract import without_outputs
 from truestep.utils.torch_compat import mark_static, without_graphsafe_rng
 
 _WITHOUT_CUDA_GRAPHS = {"reduce-overhead": "default", "max-autotune": "max-autotune-no-cudagraphs"}
@@ -29,7 +29,7 @@ def compile_function(function: Callable[..., Any], config: Config) -> Callable[.
     graphs = uses_cuda_graphs(config)
     if not graphs:
         mode = _WITHOUT_CUDA_GRAPHS.get(mode, mode)
-    compiled = torch.compile(lean(function), mode=mode)
+    compiled = torch.compile(without_outputs(function), mode=mode)
 
     @functools.wraps(compiled)
     def run(*args: Any) -> Any:

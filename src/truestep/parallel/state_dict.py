@@ -13,6 +13,7 @@ from truestep.distributed.shards import LocalShards, TensorOrShards, is_dtensor
 from truestep.errors import UsageError
 from truestep.optim.encoding import is_wrapper_subclass
 from truestep.utils.modules import canonical_name
+from truestep.utils.torch_compat import EXTRA_STATE, buffer_dict, has_custom_loader, parameter_dict
 
 
 def model_state_dict(model: nn.Module) -> dict[str, Any]:
@@ -102,18 +103,17 @@ def check_weights(
 
 
 def _takes_any_shape(modules: Mapping[str, nn.Module], name: str) -> bool:
-    """Whether `name` is a buffer that is still unset, or is its module's own loader's to judge."""
+    """Whether `name` is a buffer that is still unset, or its module has a custom loader."""
     path, _, attribute = name.rpartition(".")
     module = modules.get(path)
-    if module is None or attribute in module._parameters:
+    if module is None or attribute in parameter_dict(module):
         return False
-    loader = type(module)._load_from_state_dict
-    if module._load_state_dict_pre_hooks or not loader.__module__.startswith("torch.nn.modules."):
+    if has_custom_loader(module):
         return True
     # A norm layer's statistics are None because it was built not to track them.
-    if attribute not in module._buffers or hasattr(module, "track_running_stats"):
+    if attribute not in buffer_dict(module) or hasattr(module, "track_running_stats"):
         return False
-    buffer = module._buffers[attribute]
+    buffer = buffer_dict(module)[attribute]
     return buffer is None or nn.parameter.is_lazy(buffer) or buffer.numel() == 0
 
 
@@ -139,9 +139,9 @@ def load_model_state_dict(
         # What `state_dict` computes is a new object on each call, so filling it would do nothing.
         is_live = isinstance(target, LocalShards) or target is current.get(name)
         is_live = is_live and isinstance(target, TensorOrShards) and _shape(value) == _shape(target)
-        if is_live and not name.endswith("_extra_state"):
+        if is_live and not name.endswith(EXTRA_STATE):
             _fill(own[name], value)
-        elif name in own or name not in current:  # any other is another pipeline stage's
+        elif name in own or name not in current:  # The rest belong to other pipeline stages.
             computed[keys.get(name, name)] = read_tensors(value, target)
     # After its first forward pass, bitsandbytes' 8-bit layer refuses to load its own scales.
     for key in [key for key in state_dict if key.rpartition(".")[2] == "SCB"]:
@@ -197,12 +197,12 @@ def _match_buffers(
         module, buffer = modules[path], buffers.get(name)
         if buffer is not None:
             changed_dtype = complete and not is_converted and buffer.dtype != value.dtype
-            fits = buffer.shape == value.shape and not changed_dtype
+            fits = buffer.shape == value.shape and not changed_dtype and not _is_expanded(buffer)
             if fits or own.get(name) is not buffer or is_dtensor(buffer):
                 continue
         elif name in current:
             continue
-        elif attribute not in module._buffers and _takes_any_shape(modules, name):
+        elif attribute not in buffer_dict(module) and _takes_any_shape(modules, name):
             continue  # the module's own loader knows what to do with it
         elif len(own) < len(current):
             raise UsageError(f"{name} was created during the run, which a pipeline cannot load.")
@@ -217,6 +217,11 @@ def _match_buffers(
                 path, _, attribute = name.rpartition(".")
                 setattr(modules[path], attribute, None)
     return own
+
+
+def _is_expanded(tensor: Tensor) -> bool:
+    """Whether its elements share memory, so that it cannot be filled in place."""
+    return tensor.layout == torch.strided and 0 in tensor.stride() and not tensor.is_contiguous()
 
 
 def _fill(target: TensorOrShards, value: Any) -> None:

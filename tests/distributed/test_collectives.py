@@ -272,17 +272,48 @@ def test_statistics_that_cannot_be_synchronised_are_refused_and_the_cure_works(r
 class SkipsALayer(nn.Sequential):
     def forward(self, x):
         for index, layer in enumerate(self):
-            if index != 1 or torch.distributed.get_rank() == 0:
+            if index != self.skipped or dist.get_rank() == 0:
                 x = layer(x)
         return x
 
 
-def train_with_a_skipped_batch_norm():
+def skip_a_batch_norm(skipped):
     first, *others = support.tagger()
     norms = [nn.BatchNorm1d(support.LENGTH) for _ in range(2)]
-    with pytest.raises(ts.UsageError, match=r"different BatchNorm layers.*sync_batch_norm=False"):
-        support.make_trainer(SkipsALayer(first, *norms, *others), max_steps=1).fit()
+    model = SkipsALayer(first, *norms, *others)
+    model.skipped = skipped
+    with pytest.raises(ts.UsageError, match=r"sync_batch_norm=False") as error:
+        support.make_trainer(model, max_steps=1).fit()
+    return str(error.value)
 
 
-def test_a_batch_norm_layer_that_one_rank_skips_is_named_as_the_cause(ranks):
-    ranks(2, train_with_a_skipped_batch_norm)
+@pytest.mark.parametrize(("skipped", "other"), [(1, "runs 2"), (2, "has finished")])
+def test_a_batch_norm_layer_that_one_rank_skips_is_named(ranks, skipped, other):
+    first, second = ranks(2, skip_a_batch_norm, skipped)
+    assert f"This rank runs {skipped} while another {other}" in first
+    assert f"This rank {other} while another runs {skipped}" in second
+
+
+def fail_once_on_one_rank():
+    model = nn.BatchNorm1d(3)
+    synchronizer = BatchNormSynchronizer(model, all_layers=True)
+
+    def loss(model, fails):
+        total = model(torch.eye(3)).sum()
+        if fails:
+            raise KeyError
+        return total
+
+    failures = 0
+    synchronizer.enable()
+    with MicroBatchScope(connect("cpu")[0], False):
+        for fails in (dist.get_rank() == 0, False):
+            try:
+                synchronizer.call(loss, model, fails)
+            except KeyError:
+                failures += 1
+    return failures, int(model.num_batches_tracked)
+
+
+def test_a_loss_that_fails_on_one_rank_leaves_no_other_waiting_for_its_check(ranks):
+    assert ranks(3, fail_once_on_one_rank) == [(1, 2), (0, 2), (0, 2)]

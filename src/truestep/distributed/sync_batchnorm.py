@@ -15,15 +15,24 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from truestep.distributed import collectives
+from truestep.distributed.order_check import FINISHED, check_order, report_failure
 from truestep.errors import UsageError
-from truestep.utils.torch_compat import BatchNorm, assert_async, disable_dynamo
+from truestep.utils.torch_compat import BatchNorm, disable_dynamo
 
 _REDUCTIONS = {"sum", "mean", "var", "std", "var_mean", "std_mean", "batch_norm"}
+_ADVICE = (
+    "BatchNorm shares its statistics, so all ranks must run the same layers in the same order. "
+    "Run each for every batch, or set parallel.sync_batch_norm=False."
+)
 _synchronized: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
 def is_batch_norm(module: nn.Module) -> bool:
     return isinstance(module, BatchNorm)
+
+
+def uses_batch_statistics(layer: nn.Module) -> bool:
+    return layer.training or layer.running_mean is None
 
 
 def is_synchronized(module: nn.Module) -> bool:
@@ -36,12 +45,13 @@ class BatchNormSynchronizer:
 
     def __init__(self, model: nn.Module, all_layers: bool) -> None:
         kind = BatchNorm if all_layers else nn.SyncBatchNorm
-        layers = [module for module in model.modules() if isinstance(module, kind)]
+        layers = {x: name for name, x in model.named_modules() if isinstance(x, kind)}
+        self.layers = list(layers)
         _synchronized.difference_update(model.modules())
         _synchronized.update(layers)
         self._patches: list[Any] = []
-        for index, layer in enumerate(layers):
-            forward = functools.partial(_forward, layer, index, vars(layer).get("forward"))
+        for layer, name in layers.items():
+            forward = functools.partial(_forward, layer, name, vars(layer).get("forward"))
             self._patches.append(patch.object(layer, "forward", forward))
         if any(isinstance(layer, nn.SyncBatchNorm) for layer in layers):
             # torch's own version needs a GPU, counts padding, and ignores the data-parallel group.
@@ -55,23 +65,35 @@ class BatchNormSynchronizer:
         for each in self._patches:
             each.stop()
 
+    def call(self, fn: Callable[[Any, Any], Any], model: Any, batch: Any) -> Any:
+        """`fn(model, batch)`, and then a check that no other rank has a layer left to run."""
+        if not any(map(uses_batch_statistics, self.layers)):
+            return fn(model, batch)
+        try:
+            result = fn(model, batch)
+            check_order(collectives.batch_group(), FINISHED, _ADVICE)
+        except Exception:
+            report_failure(collectives.batch_group())
+            raise
+        return result
+
 
 def _forward(
-    layer: Any, index: int, forward: Callable[..., Any] | None, /, *args: Any, **kwargs: Any
+    layer: Any, name: str, forward: Callable[..., Any] | None, /, *args: Any, **kwargs: Any
 ) -> Any:
     forward = forward or functools.partial(type(layer).forward, layer)
-    if layer.training or layer.running_mean is None:
-        return _forward_on_all_ranks(layer, index, forward, args, kwargs)
+    if uses_batch_statistics(layer):
+        return _forward_on_all_ranks(layer, name, forward, args, kwargs)
     return forward(*args, **kwargs)
 
 
 @disable_dynamo
 def _forward_on_all_ranks(
-    layer: nn.Module, index: int, forward: Callable[..., Any], args: Any, kwargs: Any
+    layer: nn.Module, name: str, forward: Callable[..., Any], args: Any, kwargs: Any
 ) -> Any:
     if collectives.batch_group().size == 1:
         return forward(*args, **kwargs)
-    with _ReplaceBatchNorm(index) as mode:
+    with _ReplaceBatchNorm(name) as mode:
         output = forward(*args, **kwargs)
     if mode.saw_reduction and not mode.saw_batch_norm:
         raise UsageError(
@@ -82,9 +104,9 @@ def _forward_on_all_ranks(
 
 
 class _ReplaceBatchNorm(TorchFunctionMode):
-    def __init__(self, layer_index: int) -> None:
+    def __init__(self, name: str) -> None:
         super().__init__()
-        self._layer_index = layer_index
+        self._name = name
         self.saw_batch_norm = self.saw_reduction = False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -92,14 +114,14 @@ class _ReplaceBatchNorm(TorchFunctionMode):
         if func is nn.functional.batch_norm:
             self.saw_batch_norm = True
             if kwargs["training"]:
-                return _batch_norm(self._layer_index, *args, **kwargs)
+                check_order(collectives.batch_group(), f"runs {self._name}", _ADVICE)
+                return _batch_norm(*args, **kwargs)
         elif func.__name__ in _REDUCTIONS:
             self.saw_reduction = True
         return func(*args, **kwargs)
 
 
 def _batch_norm(
-    layer_index: int,
     input: Tensor,
     running_mean: Tensor | None,
     running_var: Tensor | None,
@@ -110,8 +132,7 @@ def _batch_norm(
     eps: float,
 ) -> Tensor:
     """`F.batch_norm` in training mode, with the statistics of all ranks' samples."""
-    values = input.to(torch.promote_types(input.dtype, torch.float32))
-    count, mean, variance = _statistics(values, layer_index)
+    count, mean, variance = _statistics(input.to(torch.promote_types(input.dtype, torch.float32)))
     if running_mean is not None and running_var is not None:
         with torch.no_grad():
             rate = torch.where(count > 1, momentum, count.new_zeros(()))  # a variance needs two
@@ -127,7 +148,7 @@ def _batch_norm(
     return torch.addcmul(shift.view(by_channel), input, scale.view(by_channel)).to(input.dtype)
 
 
-def _statistics(values: Tensor, layer_index: int) -> tuple[Tensor, Tensor, Tensor]:
+def _statistics(values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The number of values in a channel, and each channel's mean and biased variance."""
     group, other_dims = collectives.batch_group(), [0, *range(2, values.dim())]
     local_count = values.numel() // values.shape[1]
@@ -136,10 +157,8 @@ def _statistics(values: Tensor, layer_index: int) -> tuple[Tensor, Tensor, Tenso
     else:
         variance = mean = values.sum(other_dims)  # zeros that keep this rank in the backward pass
     count = torch.full_like(mean, 0 if collectives.is_padding() else local_count)
-    row = torch.stack([count, mean, variance, torch.full_like(mean, layer_index)])[None]
-    rows = collectives.gather_rows(row, [1] * group.size, group)
-    counts, means, variances, layer_indices = rows.unbind(1)
-    _check_same_layer((layer_indices == layer_index).all())
+    row = torch.stack([count, mean, variance])[None]
+    counts, means, variances = collectives.gather_rows(row, [1] * group.size, group).unbind(1)
 
     counts = counts.detach()
     total = counts.sum(0)
@@ -147,15 +166,3 @@ def _statistics(values: Tensor, layer_index: int) -> tuple[Tensor, Tensor, Tenso
     shares = torch.where(total > 0, counts / total, 1 / group.size)
     mean = (shares * means).sum(0)
     return total[0], mean, (shares * (variances + (means - mean) ** 2)).sum(0)
-
-
-def _check_same_layer(is_same: Tensor) -> None:
-    """Collectives are matched by order alone, so two layers of one width would mix silently."""
-    message = (
-        "The ranks ran different BatchNorm layers, so those cannot share statistics. Run every "
-        "BatchNorm layer for every batch, or set parallel.sync_batch_norm=False."
-    )
-    if not is_same.is_cpu:
-        assert_async(is_same, message)  # reading it would make the host wait at every layer
-    elif not is_same:
-        raise UsageError(message)

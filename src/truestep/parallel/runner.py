@@ -73,6 +73,8 @@ class ModelCaller:
         """`fn(model, batch)` in the run's precision."""
         if self.config.compile and self._is_whole_share(micro_batch):
             map_tensors(mark_batch_size_static, micro_batch.batch)
+        if self._batch_norm.layers:
+            fn = functools.partial(self._batch_norm.call, fn)
         if self._autocast_dtype is None:
             return self.hooks.call(fn, self.model, micro_batch.batch)
         device = self.dims.device.type

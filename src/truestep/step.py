@@ -22,6 +22,7 @@ from truestep.diagnostics.split_check import SplitCheck
 from truestep.distributed.control import OUT_OF_MEMORY, ControlFlags
 from truestep.errors import UsageError
 from truestep.losses.contract import Loss, LossFunction, Number
+from truestep.losses.exact_count import with_exact_count
 from truestep.metrics.accumulator import StepResult
 from truestep.optim import grad_hooks
 from truestep.optim.grad_scaler import GradScaler
@@ -69,6 +70,7 @@ class TrainStep:
         config, self._dims = self.config, self.engine.dims
         self._params = list(self.engine.params.values())
         self._constant = functools.cache(self._tensor)
+        self._split_loss = with_exact_count(self.loss)
         self.skip_policy = SkipPolicy(config.guard)
         self.scaler = None
         if config.precision == "fp16":
@@ -127,15 +129,16 @@ class TrainStep:
     def _forward_backward(self, batch: Batch, before: StepSnapshot) -> Gradients:
         self.stage = "forward"
         is_split = self._dims.batch.size > 1 or len(batch.micro_batches) > 1
+        loss_fn = self._split_loss if is_split else self.loss
         scale = self._loss_scale(batch, is_split, before)
-        scale_of = (lambda loss: 1 / _nonzero(loss.count)) if scale is None else (lambda _: scale)
+        scale_of = _inverse_count if scale is None else (lambda _: scale)
         hooks = (
             grad_hooks.find_grad_hooks(self._params, self._dims.shards_model) if is_split else []
         )
         try:
             with grad_hooks.suspended(hooks):
                 losses = self.engine.forward_backward(
-                    self.loss, batch.micro_batches, self._params, scale_of
+                    loss_fn, batch.micro_batches, self._params, scale_of
                 )
         except (RuntimeError, MemoryError) as error:
             if self.config.micro_batch_size != "auto" or not is_out_of_memory(error):
@@ -240,6 +243,12 @@ class TrainStep:
         if isinstance(values, tuple):
             return torch.tensor(values, dtype=torch.float32, device=self._dims.device)
         return torch.full((), values, dtype=torch.float32, device=self._dims.device)
+
+
+def _inverse_count(loss: Loss) -> Number:
+    if isinstance(loss.count, Tensor):  # two kernels, where `1 / _nonzero(count)` takes four
+        return loss.count.reciprocal().nan_to_num_(posinf=1.0)
+    return 1 / (loss.count or 1)
 
 
 def _nonzero(count: Number) -> Number:

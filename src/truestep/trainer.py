@@ -32,7 +32,7 @@ from truestep.evaluation.loop import EvalLoop, EvalSets, Predictor
 from truestep.evaluation.prediction import join
 from truestep.evaluation.validation import EarlyStopping, cadences_of, named_sets
 from truestep.evaluation.validator import Validator
-from truestep.losses.choose import choose_loss, loss_modules
+from truestep.losses.choose import choose_loss
 from truestep.losses.contract import LossFunction
 from truestep.metrics.logger import MetricLogger
 from truestep.optim.optimizers import OptimizerSource
@@ -99,7 +99,6 @@ class Trainer:
             progress = Progress()
             control = ControlFlags(world, config, cadences_of(self.valid_data, config))
             logger = MetricLogger(config, world, device, self.folder, self.request_save)
-            hooks = CallbackRunner([*callbacks, *debug_callbacks(config.debug)], self, progress)
 
             # These look at the model as the user built it, before it is sharded.
             loss = choose_loss(loss, model, device)
@@ -111,7 +110,10 @@ class Trainer:
             engine = build.build_engine(model, optimizer, config, world, device, before_write)
             self.engine, self.model, self.optimizers = engine, engine.model, engine.optimizers
             loaders = LoaderFactory(engine, config, batching, collate, train_data)
-            modules, weights = ModuleState(engine, loss_modules(loss)), Weights(engine, hooks)
+            modules = ModuleState(engine, loss)
+            callbacks = [*callbacks, *debug_callbacks(config.debug)]
+            hooks = CallbackRunner(callbacks, self, progress, modules)
+            weights = Weights(engine, hooks)
             check = SplitCheck(engine, config, loss, loaders, modules)
             loss = build.prepare_loss(loss, config)
             step = TrainStep(engine, loss, config, hooks, control, modules, check)
@@ -148,7 +150,8 @@ class Trainer:
 
     def _start(self, resumed: bool) -> None:
         run = self._run
-        run.callbacks.run("on_fit_start")
+        with run.module_state.attributes.starting():
+            run.callbacks.run("on_fit_start")
         run.callbacks.run_unfinished()  # those that an error cut short before the last save
         self._flush_metrics()
         run.control.sync()
@@ -266,6 +269,7 @@ class Trainer:
                 stack.enter_context(resource)
             for each in (run.checkpoints, run.loader, run.validator.data, self._final.test_sets):
                 stack.callback(each.close)
+            stack.callback(setattr, run.module_state, "is_training", False)
             stack.callback(run.callbacks.run, "teardown")
             run.callbacks.run("setup")
             yield

@@ -12,9 +12,11 @@ from truestep.callbacks.base import Callback
 from truestep.checkpoint.load import read_tensors
 from truestep.distributed.shards import TensorOrShards
 from truestep.errors import UsageError, nearest
-from truestep.utils.snapshot import Snapshot, find_mutables, is_small
+from truestep.state.hook_snapshot import HookSnapshot
+from truestep.utils.snapshot import is_library
 
 if TYPE_CHECKING:
+    from truestep.state.module_state import ModuleState
     from truestep.state.progress import Progress
     from truestep.trainer import Trainer
 
@@ -29,20 +31,23 @@ _BETWEEN_EPOCHS = {"on_epoch_start", "on_epoch_end", "on_validation_start", "on_
 
 class CallbackRunner:
     def __init__(
-        self, callbacks: Iterable[Callback], trainer: "Trainer", progress: "Progress"
+        self,
+        callbacks: Iterable[Callback],
+        trainer: "Trainer",
+        progress: "Progress",
+        module_state: "ModuleState",
     ) -> None:
-        self._trainer, self._progress = trainer, progress
+        self._trainer, self._progress, self._module_state = trainer, progress, module_state
         self.by_name = _by_name(callbacks)
         self._names = {
             hook: [name for name, each in self.by_name.items() if _overrides(each, hook)]
             for hook in (*_HOOKS, "final_weights", "state_dict")
         }
-        self._users_with_state = [
-            self.by_name[name]
-            for name in self._names["state_dict"]
-            if not type(self.by_name[name]).__module__.startswith("truestep.")
+        self._users = [
+            name for name, each in self.by_name.items() if not is_library(type(each).__module__)
         ]
-        """The user's own callbacks that have a `state_dict`."""
+        self.left_partial_state = False
+        """Whether a hook has failed after changing something that cannot be put back."""
         self._generator_state: Any = None
         self.unfinished: list[tuple[str, str]] = []
         """The hook that raised in `run_or_defer` and all those after it, as (hook, callback)."""
@@ -114,6 +119,7 @@ class CallbackRunner:
 
     def load_unfinished_state(self, state: Mapping[str, Any] | None) -> None:
         self.unfinished = list(state["hooks"]) if state else []
+        self.left_partial_state = False
         self._generator_state = state and state["generators"]
 
     def _call(self, hook: str, name: str) -> None:
@@ -125,19 +131,22 @@ class CallbackRunner:
             method(self._trainer)
 
     def _try(self, hook: str, name: str) -> None:
-        callback, before, generators = self.by_name[name], None, None
-        if any(callback is each for each in self._users_with_state):
-            before, generators = self.snapshot(), _generator_state()
+        before, generators = None, None
+        if name in self._users:
+            before = self.snapshot(exact=hook not in _IN_STEP)
+            generators = _generator_state() if self.has_state(name) else None
         try:
             self._call(hook, name)
         except (Exception, SystemExit) as error:
             self._error, self._generator_state = error, generators or _generator_state()
-            if before is not None:
-                before.restore()  # the hook will run again from its start
+            # The hook will run again from its start.
+            if before is None or not before.restore(after_update=True):
+                self.left_partial_state = True
 
-    def snapshot(self, *others: Any) -> Snapshot:
-        """A copy of the attributes of the user's callbacks that have state, and of `others`."""
-        return Snapshot(filter(is_small, find_mutables([*self._users_with_state, *others])))
+    def snapshot(self, *, exact: bool) -> HookSnapshot:
+        """What the user's hooks may change. With `exact`, it reads all the weights."""
+        stateful = [self.by_name[name] for name in self._users if self.has_state(name)]
+        return HookSnapshot(self._module_state, stateful, exact)
 
     def has(self, hook: str) -> bool:
         """Whether any of this rank's callbacks overrides the hook."""
@@ -146,8 +155,14 @@ class CallbackRunner:
     def has_state(self, name: str) -> bool:
         return name in self._names["state_dict"]
 
-    def supplies_weights(self, name: str) -> bool:
-        return name in self._names["final_weights"]
+    def average_settings(self) -> dict[str, float]:
+        """The numbers that shape a weight average, such as its decay."""
+        return {
+            f"{name}.{key.lstrip('_')}": value
+            for name in self._names["final_weights"]
+            for key, value in vars(self.by_name[name]).items()
+            if type(value) is float and name not in self._users
+        }
 
     def final_weights(self) -> dict[str, TensorOrShards] | None:
         for name in self._names["final_weights"]:

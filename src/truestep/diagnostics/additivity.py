@@ -37,7 +37,7 @@ def find_non_additive(trials: Trials, split: Split, rows: Rows) -> str | None:
         return WEIGHTED_MEAN
     if not math.isfinite(whole.mean):
         return None
-    for parts in _partitions(rows):
+    for parts in _partitions(rows, equal=trials.uses_collectives):
         joined = split(parts)
         if not _differs(trials, rows, whole, joined):
             continue
@@ -54,11 +54,14 @@ def find_non_additive(trials: Trials, split: Split, rows: Rows) -> str | None:
     return None
 
 
-def _partitions(rows: Rows) -> list[list[Rows]]:
-    """Two ways to split, since the parts of one might hold equal numbers of targets by chance."""
+def _partitions(rows: Rows, equal: bool) -> list[list[Rows]]:
+    """Two ways to split, since the parts of one might hold equal numbers of targets by chance.
+
+    A collective may need `equal` parts on all ranks.
+    """
     if len(rows) == 2:
         return [[rows[:1], rows[1:]]]
-    cut = max(2, len(rows) // 3) if len(rows) >= 4 else 1
+    cut = len(rows) // 2 if equal else max(2, len(rows) // 3)
     return [[rows[:cut], rows[cut:]], [rows[::2], rows[1::2]]]
 
 

@@ -16,7 +16,7 @@ from truestep.utils.torch_compat import TorchDispatchMode, op_schema
 _QUANTILE = 0.1  # below any usual masking rate, so that a masked language model has targets
 # A loop that draws until it gets distinct values would never end on constants.
 _MAX_FIXED_DRAWS = 2000
-_MATMULS = ("mm", "addmm", "bmm", "baddbmm", "mv", "convolution", "linear")
+_SUMS = ("mm", "addmm", "bmm", "baddbmm", "mv", "convolution", "linear", "sum", "mean")
 _NLL_LOSSES = ("nll_loss_forward", "nll_loss2d_forward")
 _MEAN = 1  # torch's code for reduction="mean"
 
@@ -39,11 +39,11 @@ class FixedNoise(_Mode):
     A sample then gets the same noise whichever batch it is in, so that results can be compared.
     """
 
-    def __init__(self, fix_scalars: bool = True) -> None:
+    def __init__(self, fix_scalars: bool = True, samples: int = 1) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._fix_scalars = fix_scalars
-        self.draws = 0
-        """How many random operations have run, apart from dropout."""
+        self._fix_scalars, self._samples, self._draws = fix_scalars, samples, 0
+        self.may_mix_samples = False
+        """Whether something was drawn that is not plain noise on each sample's own values."""
 
     def call(self, op: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         if torch.Tag.nondeterministic_seeded not in op.tags:
@@ -58,11 +58,17 @@ class FixedNoise(_Mode):
         result = op(*args, **kwargs)
         if name == "bernoulli_" and not isinstance(given.get("p"), Tensor):  # dropout on a CPU
             return result.fill_(given.get("p", 0.5) > _QUANTILE)
-        self.draws += 1
-        if self.draws <= _MAX_FIXED_DRAWS and isinstance(result, Tensor):
-            constant = _constant_draw(name.rstrip("_").removesuffix("_like"), given, result)
-            if constant is not None and (self._fix_scalars or result.numel() > 1):
-                result.copy_(torch.as_tensor(constant))
+        self._draws += 1
+        distribution, constant = name.rstrip("_").removesuffix("_like"), None
+        if self._draws <= _MAX_FIXED_DRAWS and isinstance(result, Tensor):
+            constant = _constant_draw(distribution, given, result)
+        if constant is None or not (self._fix_scalars or result.numel() > 1):
+            self.may_mix_samples = True
+            return result
+        result.copy_(torch.as_tensor(constant))
+        # Mixup, stratified times and negative sampling draw indices, or a number for each sample.
+        if distribution in ("randint", "randperm") or result.numel() <= self._samples:
+            self.may_mix_samples = True
         return result
 
 
@@ -131,7 +137,7 @@ def _address(tensor: Any) -> int | None:
 
 
 class RoundingNoise(_Mode):
-    """Perturbs matrix products by about their rounding error, to measure its effect on the loss."""
+    """Perturbs sums and matrix products by about their rounding error, to measure its effect."""
 
     def __init__(self, seed: int) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -139,13 +145,14 @@ class RoundingNoise(_Mode):
 
     def call(self, op: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         result = op(*args, **kwargs)
-        if name not in _MATMULS or type(result) is not Tensor or not result.is_floating_point():
+        if name not in _SUMS or type(result) is not Tensor or not result.is_floating_point():
             return result
         error = torch.finfo(result.dtype).eps
         if result.dtype == torch.float32:
             # cuDNN's convolutions round their inputs to TF32 by default.
             uses_tf32 = name == "convolution" or torch.get_float32_matmul_precision() != "highest"
-            error = 2.0**-10 if uses_tf32 and not result.is_cpu else 8 * error
+            uses_tf32 = uses_tf32 and name not in ("sum", "mean") and not result.is_cpu
+            error = 2.0**-10 if uses_tf32 else 8 * error
         noise = torch.randn(result.shape, generator=self._generator, device="cpu")
         return result.mul_(1 + error * noise.to(result.device))
 

@@ -17,12 +17,14 @@ from truestep.config import Config
 from truestep.data.batches import Batch, MicroBatch, Position, map_tensors
 from truestep.data.loader import StepLoader
 from truestep.data.seeding import fork_rng
-from truestep.diagnostics.additivity import find_moving_state, find_non_additive
+from truestep.diagnostics.additivity import SUM, find_moving_state, find_non_additive
 from truestep.diagnostics.trials import Rows, TrialError, Trials
+from truestep.diagnostics.weight_writes import watching_weight_writes
 from truestep.distributed.control import all_reduce_or_time_out
 from truestep.distributed.sync_batchnorm import is_synchronized
 from truestep.errors import TrainingError, UsageError
 from truestep.losses.contract import LossFunction, as_loss
+from truestep.losses.exact_count import with_exact_count
 from truestep.optim.grad_hooks import is_user_hook
 from truestep.parallel.engine import Engine
 from truestep.state.checksums import find_drift
@@ -64,7 +66,23 @@ class SplitCheck:
         own = any(map(is_user_hook, hooks))
         self.found_activation_hooks = any(self.engine.dims.world.all_gather_object(own))
         if self.config.guard.verify:
-            self._micro_batch_fault = self._check(self.loss, loader, position, step, "gradient")
+            with self._refusing_lost_writes():
+                self._micro_batch_fault = self._check(self.loss, loader, position, step, "gradient")
+
+    @contextmanager
+    def _refusing_lost_writes(self) -> Iterator[None]:
+        """FSDP gives a forward pass a gathered copy of each weight, and then throws it away."""
+        if not self.engine.dims.uses_fsdp:
+            yield
+            return
+        with watching_weight_writes(self.engine.model) as written:
+            yield
+        if names := set().union(*self.engine.dims.world.all_gather_object(written)):
+            raise UsageError(
+                f"The forward pass changes the weight {min(names)}, but under FSDP it has only a "
+                "copy, so the change would be lost. Change it in a callback's on_step_end, or use "
+                "parallel.engine='ddp'."
+            )
 
     def check_evaluation(self, loss: LossFunction | None, loader: StepLoader) -> None:
         """Call it in evaluation mode. Each loss is tried once for each micro-batch size."""
@@ -102,7 +120,7 @@ class SplitCheck:
             for micro in batch.micro_batches:
                 copy = map_tensors(torch.clone, micro.batch)
                 trial = MicroBatch(copy, micro.size, micro.is_padding, micro.rows)
-                (result,) = self.engine.forward(self.loss, [trial])
+                (result,) = self.engine.forward(with_exact_count(self.loss), [trial])
                 if dims.contributes_loss and not micro.is_padding:
                     count += float(as_loss(result, micro.size).count)
         before.restore()
@@ -148,45 +166,41 @@ class SplitCheck:
         dims, batch_size = self.engine.dims, loader.config.batch_size
         if in_sequence and (fault := self._find_batch_norm()):
             return fault
-        per_rank = math.ceil(batch_size / dims.batch.size)
-        size = max(2, min(loader.micro_batch_size, per_rank))
+        real_size = min(loader.micro_batch_size, math.ceil(batch_size / dims.batch.size))
+        # A part gets a single sample only if the run's micro-batches do, as some losses cannot.
+        size = max(real_size, 4) if real_size > 1 else 2
         if self.config.micro_batch_size == "auto" or loader.splits_by_length:
             size = min(size, _MIN_SAMPLES)  # the real micro-batches may be far smaller
-        wanted = max(size, min(batch_size, _MIN_SAMPLES))
-
         # With `sync_batch_norm: false`, the user has accepted statistics for each rank.
         layers = self.engine.model.modules()
         unsynchronized = [x for x in layers if _uses_batch(x) and not is_synchronized(x)]
-        with fork_rng(dims.device), _in_eval_mode(unsynchronized):
-            probe = loader.probe(position, step, wanted)
+        zeros = [] if dims.shards_model or step > 0 else list(self.engine.params.values())
+
+        with fork_rng(dims.device), _without_zeros(zeros):
+            probe = loader.probe(position, step, max(size, min(batch_size, _MIN_SAMPLES)))
             if not len(probe):
                 return None
-            size = max(2, min(size, len(probe)))
+            size = max(2, min(size, len(probe)) // 2 * 2)
             groups = [
-                range(start, start + size) for start in range(0, max(1, len(probe) - 1), size)
+                range(start, start + size)
+                for start in range(0, max(1, len(probe) - size + 1), size)
             ]
             trials = Trials(self.engine, self.module_state, loss, probe, self._row_multiple())
-            # Gradients show the user's hooks, and some losses need them. But they take memory, and
-            # a sharded model expects a backward pass to follow.
-            fits = size <= loader.micro_batch_size and not dims.shards_model
-            trials.with_grad = loader.training and fits
-            for _ in range(2):
-                try:
-                    fault = self._run_trials(trials, groups, in_sequence, loader.training)
-                    break
-                except TrialError as error:
-                    failure, trials.with_grad = error, loader.training and not trials.with_grad
-            else:
+            trials.in_eval_mode = unsynchronized
+            try:
+                fault = self._run_trials(trials, groups, in_sequence, loader.training)
+            except TrialError as error:
                 warn(
-                    "Could not check that the loss adds up over parts of a batch, since on a part "
-                    f"it raised {failure}."
+                    f"Could not check that the loss adds up: on part of a batch it raised {error}."
                 )
                 return None
+            if loader.training and not dims.shards_model:  # those expect a backward pass to follow
+                trials.look_for_hooks(range(min(2, real_size)))
 
         if loader.training:
             self.found_collectives = trials.uses_collectives
             self.found_activation_hooks |= trials.registers_hooks
-        if fault and trials.uses_default_group and not in_sequence:
+        if fault not in (None, SUM) and trials.uses_default_group and not in_sequence:
             warn("The loss calls torch.distributed itself, so it could not be checked over ranks.")
             return None
         return fault
@@ -210,8 +224,11 @@ class SplitCheck:
 
     def _fails_on_one_rank(self, trials: Trials, rows: Rows) -> bool:
         """If the parts do add up on one rank, the ranks differ by the user's own design."""
-        with _in_eval_mode([x for x in self.engine.model.modules() if _uses_batch(x)]):
-            return find_non_additive(trials, trials.in_sequence, rows) is not None
+        usual = trials.in_eval_mode
+        trials.in_eval_mode = [x for x in self.engine.model.modules() if _uses_batch(x)]
+        fault = find_non_additive(trials, trials.in_sequence, rows)
+        trials.in_eval_mode = usual
+        return fault is not None
 
     def _find_state_fault(self, trials: Trials, rows: Rows, in_sequence: bool) -> str | None:
         moving = find_moving_state(trials, rows)
@@ -230,7 +247,7 @@ class SplitCheck:
         # Ranks may keep attributes of their own, but they all get rank 0's buffers after a step.
         with trials.undoing():
             trials.run([rows[::2], rows[1::2]])
-            buffers = dict(enumerate(self.module_state.buffers()))
+            buffers = dict(enumerate(self.module_state.shared_buffers()))
             drift = find_drift(buffers, self.engine.dims.batch)  # type: ignore[arg-type]
         if not any(world.all_gather_object(drift)):
             return None
@@ -258,15 +275,20 @@ def _uses_batch(layer: nn.Module) -> bool:
 
 
 @contextmanager
-def _in_eval_mode(layers: list[nn.Module]) -> Iterator[None]:
-    layers = [layer for layer in layers if layer.training]
-    for layer in layers:
-        layer.training = False
+def _without_zeros(params: list[nn.Parameter]) -> Iterator[None]:
+    """A layer that starts at zero gives all samples the same output, which would hide a fault."""
+    matrices = [p for p in params if type(p) is nn.Parameter and p.ndim > 1 and p.requires_grad]
+    # Its first row tells of nearly any weight that it is not all zeros.
+    zeros = [p for p in matrices if not p[:1].any() and not p.any()]
+    generator = torch.Generator().manual_seed(0)
+    for param in zeros:
+        noise = torch.randn(param.shape, generator=generator) / math.sqrt(param[0].numel() or 1)
+        param.data.copy_(noise)
     try:
         yield
     finally:
-        for layer in layers:
-            layer.training = True
+        for param in zeros:
+            param.data.zero_()
 
 
 def _refusal(result: str, fault: str) -> UsageError:

@@ -2,14 +2,14 @@
 
 import random
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
 from truestep.data.batches import MicroBatch
 from truestep.data.loader import Probe
@@ -25,6 +25,7 @@ Rows = Sequence[int]
 
 # How long a rank whose loss has raised waits to hear that the other ranks' did too.
 _WAIT_SECONDS = 5.0
+_FROM_THE_CHECK = "This came from guard.verify, which tries the loss on parts of a batch."
 # The attributes of `Trials` that say what the loss was seen to do, on any rank.
 _FINDINGS = (
     "is_noisy",
@@ -65,14 +66,15 @@ class Trials:
         """Each micro-batch holds its samples `copies` times over."""
         self._engine, self._loss, self._probe = engine, loss, probe
         self._dims, self._copies = engine.dims, copies
-        self._params = [] if self._dims.shards_model else list(module_state.params().values())
-        self._param_data = [param.data for param in self._params]
-        self._before = module_state.snapshot()
-        self._observer = Observer(self._params, len(probe))
+        params = [] if self._dims.shards_model else module_state.params().values()
+        self._before = module_state.snapshot(attributes=True)
+        self._observer = Observer(params, len(probe))
         self._runs = 0
-        self.with_grad = False
+        self.in_eval_mode: list[nn.Module] = []
+        """Layers to switch to evaluation mode for each run."""
+        self._with_grad = False
         self.is_noisy = False
-        """Whether the loss draws random numbers other than dropout's."""
+        """Whether the loss draws random numbers that could pair or order its samples."""
         self.changes_state = self.registers_hooks = False
         self.returns_scalar = self.returns_class_weighted_mean = False
         self.uses_collectives = self.uses_default_group = False
@@ -96,19 +98,23 @@ class Trials:
         try:
             yield
         finally:
-            for param, data in zip(self._params, self._param_data, strict=True):
-                if param.data_ptr() != data.data_ptr():
-                    param.data = data
-            for param, old in self._observer.written.items():
-                param.data.copy_(old)
-            self._observer.written.clear()
-            self._before.restore()
+            self._undo()
+
+    def _undo(self) -> None:
+        self._before.restore()
+        for param, old in self._observer.written.items():
+            param.data.copy_(old)
+        self._observer.written.clear()
+
+    def look_for_hooks(self, rows: Rows) -> None:
+        """Run once with gradients, since only then does a loss register its gradient hooks."""
+        self._with_grad = True
+        with suppress(TrialError):
+            self.whole(rows)
 
     def changed_state(self) -> list[Any]:
         """The parameters, buffers and attributes that `run` has changed."""
-        pairs = zip(self._params, self._param_data, strict=True)
-        replaced = [param for param, data in pairs if param.data_ptr() != data.data_ptr()]
-        changed = [*self._observer.written, *replaced, *self._before.changed()]
+        changed = [*self._observer.written, *self._before.changed()]
         return list({id(each): each for each in changed}.values())
 
     def perturb(self, tensors: list[Tensor]) -> None:
@@ -148,10 +154,15 @@ class Trials:
         except RuntimeError:
             if error is None:
                 raise
+            error.add_note(_FROM_THE_CHECK)
             raise error from None  # the other ranks are waiting for this one inside the model
         total, count, failed, *findings = sums
         for name, found in zip(_FINDINGS, findings, strict=True):
             setattr(self, name, bool(found))
+        if failed and not self._with_grad:  # a gradient penalty, for one, needs gradients
+            self._with_grad = True
+            self._undo()
+            return self.run(parts, fix_noise, mode)
         if failed:
             raise TrialError(repr(error) if error else "an error on another rank")
         return Measurement(total, count)
@@ -160,19 +171,21 @@ class Trials:
         seed_generators(self._dims.device, seed)
         first_draws = random.random(), np.random.rand()
         seed_generators(self._dims.device, seed)
-        noise, hooks, observer = FixedNoise(), HookObserver(), self._observer
+        for layer in self.in_eval_mode:
+            layer.training = False
+        noise, hooks, observer = FixedNoise(samples=len(rows)), HookObserver(), self._observer
         observer.process_groups.clear()
         observer.class_weighted_means.clear()
         with ExitStack() as stack:
             stack.enter_context(torch.compiler.set_stance("force_eager"))
-            stack.enter_context(torch.set_grad_enabled(self.with_grad))
-            for each in (mode, observer, fix_noise and noise, self.with_grad and hooks):
+            stack.enter_context(torch.set_grad_enabled(self._with_grad))
+            for each in (mode, observer, fix_noise and noise, self._with_grad and hooks):
                 if each:
                     stack.enter_context(each)
             micro_batch = MicroBatch(self._probe.collate(rows), len(rows), is_padding, rows)
             (result,) = self._engine.forward(self._loss, [micro_batch])
 
-        self.is_noisy |= noise.draws > 0 or first_draws != (random.random(), np.random.rand())
+        self.is_noisy |= noise.may_mix_samples or first_draws != (random.random(), np.random.rand())
         self.registers_hooks |= hooks.found
         groups = [dist.ProcessGroup.unbox(each) for each in observer.process_groups]
         self.uses_collectives |= bool(groups)

@@ -46,7 +46,7 @@ def verify(check: SplitCheck, loader: StepLoader) -> Verdict:
     dims, tolerance = check.engine.dims, _TOLERANCE[check.config.precision]
     is_whole = loader.micro_batch_size >= math.ceil(check.config.batch_size / dims.batch.size)
     in_sequence = not is_whole or dims.batch.size == 1 or dims.min_micro_batches > 1
-    with check.module_state.preserved():
+    with check.module_state.preserved(attributes=True):
         enter_training_mode(check.engine.model)
         fault = check.find_fault(check.loss, loader, Position(), 0, in_sequence)
         error = _compare(check, nullcontext)
@@ -116,7 +116,7 @@ def _gradient(
     engine, dims = check.engine, check.engine.dims
     params = list(engine.params.values())
     try:
-        with check.module_state.preserved(), _without_dropout(engine.model), mode:
+        with check.module_state.preserved(attributes=True), _without_dropout(engine.model), mode:
             seed_generators(dims.device, seed, dims.seed_rank)
             losses = engine.forward_backward(check.loss, micro_batches, params, lambda _: 1.0)
         (sums,) = read_sums([losses])

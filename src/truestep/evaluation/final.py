@@ -45,7 +45,9 @@ class FinalEvaluation:
             return False
         latest = dict(self._logger.latest)
         self._load_best()
-        for name, value in self._test().items():
+        with run.module_state.preserved():
+            scores = self._test()
+        for name, value in scores.items():
             if repr(float(value)) != repr(summary.get(name)):  # NaN equals NaN this way
                 self._logger.latest = latest
                 return False
@@ -65,9 +67,14 @@ class FinalEvaluation:
         run.control.signals.release()
         with logger.phase("validation", "testing"):
             self._load_best()
+            before = run.module_state.snapshot() if self.test_sets.sets else None
             logger.log(self._test())
         flush_metrics()
+        # As with a validation, the hook may read what the forward passes have collected.
+        after = before and run.module_state.snapshot()
         run.callbacks.run("on_fit_end")
+        if before is not None:
+            before.restore(unless_changed_since=after)
         flush_metrics()
         logger.event("finish" if run.finished else "stop", result.step, reason=result.stopped)
         logger.write_summary(result.step)
@@ -86,7 +93,7 @@ class FinalEvaluation:
     def _test(self) -> dict[str, float]:
         if not self.test_sets.sets:
             return {}
-        with self._run.module_state.preserved(), self._run.weights.final():
+        with self._run.weights.final():
             return self.test_sets.evaluate()
 
     def _load_best(self) -> None:

@@ -81,14 +81,10 @@ class Validator:
         counts towards early stopping and `ReduceLROnPlateau`, since an unbroken run has no other.
         """
         self.scheduled, self.score = scheduled, None
-        callback_state = self.callbacks.snapshot()
         try:
             metrics, before = self._evaluate(names)
-        except BaseException as error:
-            callback_state.restore()  # the resumed run calls `on_validation_start` again
-            if isinstance(error, _Cancelled):
-                return
-            raise
+        except _Cancelled:
+            return
         self.logger.update_latest(metrics)
         self.logger.log(metrics)
         if record:
@@ -107,18 +103,30 @@ class Validator:
 
     def _evaluate(self, names: list[str]) -> tuple[dict[str, float], Snapshot]:
         """The sets' metrics, and the modules' state from before the evaluation."""
-        self.callbacks.run("on_validation_start")
-        if self.callbacks.run_between_epochs:  # a hook may have changed a data set
-            for name in names:
-                self.data.loaders[name].reload()
-        before = self.module_state.snapshot()
+        callbacks, hook_state, before = self.callbacks, None, None
+        if callbacks.run_between_epochs:
+            hook_state = callbacks.snapshot(exact=True)
         try:
+            callbacks.run("on_validation_start")
+            after_batch = self._cancel_if_interrupted
+            if hook_state is not None:
+                for name in names:  # a hook may have changed a data set
+                    self.data.loaders[name].reload()
+                # A hook that has swapped the weights must get to swap them back.
+                world = self.module_state.engine.dims.world
+                if any(world.all_gather_object(hook_state.weights_changed())):
+                    after_batch = self.control.sync
+            before = self.module_state.snapshot()
             with self.weights.final():
-                metrics = self.data.evaluate(names, self._cancel_if_interrupted)
+                metrics = self.data.evaluate(names, after_batch)
             if self.early_stopping.sets.issubset(names):
                 self.score = self.early_stopping.score(metrics)
         except BaseException:
-            before.restore()
+            if before is not None:
+                before.restore()
+            # The resumed run calls `on_validation_start` again.
+            if hook_state is not None and not hook_state.restore():
+                callbacks.left_partial_state = True
             raise
         return metrics, before
 

@@ -22,10 +22,16 @@ _SHAPE_THE_WEIGHTS = (
     "trainer.clip_value",
     "trainer.guard.spike",
 )
-# A hyperparameter is taken to shape the weights, unless it is about evaluation or export, or
-# is a path that may move: the training data's, whose content is compared instead, or the recipe's.
-_LEAVES_THE_WEIGHTS = re.compile(
-    r"(^|[._])(test|val|valid|validation|eval|generation|prompt|merge)([._]|$)|^data\.train|^recipe$"
+# A hyperparameter is taken to shape the weights, unless its name says that it is about evaluation
+# or export, or about where and how the job runs.
+_SHAPES_THE_EVALUATION = re.compile(
+    r"(^|\.)(test|val|valid|validation|eval)(_(data|set|file|path|dir|every|batch_size))?(\.|$)"
+    r"|^model\.(prompt$|generation\.|lora\.merge$)"
+)
+_SHAPES_NOTHING = re.compile(
+    r"^data\.train|^recipe$"  # paths that may move. The data's content is compared instead.
+    r"|(^|[._])(workers|device|gpus?|host|hostname|job|job_id|local_rank|world_size|time|timestamp|date"
+    r"|dir|resume|log|verbose|notes?|run_name|commit)$|(^|\.)(log|save)_"
 )
 
 
@@ -61,6 +67,19 @@ def changed_settings(
     return changes
 
 
+def changed_numbers(saved: Mapping[str, float], now: Mapping[str, float]) -> list[Change]:
+    """The changes among the modules' and averages' own settings, such as a dropout rate."""
+    return [Change(key, old, now[key]) for key, old in saved.items() if now.get(key, old) != old]
+
+
+def changed_init(saved: Mapping[str, Any], now: Mapping[str, Any]) -> list[Change]:
+    """A run that resumes ignores `init_from`, but a finished run must not pass for another's."""
+    key = "trainer.init_from.path"
+    if key in now and setting_changed(key, saved.get(key), now[key]):
+        return [Change("init_from", saved.get(key), now[key])]
+    return []
+
+
 def check_nothing_to_apply(changes: list[Change], step: int, is_past_limit: bool) -> None:
     """A finished run has no step left to which a change could apply."""
     for change in changes:
@@ -69,7 +88,8 @@ def check_nothing_to_apply(changes: list[Change], step: int, is_past_limit: bool
             raise UsageError(
                 f"This run finished at step {step:,} when {change.name} was {change.old}, and it "
                 f"is now {change.new}. No step is left for that to apply to. Set it back, raise "
-                "max_steps or max_epochs, or choose a new run_dir."
+                "max_steps or max_epochs, or choose a new run_dir. To use the finished run as it is, "
+                "call trainer.load() in place of fit()."
             )
 
 
@@ -80,4 +100,6 @@ def _is_under(key: str, prefix: str) -> bool:
 def _effect(key: str) -> Literal["weights", "evaluation", "none"]:
     if key.startswith("trainer."):
         return "weights" if key in _SHAPE_THE_WEIGHTS else "none"
-    return "evaluation" if _LEAVES_THE_WEIGHTS.search(key) else "weights"
+    if _SHAPES_THE_EVALUATION.search(key):
+        return "evaluation"
+    return "none" if _SHAPES_NOTHING.search(key) else "weights"

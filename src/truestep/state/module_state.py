@@ -15,12 +15,14 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from truestep.checkpoint.load import read_tensors
+from truestep.data.batches import map_tensors
 from truestep.distributed.shards import local
 from truestep.metrics.sums import to_python
 from truestep.parallel.engine import Engine
-from truestep.state.attributes import ModuleAttributes
-from truestep.state.checksums import checksums
-from truestep.utils.modules import canonical_name, enter_training_mode
+from truestep.state.attributes import Attributes
+from truestep.state.checksums import checksums as checksums_of
+from truestep.state.owners import find_owners
+from truestep.utils.modules import enter_training_mode
 from truestep.utils.snapshot import Snapshot, find_mutables, is_small
 from truestep.utils.torch_compat import (
     buffer_dict,
@@ -29,127 +31,137 @@ from truestep.utils.torch_compat import (
     unflatten_dense_tensors,
 )
 
-# Tensors above this size are copied before an evaluation only if training has changed them.
-_MAX_COPY_BYTES = 2**28
-_MAX_FROZEN_COPY_BYTES = 2**24
+# Above these sizes, a tensor or the parameters are copied for an evaluation only if training has
+# been seen to change them outside the optimizer.
+_MAX_TENSOR_COPY_BYTES = 2**28
+_MAX_PARAMS_COPY_BYTES = 2**24
 
 
 class ModuleState:
-    def __init__(self, engine: Engine, loss_modules: list[nn.Module]) -> None:
-        self._engine = engine
-        self._attributes: ModuleAttributes | None = None
-        self.model_modules = _by_name("model", [engine.model])
-        in_model = set(self.model_modules.values())
-        self.loss_modules = {
-            name: module
-            for name, module in _by_name("loss", loss_modules).items()
-            if module not in in_model
-        }
-        self._modules = [*self.model_modules.values(), *self.loss_modules.values()]
-        self._persistent_buffers = [
-            (buffer_dict(module), name)
-            for module in self.model_modules.values()
-            for name in buffer_dict(module)
-            if name not in non_persistent_buffers(module)
-        ]
+    def __init__(self, engine: Engine, loss: Any) -> None:
+        self.engine, self._loss = engine, loss
+        self._find_owners()
+        self._attributes: Attributes | None = None
+        self.is_training = False
+        """Whether `fit` is running."""
+        self._has_tensor_attributes = False
         # An embedding with max_norm rescales its weight in the forward pass.
-        self._changing_params = {
+        self._changing: set[str | int] = {
             name
             for name in engine.params
-            if getattr(self.model_modules.get(f"model.{name}".rpartition(".")[0]), "max_norm", None)
+            if getattr(self._modules.get(f"model.{name}".rpartition(".")[0]), "max_norm", None)
         }
-        self._changing_tensors: dict[int, Any] = {}
-        self._unread_checksums: list[tuple[Any, Any, Any]] = []
-        self._step_mutables: list[Any] = []
+        """What changes between the start of a step and its update: parameters by name, and other
+        tensors by id."""
+        self._list_step_mutables()
+        self._watched: list[tuple[dict[Any, Any], dict[Any, Any]]] = []
+        """For each watched step, the checksums from its start and from before its update."""
+        self._unread = 0
+
+    def _find_owners(self) -> None:
+        self._modules, self._others = find_owners(self.engine.model, self._loss)
+        self._owners = self._modules | self._others
+
+    def start_training(self) -> None:
+        """Switch to training mode. From the first call on, changes to attributes are saved."""
+        enter_training_mode(self.engine.model)
+        self._watched, self._unread, self.is_training = [], 0, True
+        if self._attributes is None:
+            self._find_owners()
+            self._attributes = Attributes(self._modules, self._others, self.engine.dims.device)
+
+    @property
+    def attributes(self) -> Attributes:
+        assert self._attributes is not None
+        return self._attributes
+
+    def state_dict(self) -> dict[str, Any]:
+        """Each rank saves its own, since an attribute such as a hidden state follows its data."""
+        own = self.attributes.state_dict()
+        own["changing"] = sorted(key for key in self._read_changing() if isinstance(key, str))
+        return {str(self.engine.dims.world.rank): own}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        world = self.engine.dims.world
+        # On another layout, each attribute comes from the first rank that has it.
+        ranks = [world.rank] if len(state) == world.size else reversed(range(len(state)))
+        merged: dict[str, Any] = {"values": {}, "replaced": {}, "not_saved": {}}
+        for saved in (state[str(rank)] for rank in ranks):
+            merged = {key: merged[key] | saved[key] for key in merged}
+            self._changing.update(saved["changing"])
+        self.attributes.load_state_dict(read_tensors(merged))
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """Wrap a step up to its update, to learn which tensors change and so must be copied."""
+        self._list_step_mutables()
+        before = self.checksums()
+        with self.attributes.deciding():
+            yield
+        self._watched.append((before, self.checksums()))
+        self._unread += 1
+        if len(self._watched) == 1:  # later steps must not wait for the device
+            self._read_changing()
+            # This also finds what cannot be saved, long before the first save.
+            tensors: list[Tensor] = []
+            map_tensors(tensors.append, self.attributes.state_dict())
+            self._has_tensor_attributes = any(each.is_floating_point() for each in tensors)
+        self._list_step_mutables()
 
     @property
     def step_changes_params(self) -> bool:
         """Whether something other than the optimizer changes parameters before the update."""
-        self._read_checksums()
-        return bool(self._changing_params)
+        return any(isinstance(key, str) for key in self._read_changing())
 
-    @property
-    def has_unsavable_attributes(self) -> bool:
-        return self._attributes is not None and self._attributes.has_unsavable
+    def unwatched_changes(self, *, by_hooks: bool = False) -> bool:
+        """Whether tensors that a step's snapshot does not copy may have changed since it was taken.
 
-    def start_training(self) -> None:
-        """Switch to training mode. From the first call on, changes to attributes are saved."""
-        enter_training_mode(self._engine.model)
-        if self._attributes is None:
-            device = self._engine.dims.device
-            self._attributes = ModuleAttributes(self.model_modules, self.loss_modules, device)
-
-    def state_dict(self) -> dict[str, Any]:
-        """Each rank saves its own, since an attribute such as a hidden state follows its data."""
-        assert self._attributes is not None
-        attributes, world = self._attributes, self._engine.dims.world
-        own: dict[str, Any] = {}
-        world.run_on_all(lambda: own.update(attributes.state_dict()))
-        self._read_checksums()
-        own["changing_params"] = sorted(self._changing_params)
-        return {str(world.rank): own}
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        assert self._attributes is not None
-        world = self._engine.dims.world
-        # On another layout, each attribute comes from the first rank that has it.
-        ranks = [world.rank] if len(state) == world.size else reversed(range(len(state)))
-        merged: dict[str, Any] = {"values": {}, "not_saved": {}}
-        for saved in (state[str(rank)] for rank in ranks):
-            merged = {key: merged[key] | saved[key] for key in merged}
-            self._changing_params.update(saved["changing_params"])
-        self._attributes.load_state_dict(read_tensors(merged))
-
-    @contextmanager
-    def finding_changes(self, read_now: bool) -> Iterator[None]:
-        """Wrap a step up to its update, to learn which tensors change and so must be copied.
-
-        Without `read_now`, the host does not wait for the device until that answer is needed.
+        A tensor that the watched steps left alone is not copied, so it must still be as it was.
+        With `by_hooks`, the snapshot was taken before a hook that follows the update.
         """
-        assert self._attributes is not None
-        persistent = set(map(id, self.buffers()))
-        mutables = [each for each in find_mutables(self._modules) if id(each) not in persistent]
-        arrays = [each for each in mutables if isinstance(each, Tensor | np.ndarray)]
-        self._list_step_mutables(mutables)
-        params = self.params()
-        before = checksums([*arrays, *params.values()])
-        try:
-            with self._attributes.checking_unsavable():
-                yield
-        finally:
-            after = checksums([*arrays, *self.params().values()])
-            self._unread_checksums += zip([*arrays, *params], before, after, strict=True)
-        if read_now:
-            self._read_checksums()
-            self._attributes.state_dict()  # finds what cannot be saved long before the first save
-        self._list_step_mutables(find_mutables(self._modules))
+        if len(self._watched) < 2:
+            return not self._watched or self.step_changes_params
+        trainable = {name for name, param in self.engine.params.items() if param.requires_grad}
+        in_step = self._read_changing()
+        between_steps = _differing(self._watched[0][1], self._watched[1][0]) - trainable
+        if between_steps if by_hooks else self.step_changes_params:
+            return True
+        changed = _differing(self._watched[-1][1], self.checksums())
+        return bool(changed - trainable - in_step - between_steps)
 
-    def _read_checksums(self) -> None:
-        unread, self._unread_checksums = self._unread_checksums, []
-        differences = to_python([before != after for _, before, after in unread])
-        for (key, _, _), differs in zip(unread, differences, strict=True):
-            if differs and isinstance(key, str):
-                self._changing_params.add(key)
-            elif differs:
-                self._changing_tensors[id(key)] = key
+    def changed_since(self, earlier: Mapping[Any, Any]) -> bool:
+        """Whether any tensor differs from what `checksums` found earlier."""
+        return bool(_differing(earlier, self.checksums()))
 
-    def snapshot_for_step(self) -> "StepSnapshot":
-        """A snapshot that is cheap enough to take at every step."""
-        return StepSnapshot(self._step_mutables, self.buffers())
+    def snapshot_for_step(self, *, hooks: bool = False) -> "StepSnapshot":
+        """A snapshot that is cheap enough to take at every step.
 
-    def snapshot(self) -> Snapshot:
-        """A snapshot of all that an evaluation may change."""
-        self._read_checksums()
+        torch's own layers do not change their attributes, so they are left out, unless for `hooks`.
+        """
+        return StepSnapshot(self._all_mutables if hooks else self._step_mutables, self.buffers())
+
+    def snapshot(self, *, attributes: bool | None = None, max_bytes: int = _MAX_TENSOR_COPY_BYTES) -> Snapshot:
+        """A snapshot of all that an evaluation may change.
+
+        Outside `fit`, it leaves out `attributes` by default: the caller may want to read them.
+        """
+        changing, owners = self._read_changing(), list(self._owners.values())
+        if not (self.is_training if attributes is None else attributes):
+            owners = [x._buffers for x in owners if isinstance(getattr(x, "_buffers", None), dict)]
         mutables = [
             each
-            for each in find_mutables(self._modules)
-            if getattr(each, "nbytes", 0) <= _MAX_COPY_BYTES or id(each) in self._changing_tensors
+            for each in find_mutables(owners)
+            if getattr(each, "nbytes", 0) <= max_bytes or id(each) in changing
         ]
-        return Snapshot([*mutables, *self._params_to_copy()])
+        params = self.params()
+        is_cheap = sum(x.nbytes for x in params.values()) <= min(max_bytes, _MAX_PARAMS_COPY_BYTES)
+        copied = [param for name, param in params.items() if is_cheap or name in changing]
+        replaceable = () if self.engine.dims.shards_model else params.values()
+        return Snapshot([*mutables, *copied], replaceable)
 
     @contextmanager
-    def preserved(self) -> Iterator[None]:
-        before = self.snapshot()
+    def preserved(self, *, attributes: bool | None = None) -> Iterator[None]:
+        before = self.snapshot(attributes=attributes)
         try:
             yield
         finally:
@@ -162,23 +174,31 @@ class ModuleState:
 
         State that one batch leaves for the next, such as an RNN's, is put back for that batch.
         """
-        carried, end = None, object()
+        changed: list[Any] | None = None
+        carried, end = Snapshot([]), object()
         while True:
-            with context(), self.preserved():
-                if carried is not None:
+            with context():
+                # The first batch shows which tensors the later ones need to copy.
+                before = self.snapshot() if changed is None else self.snapshot(max_bytes=0)
+                also_before = Snapshot(changed or [])
+                try:
                     carried.restore()
-                outputs = next(batches, end)
-                carried = self.snapshot()
+                    outputs = next(batches, end)
+                    changed = [*before.changed(), *also_before.changed()]
+                    carried = Snapshot(changed)
+                finally:
+                    before.restore()
+                    also_before.restore()
             if outputs is end:
                 return
             yield outputs
 
     def name_of(self, mutable: object) -> str:
         """The name of the module that holds an object which a snapshot has copied."""
-        for name, module in (self.model_modules | self.loss_modules).items():
-            held = [*find_mutables([module]), *module.parameters(recurse=False)]
-            if any(each is mutable for each in held):
-                return f"{name} ({type(module).__name__})"
+        for name, owner in self._owners.items():
+            params = owner.parameters(recurse=False) if isinstance(owner, nn.Module) else ()
+            if any(each is mutable for each in (*find_mutables([owner]), *params)):
+                return f"{name} ({type(owner).__name__})"
         return "the model"
 
     def finish_step(self, before: "StepSnapshot", skipped: Tensor) -> None:
@@ -186,9 +206,11 @@ class ModuleState:
 
         Broadcasting them at every step, not just before a save, keeps saves from changing the run.
         """
+        if self._has_tensor_attributes and skipped:  # only such a model waits for the device here
+            before.restore()
         if not self._persistent_buffers:
             return
-        group = self._engine.dims.batch
+        group = self.engine.dims.batch
         for dtype, buffers in _by_dtype(self.buffers()).items():
             values, old_values = _flat_copy(buffers), before.flat_buffers.get(dtype)
             if old_values is not None and old_values.shape == values.shape:
@@ -207,29 +229,56 @@ class ModuleState:
             if buffer.layout == torch.strided and not buffer.is_meta
         ]
 
-    def _list_step_mutables(self, mutables: list[Any]) -> None:
-        self._step_mutables = list(self._changing_tensors.values())
-        for each in mutables:
-            if not isinstance(each, Tensor | np.ndarray) and is_small(each):
-                self._step_mutables.append(each)
+    def shared_buffers(self) -> list[Tensor]:
+        """The buffers that one process would have one copy of: the model's and the loss's."""
+        others = [owner for owner in self._others.values() if isinstance(owner, nn.Module)]
+        return [*self.buffers(), *(x for module in others for x in module.buffers(recurse=False))]
 
     def params(self) -> dict[str, Tensor]:
-        """This rank's parameters and those of the loss modules, as tensors that own their data."""
-        params: dict[str, Tensor] = dict(self._engine.params)
-        if self._engine.dims.shards_model:
-            shards = self._engine.local_shards(list(self._engine.params.values()))
+        """This rank's parameters and those of the other modules, as tensors that own their data."""
+        params: dict[str, Tensor] = dict(self.engine.params)
+        if self.engine.dims.shards_model:
+            shards = self.engine.local_shards(list(self.engine.params.values()))
             params = {shard.name: shard.weight for shard in shards}
-        for name, module in self.loss_modules.items():
-            params.update(module.named_parameters(name, recurse=False))
+        for name, owner in self._others.items():
+            if isinstance(owner, nn.Module):
+                params.update(owner.named_parameters(name, recurse=False))
         return {name: p for name, p in params.items() if type(p) in (Tensor, nn.Parameter)}
 
-    def _params_to_copy(self) -> list[Tensor]:
-        params = self.params()
-        trainable = {name for name, p in self._engine.params.items() if p.requires_grad}
-        names = params.keys() - trainable
-        if sum(params[name].nbytes for name in names) > _MAX_FROZEN_COPY_BYTES:
-            names = set()
-        return [p for name, p in params.items() if name in names or name in self._changing_params]
+    def checksums(self) -> dict[Any, Any]:
+        """Of the parameters, and of the tensors and arrays other than persistent buffers."""
+        persistent = set(map(id, self.buffers()))
+        tensors: dict[Any, Any] = self.params()
+        for each in find_mutables(list(self._owners.values())):
+            if isinstance(each, Tensor | np.ndarray) and id(each) not in persistent:
+                tensors[id(each)] = each
+        # Each tensor is kept with its checksum, so that its id is not used again.
+        pairs = zip(tensors.values(), checksums_of(tensors.values()), strict=True)
+        return dict(zip(tensors, pairs, strict=True))
+
+    def _read_changing(self) -> set[str | int]:
+        while self._unread:
+            self._changing |= _differing(*self._watched[-self._unread])
+            self._unread -= 1
+        return self._changing
+
+    def _list_step_mutables(self) -> None:
+        self._persistent_buffers = [
+            (module._buffers, name)
+            for module in self._modules.values()
+            for name, _ in module._buffers.items()
+            if name not in getattr(module, "_non_persistent_buffers_set", ())
+        ]
+        of_torch = [x for x in self._owners.values() if type(x).__module__.startswith("torch.nn.")]
+        is_torchs = set(map(id, of_torch))
+        own = [x for x in self._owners.values() if id(x) not in is_torchs]
+        self._step_mutables = [x for x in find_mutables(own) if self._is_copied_each_step(x)]
+        self._all_mutables = [*self._step_mutables, *map(vars, of_torch)]
+
+    def _is_copied_each_step(self, mutable: Any) -> bool:
+        if isinstance(mutable, Tensor | np.ndarray):
+            return id(mutable) in self._changing
+        return is_small(mutable)
 
 
 class StepSnapshot:
@@ -248,19 +297,17 @@ class StepSnapshot:
                 torch._foreach_copy_(buffers, unflatten_dense_tensors(values, buffers))
 
 
-def _by_name(prefix: str, roots: list[nn.Module]) -> dict[str, nn.Module]:
-    modules = {}
-    for index, root in enumerate(roots):
-        # A wrapper such as torch.compile's has its module's name, and the module replaces it.
-        for name, module in root.named_modules(prefix=f"{prefix}{index or ''}"):
-            modules[canonical_name(name)] = module
-    return modules
+def _differing(before: Mapping[Any, Any], after: Mapping[Any, Any]) -> set[Any]:
+    keys = list(before.keys() & after.keys())
+    differences = to_python([before[key][1] != after[key][1] for key in keys])
+    return {key for key, differs in zip(keys, differences, strict=True) if differs}
 
 
 def _by_dtype(buffers: Iterable[Tensor]) -> dict[torch.dtype, list[Tensor]]:
     groups = defaultdict(list)
     for buffer in buffers:
-        if buffer.numel():
+        # An expanded buffer cannot be written to, so nothing has changed it.
+        if buffer.numel() and (buffer.is_contiguous() or 0 not in buffer.stride()):
             groups[buffer.dtype].append(local(buffer).detach())
     return groups
 

@@ -21,17 +21,18 @@ from truestep.distributed.failures import PeerFailure, lost_a_peer
 from truestep.errors import CheckpointError, Interrupted
 from truestep.optim.skip_policy import DivergenceError
 from truestep.state.checksums import DriftError, find_drift
+from truestep.state.hook_snapshot import HookSnapshot
 from truestep.state.module_state import StepSnapshot
 from truestep.state.run import Run
 from truestep.utils.messages import say, warn
-from truestep.utils.snapshot import Snapshot
 
 # These mean that the state is not worth saving, that saving is what failed, or that it is done.
 _NOT_SAVED_AFTER = (DivergenceError, DriftError, CheckpointError, Interrupted)
 # A failing rank waits this long for the others, in addition to the length of a step.
 _WAIT_SECONDS = 5.0
-# A teacher that starts equal to its student changes only from the second step on.
-_WATCHED_STEPS = 2
+# These steps are watched for state that changes outside the optimizer. A teacher that starts equal
+# to its student changes only from the second on, and other state may begin after a warm-up.
+_WATCHED_STEPS = {1, 2, 16, 256, 4096}
 
 
 class _Report(NamedTuple):
@@ -48,7 +49,7 @@ class Recovery:
     def __init__(self, run: Run) -> None:
         self._run, self._step, self._callbacks = run, run.train_step, run.callbacks
         self._control, self._dims = run.control, run.engine.dims
-        self._snapshots: tuple[StepSnapshot, Snapshot | None] | None = None
+        self._snapshots: tuple[StepSnapshot, HookSnapshot | None] | None = None
         self._steps_begun = 0
         self._began_at = self._step_seconds = 0.0
         self._all_ranks_know = False
@@ -67,22 +68,21 @@ class Recovery:
         self._steps_begun += 1
         self._began_at = time.monotonic()
         modules = self._run.module_state
-        if self._steps_begun <= _WATCHED_STEPS or modules.has_unsavable_attributes:
+        if self._steps_begun in _WATCHED_STEPS or modules.attributes.has_undecided:
             return self._watched_step()
         self._take_snapshots()
         return nullcontext()
 
     @contextmanager
     def _watched_step(self) -> Iterator[None]:
-        with self._run.module_state.finding_changes(read_now=self._steps_begun == 1):
+        with self._run.module_state.watching():
             self._take_snapshots()
             yield
 
     def _take_snapshots(self) -> None:
         hook_state = None
         if self._callbacks.run_before_forward or self._callbacks.use_gradients:
-            groups = [optimizer.param_groups for optimizer in self._run.engine.optimizers]
-            hook_state = self._callbacks.snapshot(*groups)
+            hook_state = self._callbacks.snapshot(exact=False)
         self._snapshots = self._run.module_state.snapshot_for_step(), hook_state
 
     def before_forward(self) -> StepSnapshot:
@@ -101,7 +101,7 @@ class Recovery:
     @contextmanager
     def waiting_for_all_ranks(self) -> Iterator[None]:
         """A launcher kills all ranks when one exits, so none may exit while another still saves."""
-        self._all_ranks_know = False
+        self._all_ranks_know, self._steps_begun = False, 0
         try:
             yield
         finally:
@@ -175,11 +175,13 @@ class Recovery:
         return self._control.report_failure(_WAIT_SECONDS + self._step_seconds)
 
     def _can_undo(self, stage: str) -> bool:
+        if self._callbacks.left_partial_state or stage == "updating":
+            return False
         if self._snapshots is None:
             return True
-        only_loaded_data = stage == "idle" and not self._callbacks.run_before_forward
-        changed_weights = self._run.module_state.step_changes_params and not only_loaded_data
-        return stage != "updating" and not changed_weights
+        if (hook_state := self._snapshots[1]) is not None:
+            return not hook_state.weights_changed()
+        return stage == "idle" or not self._run.module_state.unwatched_changes()
 
     def _restore_last_step(self, reports: list[_Report]) -> bool:
         """Bring this rank back to the last finished step. False if any rank cannot get there."""

@@ -9,7 +9,14 @@ from truestep.config import InitConfig
 from truestep.errors import UsageError
 from truestep.metrics.redaction import flatten, redact
 from truestep.optim.lr_schedulers import LRSchedulers
-from truestep.state.changes import NEW_RUN, SCORES, Change, changed_settings
+from truestep.state.changes import (
+    NEW_RUN,
+    SCORES,
+    Change,
+    changed_init,
+    changed_numbers,
+    changed_settings,
+)
 from truestep.state.run import Run
 from truestep.utils.messages import say
 
@@ -57,6 +64,7 @@ class TrainingState:
                 "loss_scale": scaler and scaler.state_dict(),
                 "frozen": {name: True for name, trainable in initial.items() if not trainable},
                 "toggled": dict(self._trainable().items() - initial.items()),
+                "numbers": self._numbers(),
                 "dynamic_buffers": run.weights.dynamic_buffers.names(),
                 "unfinished_hooks": run.callbacks.unfinished_state(),
             },
@@ -85,7 +93,8 @@ class TrainingState:
         changes += self._load_schedulers(checkpoint)
         changes += self._load_requires_grad(loop)
         self.load_learned_state(checkpoint)
-        changes += self._changed_callbacks(tree["callbacks"])
+        changes += self._changed_callbacks(tree["callbacks"], "average" in tree)
+        changes += changed_numbers(loop.get("numbers", {}), self._numbers())
 
         run.weights.loaded = False
         run.logger.latest = loop["metrics"]
@@ -96,6 +105,8 @@ class TrainingState:
         if run.train_step.scaler and loop["loss_scale"]:
             run.train_step.scaler.load_state_dict(loop["loss_scale"])
 
+        if run.finished:
+            changes += changed_init(loop["settings"], flatten(redact(settings)))
         # Pipeline stages hold different parameters, so each may have found other changes.
         everyone = self._engine.dims.world.all_gather_object(changes)
         return list({change.name: change for theirs in everyone for change in theirs}.values())
@@ -143,6 +154,9 @@ class TrainingState:
         modules = self._engine.model.modules()
         return self._engine.dims.batch.size > 1 and any(hasattr(x, "running_mean") for x in modules)
 
+    def _numbers(self) -> dict[str, float]:
+        return self._run.module_state.attributes.settings() | self._run.callbacks.average_settings()
+
     def _trainable(self) -> dict[str, bool]:
         return {name: param.requires_grad for name, param in self._engine.params.items()}
 
@@ -160,13 +174,13 @@ class TrainingState:
             label += f" (one of {len(changed)})"
         return [Change(label, not initial[changed[0]], initial[changed[0]])]
 
-    def _changed_callbacks(self, saved_state: Mapping[str, Any]) -> list[Change]:
+    def _changed_callbacks(self, saved_state: Mapping[str, Any], had_average: bool) -> list[Change]:
         own = [name for name, state in self._run.callbacks.state_dict().items() if state]
         now = sorted(set().union(*self._engine.dims.world.all_gather_object(own)))
         saved = sorted(name for name, state in saved_state.items() if state)
         if saved == now:
             return []
-        adds_average = any(map(self._run.callbacks.supplies_weights, set(own) - set(saved)))
+        shapes_weights = had_average != run.callbacks.has("final_weights")
         return [
-            Change("the callbacks with state", saved, now, "weights" if adds_average else "none")
+            Change("the callbacks with state", saved, now, "weights" if shapes_weights else "none")
         ]

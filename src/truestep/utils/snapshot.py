@@ -1,16 +1,18 @@
 """Copies of Python objects' attributes, for undoing what later code does to them."""
 
+import enum
 import math
 import operator
 import random
 import sys
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence, Sized
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils.data import Dataset
 
 from truestep.utils.torch_compat import buffer_dict
 
@@ -24,14 +26,21 @@ _MODULE_INTERNALS = frozenset(vars(nn.Module())) - {"training"}
 # The attributes that FSDP and DeepSpeed add to a module start with these.
 _ENGINE_PREFIXES = ("__", "ds_", "applied_pre_backward")
 _MUTABLE = (dict, list, set, deque, np.ndarray, *GENERATORS)
-_SMALL = 10_000
+_NOT_OBJECTS = (nn.Module, Tensor, Dataset, type, enum.Enum, Mapping, tuple, *_MUTABLE)
+_SHORT, _SMALL = 200, 10_000
 _MISSING = object()
+
+
+def is_library(module_name: str | None) -> bool:
+    return (module_name or "").partition(".")[0] in _LIBRARIES
 
 
 def is_user_object(value: object) -> bool:
     """Whether this is an instance of the user's own class, whose attributes may hold state."""
-    library = type(value).__module__.partition(".")[0]
-    return hasattr(value, "__dict__") and not callable(value) and library not in _LIBRARIES
+    kind = type(value)
+    if kind in SCALARS or is_library(kind.__module__) or isinstance(value, _NOT_OBJECTS):
+        return False
+    return hasattr(value, "__dict__")
 
 
 def is_user_attribute(name: object) -> bool:
@@ -57,6 +66,14 @@ def is_small(value: object) -> bool:
     return not isinstance(value, Sized) or len(value) <= _SMALL
 
 
+def is_table(container: Any) -> bool:
+    """Whether this is a long container of plain values, which is not worth searching."""
+    if len(container) <= _SHORT:
+        return False
+    first = next(iter(container.values() if isinstance(container, dict) else container))
+    return type(first) in SCALARS - {bool} or isinstance(first, list | tuple | set | dict)
+
+
 def get_generator_state(generator: Any) -> Any:
     if isinstance(generator, np.random.Generator):
         return generator.bit_generator.state
@@ -78,7 +95,10 @@ def find_mutables(owners: Sequence[Any]) -> list[Any]:
     """The attribute dicts of `owners`, and the containers, arrays and generators in them."""
     found: dict[int, Any] = {}
     stack = [_namespace(owner) for owner in owners]
-    stack += [buffer_dict(owner) for owner in owners if isinstance(owner, nn.Module)]
+    for module in (owner for owner in owners if isinstance(owner, nn.Module)):
+        # A scripted module keeps its buffers in C++, not in a dict.
+        is_scripted = isinstance(module, torch.jit.ScriptModule)
+        stack += module.buffers(recurse=False) if is_scripted else [module._buffers]
     while stack:
         value = stack.pop()
         if id(value) in found:
@@ -94,35 +114,46 @@ def _namespace(owner: Any) -> Any:
 
 
 def _children(value: Any) -> Iterator[Any]:
+    if isinstance(value, dict | list | tuple | deque) and is_table(value):
+        return
     if isinstance(value, dict):
         yield from (item for key, item in value.items() if is_user_attribute(key))
     elif isinstance(value, list | tuple | deque):
         yield from value
-    elif not isinstance(value, (Tensor, *GENERATORS)) and is_user_object(value):
+    elif is_user_object(value):
         yield vars(value)
 
 
 class Snapshot:
     """The present contents of some mutable objects, as `find_mutables` lists them."""
 
-    def __init__(self, mutables: Iterable[Any]) -> None:
+    def __init__(self, mutables: Iterable[Any], params: Iterable[Tensor] = ()) -> None:
+        """`params` are not copied. Only an assignment to their `.data` is undone."""
         self._copies = [(each, _copy(each)) for each in mutables]
+        self._data = [(param, param.data) for param in params]
 
     def restore(self, unless_changed_since: "Snapshot | None" = None) -> None:
         """Put the contents back. What has changed since a later snapshot is left as it is."""
-        later = {}
+        later: dict[int, Any] = {}
+        later_data: dict[int, Tensor] = {}
         if unless_changed_since is not None:
             later = {id(each): copy for each, copy in unless_changed_since._copies}
+            later_data = {id(param): data for param, data in unless_changed_since._data}
+        for param, data in self._data:
+            is_as_expected = later_data.get(id(param), param).data_ptr() == param.data_ptr()
+            if is_as_expected and param.data_ptr() != data.data_ptr():
+                param.data = data
         for target, saved in self._copies:
             expected = later.get(id(target))
             if isinstance(target, dict):
                 _restore_dict(target, saved, expected)
             elif not _matches(target, saved) and (expected is None or _matches(target, expected)):
-                _fill(target, saved)
+                fill(target, saved)
 
     def changed(self) -> list[Any]:
         """The objects whose contents have changed since."""
-        return [target for target, saved in self._copies if not _matches(target, saved)]
+        changed = [target for target, saved in self._copies if not _matches(target, saved)]
+        return changed + [p for p, data in self._data if p.data_ptr() != data.data_ptr()]
 
 
 def _copy(value: Any) -> Any:
@@ -178,7 +209,8 @@ def _same_state(one: Any, other: Any) -> bool:
     return _matches(one, other) if isinstance(one, Tensor | np.ndarray) else bool(one == other)
 
 
-def _fill(target: Any, saved: Any) -> None:
+def fill(target: Any, saved: Any) -> None:
+    """Give a tensor, an array, a generator or a collection other contents, in place."""
     if isinstance(target, Tensor):
         if target.shape == saved.shape and target.dtype == saved.dtype and target.is_contiguous():
             target.data.copy_(saved)

@@ -1,0 +1,141 @@
+"""Compares, encodes and decodes the value of one attribute."""
+
+import collections
+import enum
+import itertools
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+from torch import Tensor, nn
+
+from truestep.checkpoint.staging import device_checksum
+from truestep.utils import snapshot
+from truestep.utils.snapshot import GENERATORS, SCALARS, is_plain_tensor, is_user_object
+
+_COLLECTIONS = (list, tuple, collections.deque, set, frozenset)
+_PLAIN = (*SCALARS, np.generic, np.ndarray, torch.dtype, torch.device)
+_DEFAULT_FACTORIES = {each.__name__: each for each in (int, float, list, dict, set)}
+_MAX_DEPTH = 6
+
+
+def digest(value: Any, depth: int = 0) -> Any:
+    """Something that compares equal if and only if the value's content is the same.
+
+    At depth 0 an object counts by its class alone, since its fields have paths of their own.
+    """
+    if value is None:
+        return None
+    if depth == 0 and type(value) is nn.Parameter:  # one of a module outside the model
+        value = value.detach()
+    if is_plain_tensor(value):
+        return value.dtype, value.shape, _hash(value.detach())
+    if isinstance(value, np.ndarray):
+        return value.dtype, value.shape, xxhash.xxh3_128_intdigest(value.tobytes())
+    if isinstance(value, (*_PLAIN, enum.Enum, itertools.count)):
+        return repr(value)
+    if isinstance(value, GENERATORS):
+        return digest(snapshot.get_generator_state(value), 1)
+    if depth < _MAX_DEPTH and isinstance(value, Mapping):
+        return {key: _digest_item(item, depth) for key, item in value.items()}
+    if depth < _MAX_DEPTH and isinstance(value, _COLLECTIONS):
+        return [_digest_item(item, depth) for item in value]
+    if 0 < depth < _MAX_DEPTH and is_user_object(value):
+        return digest(vars(value), depth + 1)
+    # Sharding changes a module's class to a subclass, so a module counts by its identity.
+    return id(value) if isinstance(value, nn.Module) else (type(value), _name(value))
+
+
+def _digest_item(item: Any, depth: int) -> Any:
+    has_own_path = depth == 0 and is_user_object(item)
+    return type(item) if has_own_path else digest(item, depth + 1)
+
+
+def _name(value: Any) -> Any:
+    return getattr(value, "__qualname__", None) if callable(value) else None
+
+
+def _hash(tensor: Tensor) -> Any:
+    flat = (
+        torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device).copy_(tensor).view(-1)
+    )
+    if not flat.is_cpu and len(flat):
+        return device_checksum(flat).tolist()
+    return xxhash.xxh3_128_intdigest(flat.cpu().view(torch.uint8).numpy().data)
+
+
+def unsavable_parts(value: Any, initial: Any = None) -> list[Any]:
+    """The objects in a value that `encode` cannot take."""
+    if isinstance(value, (enum.Enum, *GENERATORS)):  # these load into one that the script made
+        return [] if type(initial) is type(value) else [value]
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    if isinstance(value, _COLLECTIONS):
+        return [part for item in value for part in unsavable_parts(item)]
+    return [] if isinstance(value, (*_PLAIN, Tensor)) else [value]
+
+
+def encode(value: Any, initial: Any = None) -> Any:
+    """A tree of plain values and tensors. Containers and tensors are `(kind, ...)` tuples."""
+    if isinstance(value, Tensor):
+        data = value.detach() if type(value) is nn.Parameter and value is initial else value
+        if not is_plain_tensor(data):  # a weight, or a view of one, which the model saves
+            return ("keep",)
+        return "tensor", data.detach(), data.is_cpu, value is initial
+    if isinstance(value, GENERATORS):
+        return "generator", snapshot.get_generator_state(value)
+    if isinstance(value, enum.Enum):
+        return "member", value.name
+    if isinstance(value, Mapping):
+        factory = _name(getattr(value, "default_factory", None))
+        return "dict", {key: encode(item) for key, item in value.items()}, factory
+    if isinstance(value, list | tuple | collections.deque) and not isinstance(value, torch.Size):
+        extra = getattr(value, "_fields", getattr(value, "maxlen", None))
+        kind = next(x.__name__ for x in (list, tuple, collections.deque) if isinstance(value, x))
+        return kind, [encode(item) for item in value], extra
+    return "plain", value
+
+
+def decode(saved: Any, present: Any, device: torch.device) -> Any:
+    """The value that was encoded. A container or a tensor that is there already is filled in
+    place, which keeps its class, and other references to it."""
+    match saved:
+        case ("plain", value):
+            return value
+        case ("tensor", tensor, on_cpu, was_changed_in_place):
+            if was_changed_in_place and isinstance(present, Tensor):
+                snapshot.fill(present, tensor.to(present.device))
+                return present
+            return tensor.to("cpu" if on_cpu else device, copy=True)
+        case ("generator", state):
+            snapshot.set_generator_state(present, state)
+        case ("member", name):
+            return type(present)[name]
+        case ("dict", items, factory):
+            if not isinstance(present, dict):
+                known = _DEFAULT_FACTORIES.get(factory)
+                present = collections.defaultdict(known) if known else {}
+            values = {key: decode(item, present.get(key), device) for key, item in items.items()}
+            present.clear()
+            for key, value in values.items():
+                present[key] = value
+        case (kind, items, extra):
+            return _decode_sequence(kind, items, extra, present, device)
+    return present
+
+
+def _decode_sequence(kind: str, items: Any, extra: Any, present: Any, device: torch.device) -> Any:
+    is_sequence = isinstance(present, list | tuple | collections.deque)
+    old = itertools.chain(present if is_sequence else (), itertools.repeat(None))
+    values = [decode(item, next(old), device) for item in items]
+    if kind == "tuple" and extra is None:
+        return tuple(values)
+    if kind == "tuple":
+        same_fields = getattr(present, "_fields", None) == extra
+        return (type(present) if same_fields else collections.namedtuple("State", extra))(*values)
+    if type(present).__name__ != kind:
+        present = [] if kind == "list" else collections.deque(maxlen=extra)
+    snapshot.fill(present, values)
+    return present

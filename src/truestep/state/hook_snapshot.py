@@ -1,0 +1,42 @@
+"""Undoes a hook, so that a run can be saved after an error and run that hook again."""
+
+from typing import Any
+
+from truestep.state.module_state import ModuleState
+from truestep.utils.snapshot import Snapshot, find_mutables, is_small
+
+
+class HookSnapshot:
+    """A copy of the callbacks' attributes, the optimizers' settings and the modules' attributes.
+
+    The weights are not copied. `exact` takes their checksums, which is too slow for every step.
+    Otherwise a write to one shows in torch's count of its changes, unless it goes through `.data`.
+    """
+
+    def __init__(self, module_state: ModuleState, callbacks: list[Any], exact: bool) -> None:
+        self._module_state = module_state
+        groups = [optimizer.param_groups for optimizer in module_state.engine.optimizers]
+        self._settings = Snapshot(filter(is_small, find_mutables([*callbacks, *groups])))
+        self._modules = module_state.snapshot_for_step(hooks=True)
+        self._checksums = module_state.checksums() if exact else None
+        self._versions = self._read_versions()
+
+    def weights_changed(self, after_update: bool = False) -> bool:
+        if self._checksums is not None:
+            return self._module_state.changed_since(self._checksums)
+        was_written = self._versions != self._read_versions()
+        return was_written or self._module_state.unwatched_changes(by_hooks=after_update)
+
+    def restore(self, after_update: bool = False) -> bool:
+        """Returns False, and changes nothing, if the weights have changed."""
+        if self.weights_changed(after_update):
+            return False
+        self._settings.restore()
+        self._modules.restore()
+        return True
+
+    def _read_versions(self) -> list[int]:
+        engine = self._module_state.engine
+        if engine.dims.shards_model:  # such an engine writes to the parameters itself
+            return []
+        return [param._version for param in engine.params.values()]

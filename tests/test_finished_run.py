@@ -42,6 +42,8 @@ def test_another_set_that_is_not_scored_is_validated_again():
         ({"scheduler": support.decay}, "scheduler|lr"),
         ({"max_steps": 2}, "max_steps"),
         ({"callbacks": [ts.EMA()]}, "callbacks"),
+        ({"model": support.tagger(dropout=0.5)}, r"dropout\.p"),
+        ({"init_from": "another"}, "init_from"),
         ({"model": support.tagger(frozen=True)}, "requires_grad"),
     ],
 )

@@ -2,7 +2,8 @@
 
 import copy
 import enum
-from collections import deque
+import functools
+from collections import defaultdict, deque, namedtuple
 from dataclasses import dataclass
 
 import numpy as np
@@ -168,7 +169,7 @@ def test_validating_and_predicting_leave_it_as_it_was(layer):
 
 
 def test_state_carries_from_one_predicted_batch_to_the_next():
-    trainer = make_trainer(tagger().insert(1, Counter()))
+    trainer = make_trainer(tagger().insert(1, NonPersistentBuffer()))
     batches = torch.cat(list(trainer.predict_batches(tagged(21))))
     assert torch.equal(batches, trainer.predict(tagged(21)))
     assert not torch.equal(batches[8:], trainer.predict(tagged(21).tensors[0][8:], collate=None))
@@ -228,7 +229,7 @@ class Opaque(Stateful):
 
 
 def test_state_that_cannot_be_saved_is_named_before_the_first_save():
-    with pytest.raises(ts.UsageError, match=r"model\.1\.average .* cannot hold a Average"):
+    with pytest.raises(ts.UsageError, match=r"model\.1\.average .* cannot hold its type, Average"):
         fit(Opaque, "run")
 
 
@@ -239,3 +240,105 @@ def test_an_output_that_is_only_kept_for_inspection_is_no_error():
             return 0
 
     assert_resumes(lambda *arguments: fit(Keeps, *arguments))
+
+
+class Anneal:
+    calls = 0
+
+    def __call__(self):
+        self.calls += 1
+        return self.calls
+
+
+Hidden = namedtuple("Hidden", "mean steps")
+
+
+class Assorted(Stateful):
+    """A callable object, a list that hides a module, a named tuple and a nested defaultdict."""
+
+    def __init__(self):
+        super().__init__()
+        self.anneal, self.hidden_teacher, self.state = Anneal(), [Counter()], None
+        self.counts, self.meters = {"all": defaultdict(int)}, {"loss": Average()}
+
+    def advance(self, x):
+        self.state = Hidden(x[:1, 0, 0], self.state.steps + 1 if self.state else 0)
+        self.counts["all"][len(self.counts["all"])] += 1
+        self.meters["loss"].value += 1
+        if not hasattr(self, "late"):
+            self.register_buffer("late", torch.zeros(()), persistent=False)
+        parts = self.anneal(), self.hidden_teacher[0].advance(x), self.state.steps
+        return sum(parts) + len(self.counts["all"]) + self.meters["loss"].value + self.late.add_(1)
+
+
+def test_state_in_other_containers_resumes():
+    assert_resumes(lambda *arguments: fit(Assorted, *arguments))
+
+
+@pytest.mark.parametrize("form", ["closure", "callable object", "partial"])
+def test_state_that_the_loss_function_refers_to_resumes_and_survives_validation(form):
+    def scaled(layer, model, batch):
+        return support.criterion(layer(model(batch[0])), batch[1])
+
+    class Scaled(Anneal):
+        def __call__(self, model, batch):
+            return scaled(lambda logits: logits * super(Scaled, self).__call__(), model, batch)
+
+    def run(*arguments, **options):
+        counter = Counter()
+        loss = {
+            "closure": lambda model, batch: scaled(counter, model, batch),
+            "callable object": Scaled(),
+            "partial": functools.partial(scaled, counter),
+        }
+        fit(nn.Identity, *arguments, loss=loss[form], **options)
+
+    assert_resumes(run)
+    run("validated", valid_data=tagged(5), valid={"every": 1})
+    assert_identical(ts.load_weights("validated"), ts.load_weights("unbroken"))
+
+
+def test_a_tensor_that_a_callback_shares_with_the_model_stays_shared():
+    class Fill(ts.Callback):
+        def setup(self, trainer):
+            self.queue = trainer.model[1].queue
+
+        def on_step_start(self, trainer):
+            self.queue.fill_(trainer.step)
+
+    assert_resumes(lambda *arguments: fit(NonPersistentBuffer, *arguments, Fill()))
+
+
+def test_what_on_fit_start_sets_is_the_initial_state_and_does_not_undo_a_resume():
+    class Start(ts.Callback):
+        def on_fit_start(self, trainer):
+            trainer.model[1].calls, trainer.model[1].trainer = 10, trainer
+
+    assert_resumes(lambda *arguments: fit(Counter, *arguments, Start()))
+
+
+def test_a_replaced_module_is_named_on_resume():
+    replace = support.At(2, lambda trainer: trainer.model.add_module("1", nn.ReLU()))
+    fit(nn.Tanh, "run", replace, stop_at(3))
+    with pytest.raises(ts.UsageError, match=r"model\.1 was replaced by ReLU"):
+        fit(nn.Tanh, "run")
+
+
+def test_a_scripted_layer_trains_and_resumes():
+    assert_resumes(lambda *args: fit(lambda: torch.jit.script(nn.BatchNorm1d(5)), *args))
+
+
+def test_a_skipped_step_leaves_no_nan_in_a_hidden_state():
+    data = tagged(48)
+    model = tagger().insert(1, HiddenState())
+    model[0].register_forward_hook(
+        lambda _, __, output: output * (float("nan") if trainer.step == 2 else 1)
+    )
+    trainer = make_trainer(model, data, max_steps=6)
+    assert trainer.fit().metrics["train/skipped_steps"] == 1
+
+
+def test_outside_fit_the_caller_may_read_what_predict_collected():
+    trainer = make_trainer(tagger().insert(1, Counter()))
+    trainer.predict(tagged(21))
+    assert trainer.model[1].calls == 3

@@ -1,5 +1,7 @@
 """A run that ends with an error saves its last finished step, and resumes bit-identically."""
 
+import os
+import signal
 import sys
 from pathlib import Path
 
@@ -246,3 +248,64 @@ def test_other_differences_between_ranks_are_refused_at_the_start(ranks, on_rank
             make_trainer(max_steps=2, **({} if dist.get_rank() else on_rank_0))
 
     ranks(2, build)
+
+
+def test_a_hook_that_fails_halfway_is_undone_and_runs_again():
+    class Halve(ts.Callback):
+        def __init__(self, fails):
+            self.fails = fails
+
+        def on_epoch_end(self, trainer):
+            trainer.optimizers[0].param_groups[0]["lr"] /= 2
+            trainer.model.eval()
+            if self.fails:
+                raise Crash
+            trainer.model.train()
+
+    with pytest.raises(Crash):
+        run("run", callbacks=[Halve(True)])
+    assert saved_steps() == [3]
+    run("run", callbacks=[Halve(False)])
+    run("unbroken", callbacks=[Halve(False)])
+    assert_identical(ts.load_weights("run"), ts.load_weights("unbroken"))
+
+
+@pytest.mark.parametrize("ending", ["signal", "error"])
+def test_weights_that_a_hook_swapped_in_for_validation_are_never_saved(ending):
+    class Swap(ts.Callback):
+        def __init__(self, signals=False):
+            self.signals = signals
+
+        def on_validation_start(self, trainer):
+            trainer.model[0].weight.data.neg_()
+            if self.signals:
+                os.kill(os.getpid(), signal.SIGTERM)
+
+        def on_validation_end(self, trainer):
+            trainer.model[0].weight.data.neg_()
+
+    with pytest.raises((Crash, ts.Interrupted)):
+        run(
+            "run", "validation" if ending == "error" else None, callbacks=[Swap(ending == "signal")]
+        )
+    assert saved_steps() == ([3] if ending == "signal" else [])
+    run("run", callbacks=[Swap()])
+    run("unbroken", callbacks=[Swap()])
+    assert_identical(ts.load_weights("run"), ts.load_weights("unbroken"))
+
+
+def test_a_frozen_weight_that_changes_only_now_and_then_is_not_saved_half_updated():
+    class Sync(ts.Callback):
+        def on_step_start(self, trainer):
+            if trainer.step == 3:
+                trainer.model[1].up.weight.data.mul_(0.5)
+
+    def loss(model, batch):
+        if trainer.step == 3:
+            raise Crash
+        return support.loss(model, batch)
+
+    trainer = make_trainer(support.tagger(frozen=True), loss=loss, callbacks=[Sync()], max_steps=9)
+    with pytest.raises(Crash):
+        trainer.fit()
+    assert saved_steps() == []

@@ -2,11 +2,13 @@
 
 import copy
 import random
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.nn
 import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import TensorDataset
@@ -436,3 +438,65 @@ def test_verify_passes_noise_and_names_the_true_fault():
         assert build(loss).verify()
     assert "is a sum" in str(build(UNSOUND["summed VAE"][0]).verify(strict=False))
     assert "teacher" in str(build(mean_over_samples, WithTeacher(rebind)).verify(strict=False))
+
+
+def test_a_mean_with_a_summed_term_is_refused_despite_noise(ranks):
+    def loss(model, batch):
+        return vae(model, batch) + 0.01 * model.body(batch[0][:, 0]).square().sum()
+
+    assert outcome(ranks, "micro-batches", loss)
+
+
+def test_a_head_that_starts_at_zero_hides_nothing(ranks):
+    def loss(model, batch):
+        mask = batch[1] != -100
+        return ((model(batch[0]) - 1).square().sum(-1) * mask).sum() / mask.sum()
+
+    model = Net()
+    nn.init.zeros_(model.head.weight)
+    assert outcome(ranks, "micro-batches", loss, model)
+
+
+def test_synchronized_batch_norm_hides_nothing(ranks):
+    assert outcome(ranks, "ranks", masked_mean_by_hand, with_layer(nn.BatchNorm1d(TOKENS)))
+
+
+def test_labels_that_are_ignored_only_in_later_batches_are_counted():
+    def run(name, **options):
+        data = samples()
+        data.tensors[1][:8] = 1
+        model = Net()
+        options |= {"shuffle": False, "optimizer": sgd, "max_steps": 2, "run_dir": name}
+        make_trainer(model, data, loss=mean_over_tokens, **options).fit()
+        return model.state_dict()
+
+    assert_close(run("split", micro_batch_size=4), run("whole"))
+
+
+def test_a_loss_that_calls_all_gather_itself_gets_equal_parts(ranks):
+    def loss(model, batch):
+        queries, keys = model(batch[0][:, 0]), model(batch[0][:, 1])
+        keys = torch.cat(torch.distributed.nn.functional.all_gather(keys))
+        offset = dist.get_rank() * len(queries)
+        return F.cross_entropy(queries @ keys.T, offset + torch.arange(len(queries)))
+
+    assert outcome(ranks, "ranks", loss) is None
+
+
+@pytest.mark.parametrize("unfreezes", [False, True])
+def test_batch_norm_counts_in_the_mode_that_a_hook_gives_it(unfreezes):
+    class Freeze(ts.Callback):
+        def on_step_start(self, trainer):
+            trainer.model.body[1].train(unfreezes and trainer.step == 1)
+
+    model = with_layer(nn.BatchNorm1d(8))
+    model.never_run = nn.BatchNorm1d(8)
+    trainer = build(mean_over_samples, model, micro_batch_size=4, callbacks=[Freeze()])
+    with pytest.raises(ts.UsageError, match=r"body\.1") if unfreezes else nullcontext():
+        trainer.fit()
+    assert trainer.step == (1 if unfreezes else 2)
+
+
+def test_a_write_to_a_weight_that_fsdp_would_lose_is_refused(ranks):
+    parallel = {"engine": "fsdp"}
+    assert "head.weight" in outcome(ranks, "ranks", mean_over_samples, Harmless, parallel=parallel)

@@ -49,7 +49,7 @@ def noisy(model, batch):
         ({"loss": mean_over_tokens}, "not a sum over samples"),
         ({"loss": counts_micro_batches}, "counts add up to 2, but the whole batch counts 1"),
         ({"loss": noisy}, "draws random numbers"),
-        ({"model": with_batch_norm()}, "BatchNorm"),
+        ({"model": with_batch_norm(), "parallel": {"sync_batch_norm": False}}, "BatchNorm"),
     ],
 )
 def test_the_likely_fault_is_named(ranks, options, cause):

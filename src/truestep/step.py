@@ -8,6 +8,7 @@ device with `found_inf`, the flag that skips an update, so the host does not wai
 
 import functools
 import math
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -135,8 +136,9 @@ class TrainStep:
         hooks = (
             grad_hooks.find_grad_hooks(self._params, self._dims.shards_model) if is_split else []
         )
+        guard = self.split_check.guarding(batch) if is_split else nullcontext()
         try:
-            with grad_hooks.suspended(hooks):
+            with guard, grad_hooks.suspended(hooks):
                 losses = self.engine.forward_backward(
                     loss_fn, batch.micro_batches, self._params, scale_of
                 )
@@ -147,8 +149,6 @@ class TrainStep:
             self.control.request(OUT_OF_MEMORY)
             if self._dims.world.size == 1:
                 self.control.sync()
-        if is_split:
-            self.split_check.raise_known_fault()
 
         total, count = self.reduce(losses)
         grad_scale = 1.0 if scale is None else _nonzero(count) * scale

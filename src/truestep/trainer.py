@@ -150,15 +150,16 @@ class Trainer:
 
     def _start(self, resumed: bool) -> None:
         run = self._run
-        with run.module_state.attributes.starting():
+        with run.module_state.attributes.starting(run.callbacks.has("on_fit_start")):
             run.callbacks.run("on_fit_start")
         run.callbacks.run_unfinished()  # those that an error cut short before the last save
         self._flush_metrics()
         run.control.sync()
         if run.callbacks.run_between_epochs:
-            run.loader.reload()  # a hook may have changed the data set
+            for loader in (run.loader, *run.validator.data.loaders.values()):
+                loader.reload()  # a hook may have changed a data set
         if not run.finished:
-            run.split_check.check_training(run.progress.position, self.step)
+            run.split_check.check_training(run.progress, run.callbacks.run_before_forward)
         run.validator.data.check()
         self._final.test_sets.check()
         if self.config.valid.at_start and not resumed:

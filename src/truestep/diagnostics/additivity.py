@@ -20,7 +20,8 @@ _RETURN_A_SUM = "Return ts.Loss(total, count), with the summed loss and the numb
 SUM = f"The loss is a sum, but a bare scalar must be a mean over the samples. {_RETURN_A_SUM}"
 WEIGHTED_MEAN = (
     "The loss is not a sum over samples, nor a mean over them: it is a mean over tokens or class "
-    f"weights. {_RETURN_A_SUM} ts.Supervised(criterion) does that for you."
+    f"weights, or another ratio of two sums. {_RETURN_A_SUM} For torch's own criteria, "
+    "ts.Supervised(criterion) does that."
 )
 _OTHER = (
     "The loss is not a sum over samples. If it is a mean over tokens or weights, return "

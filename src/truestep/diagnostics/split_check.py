@@ -18,6 +18,7 @@ from truestep.data.batches import Batch, MicroBatch, Position, map_tensors
 from truestep.data.loader import StepLoader
 from truestep.data.seeding import fork_rng
 from truestep.diagnostics.additivity import SUM, find_moving_state, find_non_additive
+from truestep.diagnostics.batch_norm import BatchNormWatcher, batch_norm_fault
 from truestep.diagnostics.trials import Rows, TrialError, Trials
 from truestep.diagnostics.weight_writes import watching_weight_writes
 from truestep.distributed.control import all_reduce_or_time_out
@@ -29,9 +30,11 @@ from truestep.optim.grad_hooks import is_user_hook
 from truestep.parallel.engine import Engine
 from truestep.state.checksums import find_drift
 from truestep.state.module_state import ModuleState, StepSnapshot
+from truestep.state.progress import Progress
 from truestep.utils.messages import say, warn
+from truestep.utils.modules import eval_mode
 from truestep.utils.snapshot import GENERATORS
-from truestep.utils.torch_compat import BatchNorm, backward_hooks
+from truestep.utils.torch_compat import backward_hooks
 
 if TYPE_CHECKING:
     from truestep.parallel.loaders import LoaderFactory
@@ -54,10 +57,15 @@ class SplitCheck:
         self.found_collectives: bool | None = None
         """Whether the forward pass communicates with other ranks. None if that is not known."""
         self.found_activation_hooks = False
+        self._modes_are_final = True
+        self._batch_norm = BatchNormWatcher(self.engine.model)
         self._micro_batch_fault: str | None = None
         self._evaluated: dict[tuple[LossFunction, int], bool] = {}
 
-    def check_training(self, position: Position, step: int) -> None:
+    def check_training(self, progress: Progress, hooks_precede_forward: bool) -> None:
+        position, step = progress.position, progress.step
+        # A hook may still put BatchNorm in evaluation mode. The step itself then looks at it.
+        self._modes_are_final = not hooks_precede_forward
         loader = self.loaders.train
         assert loader is not None
         hooks = (
@@ -85,16 +93,33 @@ class SplitCheck:
             )
 
     def check_evaluation(self, loss: LossFunction | None, loader: StepLoader) -> None:
-        """Call it in evaluation mode. Each loss is tried once for each micro-batch size."""
+        """Each loss is tried once for each micro-batch size."""
         key = (loss or self.loss, loader.micro_batch_size)
-        if self.config.guard.verify and key not in self._evaluated:
-            self._evaluated[key] = bool(self._check(key[0], loader, Position(), 0, "score"))
+        is_whole = loader.micro_batch_size >= loader.config.batch_size
+        is_whole = is_whole and self.engine.dims.batch.size == 1
+        if not self.config.guard.verify or (is_whole and not loader.splits_by_length):
+            return
+        if key not in self._evaluated:
+            with self.module_state.preserved(attributes=True), eval_mode(self.engine.model):
+                self._evaluated[key] = bool(self._check(key[0], loader, Position(), 0, "score"))
         if self._evaluated.get(key):
             loader.keep_whole()
 
-    def raise_known_fault(self) -> None:
-        """A Hugging Face model's loss can tell exactly that it does not add up."""
-        if self.config.guard.verify and (fault := getattr(self.loss, "split_error", None)):
+    @contextmanager
+    def guarding(self, batch: Batch) -> Iterator[None]:
+        """Wrap a split step's passes. Raises on the faults that can be seen at no cost."""
+        if not self.config.guard.verify:
+            yield
+            return
+        in_sequence = sum(not micro.is_padding for micro in batch.micro_batches) > 1
+        ran: list[str] = []
+        if in_sequence:
+            with self._batch_norm.watching(once=True) as ran:
+                yield
+        else:
+            yield
+        # A Hugging Face model's loss can tell exactly that it does not add up.
+        if fault := batch_norm_fault(ran[0]) if ran else getattr(self.loss, "split_error", None):
             raise _refusal("gradient", fault)
 
     def halve(self, batch: Batch, number: int) -> Batch:
@@ -164,16 +189,11 @@ class SplitCheck:
     ) -> str | None:
         """Why this kind of split changes the loss, with the cure. None if it does not."""
         dims, batch_size = self.engine.dims, loader.config.batch_size
-        if in_sequence and (fault := self._find_batch_norm()):
-            return fault
         real_size = min(loader.micro_batch_size, math.ceil(batch_size / dims.batch.size))
         # A part gets a single sample only if the run's micro-batches do, as some losses cannot.
         size = max(real_size, 4) if real_size > 1 else 2
         if self.config.micro_batch_size == "auto" or loader.splits_by_length:
             size = min(size, _MIN_SAMPLES)  # the real micro-batches may be far smaller
-        # With `sync_batch_norm: false`, the user has accepted statistics for each rank.
-        layers = self.engine.model.modules()
-        unsynchronized = [x for x in layers if _uses_batch(x) and not is_synchronized(x)]
         zeros = [] if dims.shards_model or step > 0 else list(self.engine.params.values())
 
         with fork_rng(dims.device), _without_zeros(zeros):
@@ -186,7 +206,6 @@ class SplitCheck:
                 for start in range(0, max(1, len(probe) - size + 1), size)
             ]
             trials = Trials(self.engine, self.module_state, loss, probe, self._row_multiple())
-            trials.in_eval_mode = unsynchronized
             try:
                 fault = self._run_trials(trials, groups, in_sequence, loader.training)
             except TrialError as error:
@@ -213,6 +232,18 @@ class SplitCheck:
     def _run_trials(
         self, trials: Trials, groups: list[range], in_sequence: bool, check_state: bool
     ) -> str | None:
+        layers = self._batch_norm.active()
+        is_optional = self.config.micro_batch_size is None or self.config.micro_batch_size == "auto"
+        if in_sequence and (self._modes_are_final or is_optional):
+            with self._batch_norm.watching() as ran:
+                if any(self.engine.dims.world.all_gather_object(bool(layers))):
+                    trials.whole(groups[0])
+            everyone = [name for x in self.engine.dims.world.all_gather_object(ran) for name in x]
+            if everyone:
+                return batch_norm_fault(everyone[0])
+        # With `sync_batch_norm: false`, the user has accepted statistics for each rank.
+        trials.in_eval_mode = [x for x in layers if in_sequence or not is_synchronized(x)]
+
         split = trials.in_sequence if in_sequence else trials.across_ranks
         for rows in groups:
             fault = find_non_additive(trials, split, rows)
@@ -225,7 +256,7 @@ class SplitCheck:
     def _fails_on_one_rank(self, trials: Trials, rows: Rows) -> bool:
         """If the parts do add up on one rank, the ranks differ by the user's own design."""
         usual = trials.in_eval_mode
-        trials.in_eval_mode = [x for x in self.engine.model.modules() if _uses_batch(x)]
+        trials.in_eval_mode = self._batch_norm.active()
         fault = find_non_additive(trials, trials.in_sequence, rows)
         trials.in_eval_mode = usual
         return fault is not None
@@ -255,23 +286,6 @@ class SplitCheck:
             f"The forward pass updates a buffer of {names} from one rank's samples alone. "
             "Use ts.all_gather to update it from the whole batch."
         )
-
-    def _find_batch_norm(self) -> str | None:
-        own = [name for name, layer in self.engine.model.named_modules() if _uses_batch(layer)]
-        names = [
-            name for theirs in self.engine.dims.world.all_gather_object(own) for name in theirs
-        ]
-        if not names:
-            return None
-        return (
-            f"The BatchNorm layer {names[0]!r} takes its statistics from each micro-batch. Leave "
-            "micro_batch_size unset, put the layer in eval mode, or use GroupNorm or LayerNorm."
-        )
-
-
-def _uses_batch(layer: nn.Module) -> bool:
-    is_batch_norm = isinstance(layer, BatchNorm)
-    return is_batch_norm and (layer.training or layer.running_mean is None)
 
 
 @contextmanager

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from truestep.state.checksums import checksums
+from truestep.state.checksums import checksum
 
 
 @contextmanager
@@ -41,4 +41,4 @@ def watching_weight_writes(model: nn.Module) -> Iterator[set[str]]:
 
 
 def _state(param: Tensor) -> tuple[int, int]:
-    return param.data_ptr(), int(checksums([param])[0])
+    return param.data_ptr(), int(checksum(param))

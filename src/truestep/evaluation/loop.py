@@ -43,8 +43,7 @@ class EvalLoop:
     def check(self, validation: Validation, loader: StepLoader) -> None:
         """Raise if this set's score would depend on how its batches are split."""
         self.loaders.limit_micro_batches(loader)
-        with self._eval_mode():
-            self.split_check.check_evaluation(validation.loss, loader)
+        self.split_check.check_evaluation(validation.loss, loader)
 
     def evaluate(
         self, validation: Validation, loader: StepLoader, after_batch: Callable[[], None]

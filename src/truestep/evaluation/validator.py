@@ -171,6 +171,10 @@ class Validator:
         for name, saved in state.get("unscored", {}).items():
             if name in self.data.sets and difference(saved, self.data.loaders[name].fingerprint):
                 self._done_at.pop(name, None)
+            elif name in self.data.sets:
+                self.data.loaders[name].restore_edits(saved)
+        for name in state["scored"].keys() & self.data.sets.keys():
+            self.data.loaders[name].restore_edits(state["scored"][name])
 
     def scores_incomparable(self, state: Mapping[str, Any]) -> str | None:
         """Why the saved scores could not be compared with new ones, if they could not."""

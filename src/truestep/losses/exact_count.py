@@ -7,8 +7,7 @@ from torch import Tensor
 from truestep.losses.contract import Loss, LossFunction
 from truestep.losses.reductions import mean_to_total
 from truestep.losses.supervised import Supervised
-
-_MEAN = 1  # torch's code for reduction="mean"
+from truestep.utils.torch_compat import nll_mean_divisor
 
 
 def with_exact_count(loss_fn: LossFunction) -> LossFunction:
@@ -22,13 +21,10 @@ def with_exact_count(loss_fn: LossFunction) -> LossFunction:
 
     def counted(model: Any, batch: Any) -> Loss | Tensor:
         result = loss_fn(model, batch)
-        node: Any = getattr(result, "grad_fn", None)
-        if getattr(node, "_saved_reduction", None) != _MEAN or not hasattr(
-            node, "_saved_total_weight"
-        ):
+        count = nll_mean_divisor(result) if isinstance(result, Tensor) else None
+        if count is None:
             return result
         assert isinstance(result, Tensor)
-        count = node._saved_total_weight.detach().float()
         return Loss(mean_to_total(result, count), count)
 
     return counted

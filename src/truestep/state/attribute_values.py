@@ -3,7 +3,9 @@
 import collections
 import enum
 import itertools
+import marshal
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -11,7 +13,7 @@ import torch
 import xxhash
 from torch import Tensor, nn
 
-from truestep.checkpoint.staging import device_checksum
+from truestep.state.checksums import checksum
 from truestep.utils import snapshot
 from truestep.utils.snapshot import GENERATORS, SCALARS, is_plain_tensor, is_user_object
 
@@ -28,16 +30,21 @@ def digest(value: Any, depth: int = 0) -> Any:
     """
     if value is None:
         return None
+    if type(value) in SCALARS:
+        return repr(value)
     if depth == 0 and type(value) is nn.Parameter:  # one of a module outside the model
         value = value.detach()
     if is_plain_tensor(value):
-        return value.dtype, value.shape, _hash(value.detach())
+        return value.dtype, value.shape, int(checksum(value))
     if isinstance(value, np.ndarray):
-        return value.dtype, value.shape, xxhash.xxh3_128_intdigest(value.tobytes())
+        return value.dtype, value.shape, checksum(value)
     if isinstance(value, (*_PLAIN, enum.Enum, itertools.count)):
         return repr(value)
     if isinstance(value, GENERATORS):
         return digest(snapshot.get_generator_state(value), 1)
+    if isinstance(value, dict | list | tuple) and snapshot.is_table(value):
+        with suppress(ValueError):  # marshal takes only built-in values, but is far faster
+            return xxhash.xxh3_128_intdigest(marshal.dumps(value, 2))
     if depth < _MAX_DEPTH and isinstance(value, Mapping):
         return {key: _digest_item(item, depth) for key, item in value.items()}
     if depth < _MAX_DEPTH and isinstance(value, _COLLECTIONS):
@@ -55,15 +62,6 @@ def _digest_item(item: Any, depth: int) -> Any:
 
 def _name(value: Any) -> Any:
     return getattr(value, "__qualname__", None) if callable(value) else None
-
-
-def _hash(tensor: Tensor) -> Any:
-    flat = (
-        torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device).copy_(tensor).view(-1)
-    )
-    if not flat.is_cpu and len(flat):
-        return device_checksum(flat).tolist()
-    return xxhash.xxh3_128_intdigest(flat.cpu().view(torch.uint8).numpy().data)
 
 
 def unsavable_parts(value: Any, initial: Any = None) -> list[Any]:

@@ -17,6 +17,12 @@ from truestep.errors import UsageError
 from truestep.state.attribute_values import decode, digest, encode, unsavable_parts
 from truestep.utils.messages import warn
 from truestep.utils.snapshot import SCALARS, is_table, is_user_attribute, is_user_object
+from truestep.utils.torch_compat import (
+    buffer_dict,
+    module_dict,
+    non_persistent_buffers,
+    parameter_dict,
+)
 
 
 class _Slot(NamedTuple):
@@ -52,7 +58,8 @@ class Attributes:
             value, initial = slot.get(), self._initial.get(path)
             parts = unsavable_parts(value, initial)
             if not parts:
-                is_buffer = slot.namespace is getattr(self._parent(path), "_buffers", None)
+                parent = self._parent(path)
+                is_buffer = isinstance(parent, nn.Module) and slot.namespace is buffer_dict(parent)
                 state["values"][path] = is_buffer, encode(value, initial)
             elif callable(value):
                 if callable(initial):  # a function that is set lazily is set again on a resume
@@ -71,8 +78,11 @@ class Attributes:
         self._load_values(state["values"])
 
     @contextmanager
-    def starting(self) -> Iterator[None]:
+    def starting(self, has_hooks: bool) -> Iterator[None]:
         """Wrap `on_fit_start`. What it sets counts as the initial state, as on the first start."""
+        if not has_hooks and self._loaded is None:
+            yield
+            return
         before = {path: digest(slot.get()) for path, slot in self._slots(self._initial).items()}
         yield
         slots, loaded, self._loaded = self._slots(None), self._loaded, None
@@ -86,7 +96,9 @@ class Attributes:
 
     def settings(self) -> dict[str, float]:
         """The numbers that the script gave the modules and the loss, such as a dropout rate."""
-        return {path: x for path, x in self._initial.items() if type(x) is float and math.isfinite(x)}
+        return {
+            path: x for path, x in self._initial.items() if type(x) is float and math.isfinite(x)
+        }
 
     @property
     def has_undecided(self) -> bool:
@@ -161,11 +173,11 @@ class Attributes:
         for name, owner in self._owners.items():
             add(name, vars(owner), vars(owner))
             if isinstance(owner, nn.Module) and not isinstance(owner, torch.jit.ScriptModule):
-                add(name, owner._modules, owner._modules)
+                add(name, module_dict(owner), module_dict(owner))
                 is_other = name in self._others
-                buffers = owner._buffers if is_other else owner._non_persistent_buffers_set
-                add(name, owner._buffers, [key for key in owner._buffers if key in buffers])
-                add(name, owner._parameters, owner._parameters if is_other else ())
+                buffers = buffer_dict(owner) if is_other else non_persistent_buffers(owner)
+                add(name, buffer_dict(owner), [key for key in buffer_dict(owner) if key in buffers])
+                add(name, parameter_dict(owner), parameter_dict(owner) if is_other else ())
         return slots
 
     def _parent(self, path: str) -> Any:

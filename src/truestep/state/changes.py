@@ -12,6 +12,7 @@ SCORES = "The saved scores could not be compared with the new ones."
 _ORDER = "It decides the order of the samples, so some would be repeated and some missed."
 _FIXED = "The saved weights belong to the old value."
 
+_HASHES = "vars.content_hashes"  # where the recipes record their base model's files
 _IGNORED = ("trainer.run_dir", "trainer.init_from")
 _SHAPE_THE_WEIGHTS = (
     "trainer.batch_size",
@@ -48,6 +49,8 @@ def changed_settings(
 ) -> list[Change]:
     """The changes that can apply. Raises on one that cannot. `fixed` lists prefixes of keys."""
     refused = {"trainer.seed": _ORDER, "trainer.shuffle": _ORDER} | dict.fromkeys(fixed, _FIXED)
+    if any(_is_under(key, _HASHES) for key in now.keys() - saved.keys()):
+        refused["model.name"] = _FIXED  # an older run has only the name to tell its base model by
     if has_scores:
         refused |= dict.fromkeys(["trainer.valid.score", "trainer.valid.mode"], SCORES)
     for prefix, reason in refused.items():
@@ -55,6 +58,11 @@ def changed_settings(
         new_keys = [key for key in now if _is_under(key, prefix)]
         for key in (saved_keys + new_keys) if saved_keys else ():
             if setting_changed(key, saved.get(key), now.get(key)):
+                if prefix == _HASHES:
+                    raise UsageError(
+                        f"The files of {key.removeprefix(_HASHES + '.')} are not those that this "
+                        f"run was trained with. Set it back, {NEW_RUN}."
+                    )
                 raise UsageError(
                     f"{key.removeprefix('trainer.')} was {saved.get(key)!r} when this run was "
                     f"saved, and is now {now.get(key)!r}. {reason} Set it back, {NEW_RUN}."
@@ -88,8 +96,8 @@ def check_nothing_to_apply(changes: list[Change], step: int, is_past_limit: bool
             raise UsageError(
                 f"This run finished at step {step:,} when {change.name} was {change.old}, and it "
                 f"is now {change.new}. No step is left for that to apply to. Set it back, raise "
-                "max_steps or max_epochs, or choose a new run_dir. To use the finished run as it is, "
-                "call trainer.load() in place of fit()."
+                "max_steps or max_epochs, or choose a new run_dir. To use the finished run as it "
+                "is, call trainer.load() in place of fit()."
             )
 
 

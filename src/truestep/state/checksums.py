@@ -1,6 +1,6 @@
 """Checksums of tensors, and the check that replicas of a weight have not drifted apart."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -8,26 +8,23 @@ import torch
 import xxhash
 from torch import Tensor
 
+from truestep.checkpoint.staging import device_checksum
+from truestep.checkpoint.tensor_file import bytes_of
 from truestep.distributed.group import Group
 from truestep.distributed.shards import LocalShards, TensorOrShards
 from truestep.errors import TrainingError
 from truestep.metrics.sums import to_python
 
-_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
-
-def checksums(arrays: Iterable[Tensor | np.ndarray]) -> list[Any]:
-    """For each tensor, the sum of its elements' bits, as a scalar on the tensor's own device."""
-    sums: list[Any] = []
-    for array in arrays:
-        if isinstance(array, np.ndarray):
-            sums.append(xxhash.xxh3_64_intdigest(array.tobytes()))
-        elif array.layout == torch.strided and array.element_size() in _INTEGERS:
-            integer = _INTEGERS[array.element_size()]
-            sums.append(array.detach().view(integer).sum(dtype=integer))
-        else:
-            sums.append(0)
-    return sums
+def checksum(array: Tensor | np.ndarray) -> Any:
+    """A hash of the elements. For a tensor on a GPU it is a scalar there, so nothing waits."""
+    if isinstance(array, np.ndarray):
+        return xxhash.xxh3_64_intdigest(array.tobytes())
+    if array.layout != torch.strided or array.is_meta or not array.numel():
+        return 0
+    if array.is_cpu:
+        return xxhash.xxh3_64_intdigest(bytes_of(array.detach()))
+    return device_checksum(array.detach()).sum()
 
 
 def find_drift(weights: Mapping[str, Any], world: Group) -> tuple[str, int, int] | None:
@@ -38,12 +35,12 @@ def find_drift(weights: Mapping[str, Any], world: Group) -> tuple[str, int, int]
         if isinstance(value, TensorOrShards)
         for offset, shard in LocalShards.of(value).shards
     }
-    own = dict(zip(shards, to_python(checksums(shards.values())), strict=True))
+    own = dict(zip(shards, to_python([checksum(x) for x in shards.values()]), strict=True))
     first_seen: dict[Any, tuple[int, int]] = {}
     for rank, theirs in enumerate(world.all_gather_object(own)):
-        for key, checksum in theirs.items():
-            first_rank, expected = first_seen.setdefault(key, (rank, checksum))
-            if checksum != expected:
+        for key, found in theirs.items():
+            first_rank, expected = first_seen.setdefault(key, (rank, found))
+            if found != expected:
                 return key[0], first_rank, rank
     return None
 

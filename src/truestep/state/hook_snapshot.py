@@ -4,6 +4,7 @@ from typing import Any
 
 from truestep.state.module_state import ModuleState
 from truestep.utils.snapshot import Snapshot, find_mutables, is_small
+from truestep.utils.torch_compat import tensor_version
 
 
 class HookSnapshot:
@@ -39,4 +40,4 @@ class HookSnapshot:
         engine = self._module_state.engine
         if engine.dims.shards_model:  # such an engine writes to the parameters itself
             return []
-        return [param._version for param in engine.params.values()]
+        return list(map(tensor_version, engine.params.values()))

@@ -20,7 +20,7 @@ from truestep.distributed.shards import local
 from truestep.metrics.sums import to_python
 from truestep.parallel.engine import Engine
 from truestep.state.attributes import Attributes
-from truestep.state.checksums import checksums as checksums_of
+from truestep.state.checksums import checksum
 from truestep.state.owners import find_owners
 from truestep.utils.modules import enter_training_mode
 from truestep.utils.snapshot import Snapshot, find_mutables, is_small
@@ -140,14 +140,16 @@ class ModuleState:
         """
         return StepSnapshot(self._all_mutables if hooks else self._step_mutables, self.buffers())
 
-    def snapshot(self, *, attributes: bool | None = None, max_bytes: int = _MAX_TENSOR_COPY_BYTES) -> Snapshot:
+    def snapshot(
+        self, *, attributes: bool | None = None, max_bytes: int = _MAX_TENSOR_COPY_BYTES
+    ) -> Snapshot:
         """A snapshot of all that an evaluation may change.
 
         Outside `fit`, it leaves out `attributes` by default: the caller may want to read them.
         """
         changing, owners = self._read_changing(), list(self._owners.values())
         if not (self.is_training if attributes is None else attributes):
-            owners = [x._buffers for x in owners if isinstance(getattr(x, "_buffers", None), dict)]
+            owners = [buffer_dict(x) for x in owners if _is_eager_module(x)]
         mutables = [
             each
             for each in find_mutables(owners)
@@ -253,8 +255,7 @@ class ModuleState:
             if isinstance(each, Tensor | np.ndarray) and id(each) not in persistent:
                 tensors[id(each)] = each
         # Each tensor is kept with its checksum, so that its id is not used again.
-        pairs = zip(tensors.values(), checksums_of(tensors.values()), strict=True)
-        return dict(zip(tensors, pairs, strict=True))
+        return {key: (tensor, checksum(tensor)) for key, tensor in tensors.items()}
 
     def _read_changing(self) -> set[str | int]:
         while self._unread:
@@ -264,10 +265,10 @@ class ModuleState:
 
     def _list_step_mutables(self) -> None:
         self._persistent_buffers = [
-            (module._buffers, name)
+            (buffer_dict(module), name)
             for module in self._modules.values()
-            for name, _ in module._buffers.items()
-            if name not in getattr(module, "_non_persistent_buffers_set", ())
+            for name, _ in buffer_dict(module).items()
+            if not _is_eager_module(module) or name not in non_persistent_buffers(module)
         ]
         of_torch = [x for x in self._owners.values() if type(x).__module__.startswith("torch.nn.")]
         is_torchs = set(map(id, of_torch))
@@ -295,6 +296,11 @@ class StepSnapshot:
             values = self.flat_buffers[dtype]
             if len(values) == sum(buffer.numel() for buffer in buffers):  # none has been resized
                 torch._foreach_copy_(buffers, unflatten_dense_tensors(values, buffers))
+
+
+def _is_eager_module(owner: object) -> bool:
+    """A scripted module keeps its state in C++, not in Python's dicts."""
+    return isinstance(owner, nn.Module) and not isinstance(owner, torch.jit.ScriptModule)
 
 
 def _differing(before: Mapping[Any, Any], after: Mapping[Any, Any]) -> set[Any]:

@@ -180,7 +180,7 @@ class TrainingState:
         saved = sorted(name for name, state in saved_state.items() if state)
         if saved == now:
             return []
-        shapes_weights = had_average != run.callbacks.has("final_weights")
+        shapes_weights = had_average != self._run.callbacks.has("final_weights")
         return [
             Change("the callbacks with state", saved, now, "weights" if shapes_weights else "none")
         ]

@@ -98,7 +98,7 @@ def find_mutables(owners: Sequence[Any]) -> list[Any]:
     for module in (owner for owner in owners if isinstance(owner, nn.Module)):
         # A scripted module keeps its buffers in C++, not in a dict.
         is_scripted = isinstance(module, torch.jit.ScriptModule)
-        stack += module.buffers(recurse=False) if is_scripted else [module._buffers]
+        stack += module.buffers(recurse=False) if is_scripted else [buffer_dict(module)]
     while stack:
         value = stack.pop()
         if id(value) in found:

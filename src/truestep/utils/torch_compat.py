@@ -25,8 +25,8 @@ from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimize
 
 TorchDispatchMode = torch.utils._python_dispatch.TorchDispatchMode
 tree_leaves = torch.utils._pytree.tree_leaves
-flatten_dense_tensors = torch._utils._flatten_dense_tensors
-unflatten_dense_tensors = torch._utils._unflatten_dense_tensors
+flatten_dense_tensors: Callable[..., Tensor] = torch._utils._flatten_dense_tensors
+unflatten_dense_tensors: Callable[..., Any] = torch._utils._unflatten_dense_tensors
 op_schema: Callable[[Any], Any] = attrgetter("_schema")
 
 tensor_version: Callable[[Tensor], int] = attrgetter("_version")
@@ -44,6 +44,16 @@ def run_backward(output: Tensor, grad: Tensor) -> None:
         torch.autograd.graph._engine_run_backward(
             (output,), (grad,), False, False, (), allow_unreachable=True, accumulate_grad=True
         )
+
+
+def nll_mean_divisor(loss: Tensor) -> Tensor | None:
+    """What this loss was divided by, if it is the mean that `nll_loss` returned."""
+    node: Any = loss.grad_fn
+    is_mean = getattr(node, "_saved_reduction", None) == 1
+    if not is_mean or not hasattr(node, "_saved_total_weight"):
+        return None
+    divisor: Tensor = node._saved_total_weight
+    return divisor.detach().float()
 
 
 def sparse_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
@@ -69,6 +79,7 @@ BatchNorm = nn.modules.batchnorm._BatchNorm
 Loss = nn.modules.loss._Loss
 
 parameter_dict: Callable[[nn.Module], dict[str, Any]] = attrgetter("_parameters")
+module_dict: Callable[[nn.Module], dict[str, Any]] = attrgetter("_modules")
 buffer_dict: Callable[[nn.Module], dict[str, Any]] = attrgetter("_buffers")
 """The module's own live dict, which also has the entries that are None."""
 non_persistent_buffers: Callable[[nn.Module], set[str]] = attrgetter("_non_persistent_buffers_set")

@@ -189,11 +189,7 @@ class SplitCheck:
     ) -> str | None:
         """Why this kind of split changes the loss, with the cure. None if it does not."""
         dims, batch_size = self.engine.dims, loader.config.batch_size
-        real_size = min(loader.micro_batch_size, math.ceil(batch_size / dims.batch.size))
-        # A part gets a single sample only if the run's micro-batches do, as some losses cannot.
-        size = max(real_size, 4) if real_size > 1 else 2
-        if self.config.micro_batch_size == "auto" or loader.splits_by_length:
-            size = min(size, _MIN_SAMPLES)  # the real micro-batches may be far smaller
+        size = self._trial_size(loader)
         zeros = [] if dims.shards_model or step > 0 else list(self.engine.params.values())
 
         with fork_rng(dims.device), _without_zeros(zeros):
@@ -214,7 +210,7 @@ class SplitCheck:
                 )
                 return None
             if loader.training and not dims.shards_model:  # those expect a backward pass to follow
-                trials.look_for_hooks(range(min(2, real_size)))
+                trials.look_for_hooks(range(min(2, size // 2)))
 
         if loader.training:
             self.found_collectives = trials.uses_collectives
@@ -223,6 +219,18 @@ class SplitCheck:
             warn("The loss calls torch.distributed itself, so it could not be checked over ranks.")
             return None
         return fault
+
+    def _trial_size(self, loader: StepLoader) -> int:
+        """How many samples to run as a whole, to compare with their parts."""
+        per_rank = math.ceil(loader.config.batch_size / self.engine.dims.batch.size)
+        size = min(loader.micro_batch_size, per_rank)
+        is_auto = self.config.micro_batch_size == "auto"
+        ran_out_of_memory = is_auto and size < per_rank
+        # A part gets a single sample only if the run's micro-batches may, as some losses cannot.
+        size = max(size, 2 if size == 1 or ran_out_of_memory else 4)
+        if is_auto or loader.splits_by_length:
+            return min(size, _MIN_SAMPLES)  # the real micro-batches may be far smaller
+        return size
 
     def _row_multiple(self) -> int:
         """A tensor plan of the user's own style objects may cut a micro-batch into equal parts."""

@@ -9,7 +9,7 @@ import xxhash
 from torch import Tensor
 
 from truestep.checkpoint.staging import device_checksum
-from truestep.checkpoint.tensor_file import bytes_of
+from truestep.checkpoint.tensor_file import as_bytes
 from truestep.distributed.group import Group
 from truestep.distributed.shards import LocalShards, TensorOrShards
 from truestep.errors import TrainingError
@@ -22,8 +22,8 @@ def checksum(array: Tensor | np.ndarray) -> Any:
         return xxhash.xxh3_64_intdigest(array.tobytes())
     if array.layout != torch.strided or array.is_meta or not array.numel():
         return 0
-    if array.is_cpu:
-        return xxhash.xxh3_64_intdigest(bytes_of(array.detach()))
+    if array.is_cpu:  # `.numpy()` would forbid resizing its storage, as FSDP does
+        return xxhash.xxh3_64_intdigest(np.from_dlpack(as_bytes(array.detach())).data)
     return device_checksum(array.detach()).sum()
 
 

@@ -119,7 +119,7 @@ def test_a_stream_with_a_rarely_drawn_shuffled_part_resumes_exactly(monkeypatch)
     monkeypatch.setattr("truestep.data.resumable._SNAPSHOT_INTERVAL", 0)
 
     def build_loader():
-        plain = table(40).select_columns("n").to_iterable_dataset()
+        plain = table(200).select_columns("n").to_iterable_dataset()
         parts = [plain, plain.shuffle(seed=2, buffer_size=10)]
         return loader_of(datasets.interleave_datasets(parts, [0.9, 0.1], seed=0), batch_size=8)
 
@@ -127,8 +127,8 @@ def test_a_stream_with_a_rarely_drawn_shuffled_part_resumes_exactly(monkeypatch)
         return [step.micro_batches[0].batch["n"].tolist() for step in steps]
 
     loader = build_loader()
-    steps = take(loader, 5)
-    for done in range(1, 5):
+    steps = take(loader, 20)
+    for done in range(4, 16):
         resumed = build_loader()
         position = resumed.load_state_dict(stored(loader, steps[done - 1].position))
-        assert numbers(take(resumed, 5 - done, position, done)) == numbers(steps[done:])
+        assert numbers(take(resumed, 20 - done, position, done)) == numbers(steps[done:])

@@ -43,6 +43,8 @@ class Sharded(IterableDataset[Any]):
 class IterableLoader(StepLoader):
     """Every rank reads the whole stream and keeps its part of each step, unless it is `Sharded`."""
 
+    _seeds_by_step = False
+
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         config, ranks, data = self.config, self.ranks, self._source.data
@@ -88,7 +90,7 @@ class IterableLoader(StepLoader):
     def probe(self, position: Position, step: int, num_samples: int) -> Probe:
         position = position if self.training else Position()
         if self._kept is None or self._kept[0] != position:
-            self._next_key = None  # Restart the jobs, since the first one keeps its samples.
+            self._next_read = None  # Restart the jobs, since the first one keeps its samples.
             self._ended_epoch = False
             with fork_rng(self._device):
                 self._read_own_part(position)
@@ -186,10 +188,6 @@ class IterableLoader(StepLoader):
         counts = self.ranks.all_gather_object(steps) if self._sharded else [steps]
         return None if None in counts else max(count or 0 for count in counts)
 
-    def _key(self, position: Position, step: int) -> tuple[int, ...]:
-        # A stream's seeds do not depend on the step, and a shard that has ended sits out steps.
-        return super()._key(position, 0)
-
     def _jobs(self, position: Position, step: int) -> Iterator[StreamJob]:
         # After a hook has changed the stream, its samples need not match earlier snapshots. In
         # mid-epoch they are still checked if the change may not have been restored.
@@ -223,7 +221,7 @@ class IterableLoader(StepLoader):
             return StreamBatch([], 0, True, own_start, ())
         batch = cast(StreamBatch, self._read(own_start, 0))
         if batch.ends_epoch and self._stops_at_epoch_end:
-            self._next_key = None
+            self._next_read = None
         if batch.kept_samples is not None:
             self._kept = start, batch
         return batch

@@ -44,6 +44,8 @@ class StepLoader(ABC):
     steps_per_epoch: int | None = None
     """None for a stream with no length. Under `batch_tokens`, that of the first epoch."""
     _runs_user_code = True
+    _seeds_by_step = True
+    """Whether the same samples get other random draws under another step number."""
     _data: Any
     _reader: Any
     """Its `read_step(job)` returns a `Batch`. Each worker gets a copy."""
@@ -72,8 +74,8 @@ class StepLoader(ABC):
         self._worker_options = {**source.worker_options, "pin_memory": self._device.type == "cuda"}
         self._workers: Workers | None = None
         self._results: Iterator[Batch] = iter(())
-        self._next_key: tuple[int, ...] | None = None
-        """The `_key` of the step that `_results` gives next."""
+        self._next_read: tuple[Position, int, int] | None = None
+        """The position, step and micro-batch size of the batch that `_results` gives next."""
         self._latest = Position(), 0
         """Where the latest step started, and the number of steps before it."""
         self._monitor = DataMonitor(source, ranks, name, training, self._hash_samples)
@@ -134,7 +136,7 @@ class StepLoader(ABC):
         """End the workers. The next step starts new ones."""
         if self._workers is not None:
             self._workers.close()
-        self._workers = self._next_key = None
+        self._workers = self._next_read = None
         self._results = iter(())
 
     @property
@@ -175,14 +177,15 @@ class StepLoader(ABC):
 
     def _read(self, position: Position, step: int) -> Batch:
         """The step at `position`, on the host. Reading restarts unless this step comes next."""
-        next_key, self._next_key = self._next_key, None  # It stays None if the read fails.
-        if next_key != self._key(position, step):
+        next_read, self._next_read = self._next_read, None  # It stays None if the read fails.
+        size = self.micro_batch_size
+        if next_read != (position, step, size):
             self._results = self._start_jobs(self._jobs(position, step))
         batch = next(self._results)
         if batch.ends_epoch and not self.training:
-            self._next_key = self._key(Position(), 0)
+            self._next_read = Position(), 0, size
         else:
-            self._next_key = self._key(batch.position, step + 1)
+            self._next_read = batch.position, step + 1 if self._seeds_by_step else step, size
         return batch
 
     def _start_jobs(self, jobs: Iterator[Any]) -> Iterator[Batch]:
@@ -192,10 +195,6 @@ class StepLoader(ABC):
         if self._workers is None:
             self._workers = Workers(read, self._data, self._num_workers, self._worker_options)
         return self._workers.start(jobs)
-
-    def _key(self, position: Position, step: int) -> tuple[int, ...]:
-        """All that decides what a step's micro-batches hold."""
-        return position.epoch, position.offset, step, self.micro_batch_size
 
     @abstractmethod
     def _jobs(self, position: Position, step: int) -> Iterator[Any]:

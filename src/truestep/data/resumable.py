@@ -148,16 +148,11 @@ class ResumableIterator:
         latest, epoch_start = target.latest, target.epoch_start
         if epoch_start is None:
             return None
-        if not self._strict and target.count == 0:
-            # The previous epoch's samples no longer matter, only the state that it leaves.
-            if latest is not None:
-                self._open_and_hash(latest, device)
-            return latest
         for snapshot in filter(None, (latest, epoch_start)):
             hashes = self._open_and_hash(snapshot, device)
             if _same_samples(hashes, snapshot.sample_hashes):
                 return snapshot
-        if not self._strict:
+        if not self._strict:  # A hook has changed the samples, but the state still applies.
             if latest is not None and latest.epoch < target.epoch:
                 self._open_and_hash(latest, device)
                 return latest

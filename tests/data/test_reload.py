@@ -349,3 +349,31 @@ def test_progressive_resizing_through_the_trainer(make, workers):
     for steps in (3, 4, 6):
         fit(steps)
     assert seen == [2, 2, 3, 3, 4, 4]
+
+
+@pytest.mark.parametrize("shared", [False, True])
+def test_a_resumed_run_validates_on_the_set_as_a_hook_left_it(shared, caplog):
+    def fit(steps):
+        train = Resizable()
+        valid = train if shared else Resizable()
+
+        class Grow(ts.Callback):
+            def on_fit_start(self, trainer):
+                valid.size = 1
+
+            def on_epoch_start(self, trainer):
+                valid.size = trainer.epoch + 2
+
+        trainer = ts.Trainer(
+            torch.nn.Linear(1, 1),
+            train,
+            loss=lambda model, batch: 0 * model.bias.sum() + (batch // 100).float().mean(),
+            optimizer=lambda model: torch.optim.SGD(model.parameters(), lr=0.0),
+            valid_data=valid,
+            callbacks=[Grow()],
+            config=ts.Config(run_dir="run", batch_size=4, max_steps=steps, valid={"every": 1}),
+        )
+        return trainer.fit().metrics["valid/loss"]
+
+    assert [fit(steps) for steps in (1, 2, 3, 4, 5)] == [2, 2, 3, 3, 4]
+    assert "changed during the run" not in caplog.text

@@ -20,6 +20,7 @@ import torch.distributed as dist
 
 from truestep.distributed.network import loopback_store, loopback_variables
 from truestep.distributed.outcome import Outcome
+from truestep.utils.torch_compat import DYNAMO_MODULE
 
 T = TypeVar("T")
 
@@ -61,7 +62,7 @@ def warm_context() -> ForkServerContext:
     """Starts processes by forking a server that has already imported what training needs."""
     context = multiprocessing.get_context("forkserver")
     # Every optimizer imports dynamo, which takes as long as torch itself.
-    context.set_forkserver_preload([__name__, "torch._dynamo", "truestep.trainer"])
+    context.set_forkserver_preload([__name__, DYNAMO_MODULE, "truestep.trainer"])
     return context
 
 

@@ -55,6 +55,13 @@ def test_a_hugging_face_model_may_be_called_with_its_cache_on():
         model(tokens, labels=tokens).loss.backward()
     support.assert_identical(*({n: p.grad for n, p in m.named_parameters()} for m in models))
 
+    cache = models[1](tokens).past_key_values
+    with pytest.raises(ts.UsageError, match="activation_checkpointing left it empty"):
+        models[1](tokens, past_key_values=cache)
+    with torch.no_grad():
+        cache = models[1](tokens).past_key_values
+    assert models[1](tokens, past_key_values=cache).logits.requires_grad
+
 
 @pytest.mark.parametrize(
     ("wrap", "smallest", "names"),

@@ -216,6 +216,44 @@ def test_a_cut_that_cannot_be_made_is_refused(build, stages, split, message):
         StageSplitter(build(), stages, split)
 
 
+class Between(nn.Sequential):
+    """Runs `step(self, x)` between two layers."""
+
+    def __init__(self, step):
+        super().__init__(nn.Linear(2, 2), nn.Linear(2, 2))
+        self.step, self.gain = step, 1.0
+
+    def forward(self, x):
+        return self[1](self.step(self, self[0](x)))
+
+
+def anneal(model, x):
+    model.gain *= 0.9
+    return x * model.gain
+
+
+@pytest.mark.parametrize(
+    ("step", "message"),
+    [
+        (lambda model, x: x + torch.randn(2) if model.training else x, "draws random numbers"),
+        (lambda model, x: x * random.random(), "draws random numbers"),
+        (anneal, "sets the attribute gain"),
+    ],
+)
+def test_code_between_layers_that_would_run_only_once_is_refused(step, message):
+    with pytest.raises(ts.UsageError, match=message):
+        StageSplitter(Between(step), 2, "even").stages_using()
+
+
+def test_code_between_layers_sees_an_attribute_that_was_set_later():
+    model, x = Between(lambda model, x: x * model.gain), torch.randn(3, 2)
+    cut = StageSplitter(model, 2, "even")
+    for gain in (1.0, 0.5, torch.tensor(3.0), torch.tensor(4.0)):
+        model.gain = gain
+        assert torch.equal(cut.stage(1)(*cut.stage(0)(x)), model(x))
+        assert cut.stage(0) is cut.stage(0)
+
+
 @pytest.mark.parametrize(
     ("split", "start"), [("parameters", "2"), ("even", "3.0"), ("type:tanh", "3.2"), (["3"], "3.0")]
 )

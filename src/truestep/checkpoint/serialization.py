@@ -20,6 +20,7 @@ from truestep.checkpoint.manifest import MAX_DEPTH, WEIGHT_SECTIONS
 from truestep.checkpoint.tensor_file import DTYPE_NAMES
 from truestep.distributed.shards import LocalShards, TensorOrShards, local
 from truestep.errors import UsageError
+from truestep.utils.torch_compat import sparse_parts
 
 Path = tuple[str, ...]
 
@@ -123,8 +124,9 @@ class Flattened:
             raise _unstorable(path, f"it is a tensor with layout {value.layout}")
         # `indices()` needs coalescing, which would change the order and rounding of later sums.
         sparse = value.detach().to_sparse_coo()
-        indices = self._add(sparse._indices(), (*path, "indices"), stable=False)
-        values = self._add(sparse._values(), (*path, "values"), stable=False)
+        own_indices, own_values = sparse_parts(sparse)
+        indices = self._add(own_indices, (*path, "indices"), stable=False)
+        values = self._add(own_values, (*path, "values"), stable=False)
         layout = _SPARSE_LAYOUTS[value.layout]
         return {"$sparse": [indices, values, list(value.shape), layout, sparse.is_coalesced()]}
 

@@ -59,7 +59,8 @@ class MicroBatchScope:
         self.group, self.is_padding = group, is_padding
         self.forward_collectives = 0
         self.backward_collectives = 0
-        self._anchor: Tensor | None = None
+        self.anchor: Tensor | None = None
+        """A scalar that depends on the recorded tensors: it keeps their graph, not their data."""
 
     def __enter__(self) -> Self:
         self._outer = MicroBatchScope.current
@@ -72,7 +73,7 @@ class MicroBatchScope:
     def attach(self, loss: Tensor) -> Tensor:
         """The same loss, whose backward pass also reaches all that `require_backward` was given."""
         self.backward_collectives = 0  # the loss may have run some with torch.autograd.grad
-        anchor, self._anchor = self._anchor, None
+        anchor, self.anchor = self.anchor, None
         return loss if anchor is None else _depend_on(loss, [anchor])
 
 
@@ -81,15 +82,14 @@ def require_backward(values: Iterable[Any]) -> None:
     scope = MicroBatchScope.current
     tensors = [value for value in values if isinstance(value, Tensor) and value.requires_grad]
     if scope is not None and tensors and torch.is_grad_enabled():
-        # A scalar that depends on the tensors keeps their graph, but not their memory.
-        anchor = torch.zeros((), device="cpu") if scope._anchor is None else scope._anchor
-        scope._anchor = _depend_on(anchor, tensors)
+        anchor = torch.zeros((), device="cpu") if scope.anchor is None else scope.anchor
+        scope.anchor = _depend_on(anchor, tensors)
 
 
 def forget_required_backward() -> None:
     """Call it when the loss runs `torch.autograd.grad`, which may free those tensors' graph."""
     if MicroBatchScope.current is not None:
-        MicroBatchScope.current._anchor = None
+        MicroBatchScope.current.anchor = None
 
 
 def is_padding() -> bool:
@@ -174,12 +174,8 @@ class _AllReduce(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, group: Group) -> Tensor:
         ctx.set_materialize_grads(False)
-        ctx.group, ctx.shape, ctx.dtype, ctx.device = (
-            group,
-            tensor.shape,
-            tensor.dtype,
-            tensor.device,
-        )
+        ctx.group = group
+        ctx.shape, ctx.dtype, ctx.device = tensor.shape, tensor.dtype, tensor.device
         total = tensor.clone(memory_format=torch.contiguous_format)
         dist.all_reduce(total, group=group.process_group)
         return total

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from truestep.utils.torch_compat import local_offset, local_tensor
+
 Offset = tuple[int, ...]
 
 
@@ -48,10 +50,8 @@ class LocalShards:
         if isinstance(source, Tensor) and not is_dtensor(source):
             whole = source.detach()
             for offset, shard in self.shards:
-                bounds = zip(offset, shard.shape, strict=True)
-                region = tuple(slice(start, start + size) for start, size in bounds)
                 # A sparse tensor cannot be sliced, even as a whole.
-                shard.copy_(whole if shard.shape == whole.shape else whole[region])
+                shard.copy_(whole if shard.shape == whole.shape else whole[region(offset, shard)])
         else:
             for shard, theirs in zip(self.tensors, LocalShards.of(source).tensors, strict=True):
                 shard.copy_(theirs)
@@ -64,6 +64,12 @@ class LocalShards:
 TensorOrShards = Tensor | LocalShards
 
 
+def region(offset: Offset, shard: Tensor) -> tuple[slice, ...]:
+    """The index that selects a shard's elements from the whole tensor."""
+    bounds = zip(offset, shard.shape, strict=True)
+    return tuple(slice(start, start + size) for start, size in bounds)
+
+
 def is_dtensor(value: object) -> bool:
     # Importing DTensor takes half a second, and until it is imported no DTensor can exist.
     module = sys.modules.get("torch.distributed.tensor")
@@ -72,14 +78,13 @@ def is_dtensor(value: object) -> bool:
 
 def local(tensor: Tensor) -> Tensor:
     """The elements that this rank holds, as a plain tensor."""
-    return tensor._local_tensor if is_dtensor(tensor) else tensor  # type: ignore[attr-defined]
+    return local_tensor(tensor) if is_dtensor(tensor) else tensor
 
 
 def _dtensor_shards(value: Any) -> Iterator[tuple[Offset, Tensor]]:
     shard = local(value)
     if shard.numel():
-        (chunk,) = value.__create_chunk_list__()
-        yield tuple(chunk.offsets), shard
+        yield local_offset(value), shard
 
 
 def _flat_shards(

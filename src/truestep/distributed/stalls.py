@@ -6,17 +6,14 @@ import traceback
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
-import torch.distributed as dist
+from truestep.utils.torch_compat import COMPILER_FRAMES, collective_counts
 
 LATE_SECONDS = 3600.0
 """How long ranks wait for one that is still busy with the user's own code, outside any call."""
 
-# Patterns for `module:function`. A compiled model also *runs* through dynamo's and inductor's
-# modules, so these name only the ones that build it.
+# Patterns for `module:function`.
 _COMPILING_OR_DEBUGGING = re.compile(
-    r"torch\._dynamo\.(convert_frame|trace_rules):"
-    r"|torch\._inductor\.(compile_fx|async_compile|codecache|autotune_process):"
-    r"|torch\._functorch\.aot_autograd:aot_module"
+    f"{COMPILER_FRAMES}"
     r"|torch\.utils\.cpp_extension:"
     r"|.*triton_heuristics:(autotune|coordinate_descent|precompile)"
     r"|triton\.(compiler|runtime\.build|testing)"
@@ -51,12 +48,7 @@ def observe(status: Status, thread: int, slow_phases: list[str]) -> Status:
     module = str(frames[thread].f_globals.get("__name__"))
     waiting = module.startswith(("torch.distributed.", "deepspeed.comm."))
     stack = traceback.format_stack(frames[thread], limit=30) if status.in_call or waiting else []
-    groups = list(dist.distributed_c10d._world.pg_names.items())
-    collectives = {
-        str(name): group._get_sequence_number_for_group()  # type: ignore[attr-defined]
-        for group, name in groups
-        if group.name() in ("gloo", "nccl")
-    }
+    collectives = collective_counts()
     return replace(
         status, may_be_slow=slow, waiting=waiting, collectives=collectives, stack="".join(stack)
     )

@@ -24,7 +24,7 @@ def apply_activation_checkpointing(model: nn.Module, wrap: Wrap) -> None:
             "Name their classes in parallel.wrap."
         )
     inner = {module for block in blocks.values() for module in list(block.modules())[1:]}
-    for block in blocks.values():
+    for block_name, block in blocks.items():
         if block not in inner and getattr(block.forward, "func", None) is not _checkpointed:
             buffers = [
                 (module, name)
@@ -33,18 +33,25 @@ def apply_activation_checkpointing(model: nn.Module, wrap: Wrap) -> None:
                 if name not in non_persistent_buffers(module)
             ]
             forward = vars(block).get("forward", functools.partial(type(block).forward, block))
-            block.forward = functools.partial(_checkpointed, forward, buffers)
+            block.forward = functools.partial(_checkpointed, block_name, forward, buffers)
 
 
 def _checkpointed(
-    forward: Forward, buffers: list[tuple[nn.Module, str]], /, *args: Any, **kwargs: Any
+    name: str, forward: Forward, buffers: list[tuple[nn.Module, str]], /, *args: Any, **kwargs: Any
 ) -> Any:
     values = [*args, *kwargs.values()]
     # Recomputing would append to a transformers key-value cache twice. So an empty cache is
     # dropped, and a block that is given a filled one is not checkpointed.
     caches = [value for value in values if hasattr(value, "get_seq_length")]
+    if any(name in getattr(cache, "left_empty_by", ()) for cache in caches):
+        raise UsageError(
+            "A key-value cache is used again, but parallel.activation_checkpointing left it empty. "
+            "Pass the whole sequence in one call, or fill the cache under torch.no_grad()."
+        )
     if not torch.is_grad_enabled() or any(cache.get_seq_length() for cache in caches):
         return forward(*args, **kwargs)
+    for cache in caches:
+        cache.left_empty_by = (*getattr(cache, "left_empty_by", ()), name)
     values = [None if hasattr(value, "get_seq_length") else value for value in values]
     count, keywords = len(args), list(kwargs)
 

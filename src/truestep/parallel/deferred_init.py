@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from truestep.distributed.shards import LocalShards
+from truestep.distributed.shards import LocalShards, region
 from truestep.utils.torch_compat import TorchDispatchMode, op_schema, tree_leaves
 
 _aten = torch.ops.aten
@@ -55,7 +55,7 @@ class DeferredTensor:
                 self._whole.fill_(math.nan if self._whole.is_floating_point() else 0)
                 if self._written:
                     for offset, shard in self._shards.shards:
-                        self._whole[_region(offset, shard.shape)] = shard
+                        self._whole[region(offset, shard)] = shard
         if for_writing:
             self._fill, self._written = None, True
 
@@ -66,7 +66,7 @@ class DeferredTensor:
         self.storage.resize_(0)
 
     def finish(self, final: Tensor) -> bool:
-        """Fill the shards, given the tensor that the module now holds. False if values lack."""
+        """Fill the shards, given what the module now holds. Returns whether all have values."""
         self.unload()
         if final.is_meta:
             return False
@@ -97,7 +97,7 @@ class DeferredTensor:
                     op(chunk, *args)
                 overlap = shard[max(0, start - first_row) : start + chunk_rows - first_row]
                 offset_in_chunk = (max(0, first_row - start), *row_offset)
-                overlap.copy_(chunk[_region(offset_in_chunk, overlap.shape)])
+                overlap.copy_(chunk[region(offset_in_chunk, overlap)])
 
 
 class DeferredInitMode(TorchDispatchMode):
@@ -138,7 +138,3 @@ def _written_arguments(op: Any, args: Any, kwargs: Any) -> list[Any]:
         if argument.alias_info is not None and argument.alias_info.is_write:
             written.append(args[index] if index < len(args) else kwargs.get(argument.name))
     return written
-
-
-def _region(offset: Iterable[int], shape: Iterable[int]) -> tuple[slice, ...]:
-    return tuple(slice(start, start + size) for start, size in zip(offset, shape, strict=True))

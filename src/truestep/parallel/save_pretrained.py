@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from truestep.distributed.group import Group
 from truestep.distributed.heartbeat import heartbeat
-from truestep.distributed.shards import LocalShards, is_dtensor
+from truestep.distributed.shards import LocalShards, is_dtensor, region
 from truestep.errors import UsageError
 
 _ARRIVAL_TIMEOUT = timedelta(minutes=5)
@@ -72,6 +72,5 @@ def _gather(own: LocalShards, world: Group) -> Tensor | None:
     whole = torch.empty(own.shape, dtype=own.dtype, device="cpu")
     for theirs in by_rank:
         for offset, shard in theirs:
-            stops = [start + size for start, size in zip(offset, shard.shape, strict=True)]
-            whole[tuple(map(slice, offset, stops))] = shard
+            whole[region(offset, shard)] = shard
     return whole

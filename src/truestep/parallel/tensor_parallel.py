@@ -25,23 +25,16 @@ from truestep.parallel.grads import all_reduce
 from truestep.utils.modules import canonical_name
 from truestep.utils.transformers_compat import tensor_parallel_plan
 
-
-class _SummedGradients(ParallelStyle):
-    """For a module that is not sharded but sees only this rank's features, like a per-head norm."""
-
-    def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
-        return module
-
-
 # The names are those of transformers.
-STYLES: dict[str, Callable[[], ParallelStyle]] = {
+STYLES: dict[str, Callable[[], ParallelStyle | None]] = {
     "colwise": ColwiseParallel,
     "rowwise": RowwiseParallel,
     "colwise_gather_output": lambda: ColwiseParallel(output_layouts=Replicate()),
     "rowwise_split_input": lambda: RowwiseParallel(input_layouts=Replicate()),
     "embedding_colwise": lambda: ColwiseParallel(output_layouts=Replicate()),
     "embedding_rowwise": lambda: RowwiseParallel(input_layouts=Replicate()),
-    "replicated_with_grad_allreduce": _SummedGradients,
+    # For a module that stays whole but sees only this rank's features, like a per-head norm.
+    "replicated_with_grad_allreduce": lambda: None,
 }
 _HEAD_COUNTS = ("num_heads", "n_heads", "n_head", "num_attention_heads")
 _EXAMPLE = "{'layers.*.up': 'colwise', 'layers.*.down': 'rowwise'}"
@@ -64,13 +57,14 @@ def apply_tensor_parallel(
         _check_fit(name, modules, style, mesh.size())
     for name, style in styles.items():
         trainable = [parameter.requires_grad for parameter in modules[name].parameters()]
-        parallelize_module(modules[name], mesh, style, src_data_rank=None)
+        if style is not None:
+            parallelize_module(modules[name], mesh, style, src_data_rank=None)
         modules[name].register_forward_hook(_watch_for_double_backward)
         for parameter, requires_grad in zip(modules[name].parameters(), trainable, strict=True):
             parameter.requires_grad_(requires_grad)  # SequenceParallel unfreezes them
     for holders in ties:
         _tie_again(holders)
-    return [modules[name] for name, style in styles.items() if isinstance(style, _SummedGradients)]
+    return [modules[name] for name, style in styles.items() if style is None]
 
 
 class TensorParallelReducer:
@@ -88,7 +82,7 @@ class TensorParallelReducer:
         """The layers' own collectives run in every backward pass."""
 
     def finish(self, scalars: Tensor) -> Tensor:
-        for param in self._params:
+        for param in self._params:  # a gradient may still be each rank's part of a sum
             grad: Any = param.grad
             placements = getattr(param, "placements", None)
             if grad is not None and placements and grad.placements != placements:
@@ -142,6 +136,7 @@ def _refuse_create_graph(grad: Tensor) -> None:
 
 
 def _builtin_plan(modules: dict[str, nn.Module], ties: list[list[Holder]]) -> dict[str, Any]:
+    """Each module's style, from the plan of the outermost Hugging Face model that has one."""
     owner = next((name for name, module in modules.items() if tensor_parallel_plan(module)), None)
     plan = {} if owner is None else tensor_parallel_plan(modules[owner])
     plan = {f"{owner}.{pattern}".lstrip("."): style for pattern, style in plan.items()}
@@ -173,17 +168,14 @@ def _matched(
             if name or not pattern
         ]
         if strict and not names:
-            leaves = [name for name, module in modules.items() if list(module.parameters(False))][
-                :20
-            ]
-            raise UsageError(
-                f"parallel.tensor_plan's {pattern!r} matches no module. {nearest(pattern, leaves)}"
-            )
+            layers = [name for name, x in modules.items() if list(x.parameters(recurse=False))]
+            hint = nearest(pattern, layers[:20])
+            raise UsageError(f"parallel.tensor_plan's {pattern!r} matches no module. {hint}")
         chosen |= dict.fromkeys(names, style)
     return chosen
 
 
-def _style(name: str, style: Any) -> ParallelStyle:
+def _style(name: str, style: Any) -> ParallelStyle | None:
     if isinstance(style, ParallelStyle):
         return style
     if not isinstance(style, str) or style not in STYLES:
@@ -195,6 +187,7 @@ def _style(name: str, style: Any) -> ParallelStyle:
 
 
 def _check_fit(name: str, modules: Mapping[str, nn.Module], style: Any, parts: int) -> None:
+    """Refuse a layer whose features or attention heads cannot be cut into equal parts."""
     if not isinstance(style, ColwiseParallel | RowwiseParallel):
         return
     module = modules[name]
@@ -224,6 +217,7 @@ def _check_fit(name: str, modules: Mapping[str, nn.Module], style: Any, parts: i
 
 
 def _ties(modules: Mapping[str, nn.Module]) -> list[list[Holder]]:
+    """For each tied weight, all the places where it is registered."""
     holders = defaultdict(list)
     for name, module in modules.items():
         for key, parameter in module.named_parameters(recurse=False, remove_duplicate=False):

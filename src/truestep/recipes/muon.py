@@ -4,7 +4,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim._muon import _adjust_lr
+
+from truestep.utils.torch_compat import muon_lr
 
 
 class Muon(torch.optim.Muon):
@@ -23,7 +24,7 @@ class Muon(torch.optim.Muon):
             for weight, gradient, momentum in zip(weights, gradients, momenta, strict=True):
                 momentum.lerp_(gradient, 1 - beta)
                 update = gradient.lerp(momentum, beta) if group["nesterov"] else momentum
-                size = _adjust_lr(lr, group["adjust_lr_fn"], weight.shape)
+                size = muon_lr(lr, group["adjust_lr_fn"], weight.shape)
                 weight.mul_(1 - lr * group["weight_decay"])
                 weight.sub_(_orthogonalise(update, group), alpha=size)
         return None

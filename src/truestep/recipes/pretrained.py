@@ -16,6 +16,7 @@ import truestep as ts
 from truestep.errors import nearest
 from truestep.recipes.base import Source
 from truestep.utils.settings import PositiveFloat, PositiveInt
+from truestep.utils.transformers_compat import CONFIG_ORIGIN_KEYS
 
 _DEFAULT_CONTEXT = 2048
 
@@ -179,7 +180,7 @@ def _hash_weights(weights: Iterable[torch.Tensor]) -> str:
 def _hash_config_file(name: str) -> str:
     """The file's own keys are hashed, because defaults change between versions of transformers."""
     values, _ = transformers().PreTrainedConfig.get_config_dict(name)
-    ignored = ("_commit_hash", "_name_or_path", "transformers_version")
+    ignored = (*CONFIG_ORIGIN_KEYS, "transformers_version")
     return _hash_json({key: value for key, value in values.items() if key not in ignored})
 
 

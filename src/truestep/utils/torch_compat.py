@@ -185,6 +185,12 @@ local_tensor: Callable[[Tensor], Tensor] = attrgetter("_local_tensor")
 """A `DTensor`'s shard. `to_local()` would make a new view, and add a node to autograd's graph."""
 
 
+def local_offset(dtensor: Any) -> tuple[int, ...]:
+    """Where a `DTensor`'s shard starts in the whole tensor."""
+    (chunk,) = dtensor.__create_chunk_list__()
+    return tuple(chunk.offsets)
+
+
 def broadcast_from_rank_0(tensors: list[Tensor], process_group: Any, bucket_bytes: int) -> None:
     dist._broadcast_coalesced(process_group, tensors, bucket_bytes, 0)
 
@@ -200,7 +206,10 @@ def collective_counts() -> dict[str, int]:
 
 
 def fsdp_param_group(unit: Any) -> Any:
-    """The object that gathers and reduces an FSDP unit's parameters, or None if it has none."""
+    """The object that gathers and reduces an FSDP unit's parameters, or None if it has none.
+
+    Its class is private, so its attributes, which `parallel/fsdp.py` uses, may change too.
+    """
     return unit._get_fsdp_state()._fsdp_param_group
 
 

@@ -74,10 +74,8 @@ class _DynamicStage:
             carried = (inputs,) if self.is_first else self._channel.unpack(self._received[index])
             return self.stage.run(*carried)
 
-        fn, micro_batch = (
-            self.stage.as_loss_function(self.loss_fn, layers),
-            self.micro_batches[index],
-        )
+        fn = self.stage.as_loss_function(self.loss_fn, layers)
+        micro_batch = self.micro_batches[index]
         with self._scopes[index] as scope:
             if self.is_last:
                 total, weight = self.caller.loss(fn, micro_batch, self.scale, self.losses)

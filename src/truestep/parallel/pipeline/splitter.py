@@ -6,22 +6,28 @@ no shape is fixed. Any value that a later stage needs, such as a skip connection
 
 import functools
 import itertools
+import pickle
+import random
 import re
 import traceback
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NoReturn
 
+import numpy as np
+import torch
 from torch import Tensor, fx, nn
 
 from truestep.errors import UsageError, nearest
 from truestep.utils.modules import eval_mode
-from truestep.utils.torch_compat import has_forward_hooks
+from truestep.utils.torch_compat import buffer_dict, has_forward_hooks
 
 Split = str | list[str]
 """`"parameters"`, `"even"`, `"type:<pattern>"`, or the names of the modules that start a stage."""
 Call = tuple[str, int]
 """A layer's name, and how often the model has called it before."""
+Attributes = dict[tuple[nn.Module, str], Any]
+"""The values of modules' attributes and buffers, by module and name."""
 
 _CONTAINERS = (nn.Sequential.forward, nn.Module.forward)
 
@@ -35,17 +41,20 @@ class StageSplitter:
             raise UsageError("No stage would run the hooks on the model itself. Move them inside.")
         self._root, self._stages = _SingleInput(model), stages
         self._traced_into = _modules_to_trace(model, [] if isinstance(split, str) else split)
-        self._traced: dict[tuple[int, ...], fx.GraphModule] = {}
+        self._traced: dict[tuple[int, ...], tuple[Attributes, fx.GraphModule]] = {}
         with eval_mode(model):
             self.starts = self._choose_starts(list(_calls(self._trace())), split)
 
     def stages_using(self) -> dict[Tensor | nn.Module, list[int]]:
         """The stages that use each parameter, buffer and layer. Unused ones go to the first."""
         model, users = self._model, defaultdict(set)
+        generators = _generator_states()
         with eval_mode(model):  # which also restores the modes afterwards
             parts = list(enumerate(self._divide()))
             model.train()
             parts += enumerate(self._divide())
+        if _generator_states() != generators:
+            self._refuse_side_effect("draws random numbers")
         for stage, part in parts:
             for each in (*part.parameters(), *part.buffers(), *part.modules()):
                 users[each].add(stage)
@@ -54,11 +63,15 @@ class StageSplitter:
         return {each: sorted(users[each] or [0]) for each in everything}
 
     def stage(self, index: int) -> fx.GraphModule:
-        """A stage's code, traced for the training or evaluation mode that the model is now in."""
+        """A stage's code, traced for the training or evaluation mode that the model is now in.
+
+        A trace holds attributes as constants, so it is made again if a callback changes one.
+        """
         key = (index, *(module.training for module in self._traced_into))
-        if key not in self._traced:
-            self._traced[key] = list(self._divide())[index]
-        return self._traced[key]
+        attributes = self._attributes()
+        if key not in self._traced or _changed(self._traced[key][0], attributes):
+            self._traced[key] = attributes, list(self._divide())[index]
+        return self._traced[key][1]
 
     def chain(self) -> tuple[list[nn.Module], list[int]]:
         """For a model that is a plain chain of layers: the layers, and each stage's first index."""
@@ -75,14 +88,32 @@ class StageSplitter:
         return layers, [list(calls).index(start) for start in self.starts]
 
     def _trace(self) -> fx.Graph:
+        before = self._attributes()
         try:
-            return _Tracer(self._traced_into).trace(self._root)
+            graph = _Tracer(self._traced_into).trace(self._root)
         except Exception as error:
             raise UsageError(
                 f"{type(self._model).__name__} cannot be cut into stages, as the code between its "
                 f"layers cannot be traced ({type(error).__name__}: {error}). Move whatever depends "
                 "on a tensor's values or shape into a layer, or write the model as nn.Sequential."
             ) from error
+        if names := _changed(before, self._attributes()):
+            self._refuse_side_effect(f"sets the attribute {names[0]}")
+        return graph
+
+    def _refuse_side_effect(self, effect: str) -> NoReturn:
+        """It would happen once, while tracing, and not for each micro-batch."""
+        raise UsageError(
+            f"{type(self._model).__name__} cannot be cut into stages, as the code between its "
+            f"layers {effect}. Move that into a layer."
+        )
+
+    def _attributes(self) -> Attributes:
+        return {
+            (module, name): value
+            for module in self._traced_into
+            for name, value in (vars(module) | buffer_dict(module)).items()
+        }
 
     def _choose_starts(self, calls: list[Call], split: Split) -> list[Call]:
         if len(calls) < self._stages:
@@ -140,11 +171,10 @@ def balance(weights: list[int], parts: int) -> list[int]:
         if parts == 1:
             return (sums[-1] - sums[start]) ** 2, []
         # Among equally good cuts the last wins, which keeps a ReLU with the layer before it.
-        options = (
-            ((sums[cut] - sums[start]) ** 2 + cost, [cut, *cuts])
-            for cut in range(len(weights) - parts + 1, start, -1)
-            for cost, cuts in [best(cut, parts - 1)]
-        )
+        options = []
+        for cut in range(len(weights) - parts + 1, start, -1):
+            cost, cuts = best(cut, parts - 1)
+            options.append(((sums[cut] - sums[start]) ** 2 + cost, [cut, *cuts]))
         return min(options, key=lambda option: option[0])
 
     return best(0, parts)[1]
@@ -194,6 +224,24 @@ def _modules_to_trace(model: nn.Module, starts: list[str]) -> list[nn.Module]:
         return is_container or any(start.startswith(f"{name}.") for start in starts)
 
     return [module for name, module in modules.items() if not name or is_traced(name, module)]
+
+
+def _changed(before: Attributes, after: Attributes) -> list[str]:
+    """The names of the attributes that were added, or given another value."""
+    names = []
+    for key, new in after.items():
+        old = before.get(key)
+        is_scalar = type(old) is type(new) and isinstance(new, int | float | str)
+        if old is not new and not (is_scalar and old == new):
+            names.append(key[1])
+    return names
+
+
+def _generator_states() -> bytes:
+    states = [torch.get_rng_state()]
+    if torch.cuda.is_initialized():
+        states.append(torch.cuda.get_rng_state())
+    return pickle.dumps(([x.numpy() for x in states], np.random.get_state(), random.getstate()))
 
 
 def _calls(graph: fx.Graph) -> dict[Call, fx.Node]:

@@ -56,7 +56,8 @@ class Stage:
         self.is_first, self.is_last = self.group.rank == 0, self.group.rank == self.group.size - 1
         self.splitter = StageSplitter(unwrap(model), self.group.size, method)
         self.channel = P2PChannel(self.group, dims.device)
-        self._compile = functools.cache(functools.partial(compile_function, config=config))
+        compile_stage = functools.partial(compile_function, config=config)
+        self._compile = functools.lru_cache(maxsize=8)(compile_stage)
 
         users = self.splitter.stages_using()
         own = {each for each, stages in users.items() if self.group.rank in stages}
@@ -157,7 +158,7 @@ class Stage:
         for optimizer in optimizers:
             if isinstance(optimizer, LBFGS):
                 raise UsageError(
-                    "LBFGS needs all parameters on one rank, which a pipeline has not."
+                    "LBFGS needs all parameters on one rank, but a pipeline divides them."
                 )
             for group in optimizer.param_groups:
                 kept = [index for index, p in enumerate(group["params"]) if p in self.tensors]

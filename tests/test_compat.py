@@ -97,6 +97,10 @@ def test_tensors():
         compat.run_backward(x.sum(), torch.tensor(1.0))
     assert x.grad.tolist() == [8, 8]
 
+    logits, targets, weights = torch.ones(2, 2, requires_grad=True), torch.tensor([1, 1]), x.grad
+    loss = nn.functional.cross_entropy(logits, targets, weights)
+    assert compat.nll_mean_divisor(loss) == 16 and compat.nll_mean_divisor(2 * loss) is None
+
     version = compat.tensor_version(x.grad)
     assert compat.tensor_version(x.grad.zero_()) == version + 1
     assert compat.tree_leaves({"a": [1, (2,)]}) == [1, 2]
@@ -131,6 +135,7 @@ def test_modules():
     layer = nn.Linear(1, 1, bias=False)
     layer.register_buffer("table", None, persistent=False)
     assert list(compat.parameter_dict(layer)) == ["weight", "bias"]
+    assert compat.module_dict(nn.Sequential(layer)) == {"0": layer}
     assert compat.buffer_dict(layer) == {"table": None}
     assert compat.non_persistent_buffers(layer) == {"table"}
     assert not compat.has_forward_hooks(layer) and not compat.has_custom_loader(layer)

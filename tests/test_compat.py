@@ -4,7 +4,7 @@ DeepSpeed's names need an engine, so `parallel/test_deepspeed.py` checks them.
 """
 
 import ast
-import importlib
+import importlib.util
 import re
 import subprocess
 import sys
@@ -251,6 +251,13 @@ def use_distributed_names():
 
 def test_distributed(ranks):
     ranks(2, use_distributed_names)
+
+
+def test_deepspeed():
+    if not (spec := importlib.util.find_spec("deepspeed")):
+        pytest.skip("needs deepspeed")
+    source = Path(spec.origin).with_name("runtime") / "zero" / "parameter_offload.py"
+    assert all(f"module.{name}" in source.read_text() for name in compat.ZERO3_ATTRIBUTES)
 
 
 def test_transformers():

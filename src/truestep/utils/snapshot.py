@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import Dataset
 
-from truestep.utils.torch_compat import buffer_dict
+from truestep.utils.torch_compat import ZERO3_ATTRIBUTES, buffer_dict
 
 GENERATORS = (torch.Generator, random.Random, np.random.RandomState, np.random.Generator)
 SCALARS = frozenset([type(None), bool, int, float, complex, str, bytes])
@@ -24,7 +24,7 @@ _LIBRARIES = {"torch", "truestep", "transformers", "peft", "deepspeed", "bitsand
 _LIBRARIES |= sys.stdlib_module_names - {"__main__", "types", "argparse"}
 _MODULE_INTERNALS = frozenset(vars(nn.Module())) - {"training"}
 # The attributes that FSDP and DeepSpeed add to a module start with these.
-_ENGINE_PREFIXES = ("__", "ds_", "applied_pre_backward")
+_ENGINE_PREFIXES = ("__", "ds_", "applied_pre_backward", *ZERO3_ATTRIBUTES)
 _MUTABLE = (dict, list, set, deque, np.ndarray, *GENERATORS)
 _NOT_OBJECTS = (nn.Module, Tensor, Dataset, type, enum.Enum, Mapping, tuple, *_MUTABLE)
 _SHORT, _SMALL = 200, 10_000

@@ -89,6 +89,8 @@ RESET_METHODS = ("reset_parameters", "_reset_parameters")
 COMPILED_MODULE = "_orig_mod"
 CHECKPOINTED_MODULE = "_checkpoint_wrapped_module"
 """The attributes in which `torch.compile` and `checkpoint_wrapper` hold the wrapped module."""
+ZERO3_ATTRIBUTES = ("_external_params", "_original_parameters")
+"""What ZeRO 3 adds to each module. They are here because `deepspeed/compat.py` loads DeepSpeed."""
 EXTRA_STATE = "_extra_state"
 """The key of `get_extra_state()` in a state dict."""
 

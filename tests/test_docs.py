@@ -18,7 +18,7 @@ def examples(page):
 @pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
 def test_the_examples_run(page):
     Path("example.py").write_text("\n".join(examples(page)))
-    assert "ts" in runpy.run_path("example.py", run_name="__main__")
+    runpy.run_path("example.py", run_name="__main__")  # the examples hold their own asserts
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from torch import nn
 
@@ -107,10 +107,14 @@ def test_a_setting_given_to_the_trainer_is_sent_to_the_config():
 
 @settings(max_examples=300, derandomize=True, deadline=None, database=None)
 @given(st.text() | st.from_regex(r"[\d_.e+-]{1,30} ?(s|steps|epochs?|min|h|days)?", fullmatch=True))
+@example("100")
+@example("2 epochs")
+@example("1.5 h")
 def test_any_text_is_a_cadence_that_survives_printing_or_is_refused(text):
     try:
         cadence = ts.Cadence.parse(text)
     except ts.UsageError:
+        assert text not in ("100", "2 epochs", "1.5 h")
         return
     again = ts.Cadence.parse(str(cadence))
     assert (again.amount, again.unit) == (pytest.approx(cadence.amount), cadence.unit)

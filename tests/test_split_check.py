@@ -500,3 +500,80 @@ def test_batch_norm_counts_in_the_mode_that_a_hook_gives_it(unfreezes):
 def test_a_write_to_a_weight_that_fsdp_would_lose_is_refused(ranks):
     parallel = {"engine": "fsdp"}
     assert "head.weight" in outcome(ranks, "ranks", mean_over_samples, Harmless, parallel=parallel)
+
+
+class Counting(Net):
+    """Counts its forward passes, in an attribute or a buffer, and keeps a frozen teacher."""
+
+    def __init__(self, in_buffer=False):
+        super().__init__()
+        self.teacher = copy.deepcopy(self.head).requires_grad_(False)
+        self.generator = torch.Generator().manual_seed(0)
+        if in_buffer:
+            self.register_buffer("passes", torch.tensor(0))
+        else:
+            self.passes = 0
+
+    def forward(self, x):
+        self.passes += 1
+        return super().forward(x)
+
+
+def annealed(model, batch):
+    logits, labels = first_token(model, batch)
+    return F.cross_entropy(logits, labels) + min(1, model.passes / 1e6) * logits.square().mean()
+
+
+def distilled(model, batch, every, noise=0.0):
+    inputs = batch[0][:, 0]
+    logits = model(inputs + noise * torch.randn(inputs.shape, generator=model.generator))
+    if model.passes % every == 0:
+        model.teacher.weight.lerp_(model.head.weight.detach(), 0.5)
+    return F.mse_loss(logits, model.teacher(model.body(inputs)).detach())
+
+
+@pytest.mark.parametrize("in_buffer", [False, True])
+@pytest.mark.parametrize(
+    "loss",
+    [
+        annealed,
+        lambda model, batch: distilled(model, batch, every=100),
+        lambda model, batch: distilled(model, batch, every=1, noise=0.1),
+    ],
+    ids=["a slow warm-up", "a rare update", "an update beside a generator"],
+)
+def test_state_whose_effect_is_late_or_hidden_in_noise_is_refused(ranks, loss, in_buffer):
+    message = outcome(ranks, "micro-batches", loss, Counting(in_buffer))
+    assert "Each forward pass changes the state" in message
+
+
+@pytest.mark.parametrize("in_buffer", [False, True])
+def test_a_counter_that_the_loss_ignores_counts_only_real_passes(in_buffer):
+    trainer = build(mean_over_samples, Counting(in_buffer), micro_batch_size=4)
+    trainer.fit()
+    assert trainer.model.passes == 4
+
+
+def test_a_term_that_starts_with_no_weight_is_refused_later():
+    def loss(model, batch):
+        weight = min(1, trainer.step / 100)
+        return mean_over_samples(model, batch) + weight * contrastive(model, batch)
+
+    trainer = build(loss, micro_batch_size=4, max_steps=300)
+    with pytest.raises(ts.UsageError, match="depend on how a batch is split"):
+        trainer.fit()
+    assert trainer.step == 256
+
+
+@pytest.mark.parametrize(
+    ("world", "options"),
+    [(1, {"micro_batch_size": 4}), (2, {}), (2, {"parallel": {"engine": "fsdp"}})],
+)
+def test_the_repeated_check_changes_no_weight(ranks, world, options):
+    def run(verify):
+        settings = {"run_dir": f"run{verify}", "guard": {"verify": verify}, "max_steps": 260}
+        build(mean_over_samples, Net(dropout=0.5), **settings, **options).fit()
+
+    ranks(world, run, True)
+    ranks(world, run, False)
+    assert_identical(ts.load_weights("runTrue"), ts.load_weights("runFalse"))

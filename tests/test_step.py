@@ -35,9 +35,7 @@ def sgd(model):
     return torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9, weight_decay=0.01)
 
 
-@pytest.mark.parametrize("world", [1, 2, 3])
-@pytest.mark.parametrize("seed", range(8))
-def test_any_split_gives_the_plain_loops_weights(ranks, world, seed):
+def random_split(seed):
     draw = random.Random(seed)
     batch_size = draw.randint(1, 9)
     samples = batch_size * draw.randint(1, 2) + draw.randint(1, max(1, batch_size - 1))
@@ -45,9 +43,25 @@ def test_any_split_gives_the_plain_loops_weights(ranks, world, seed):
     options = draw.choice([{}, {"clip_norm": 0.5}, {"clip_value": 0.05}])
     options |= {"optimizer": draw.choice([support.adamw, sgd]), "scheduler": support.decay}
     micro_batch_size = draw.choice([None, *range(1, batch_size + 1)])
+    traits = [name for name, is_set in model.items() if is_set]
+    traits += [name for name in options if name.startswith("clip")]
+    name = f"samples={samples} batch={batch_size} micro={micro_batch_size}"
+    name = " ".join([name, options["optimizer"].__name__, *traits])
+    return pytest.param(seed, samples, batch_size, micro_batch_size, model, options, id=name)
+
+
+@pytest.mark.parametrize("world", [1, 2, 3])
+@pytest.mark.parametrize(
+    ("seed", "samples", "batch_size", "micro_batch_size", "model", "options"),
+    [random_split(seed) for seed in range(8)],
+)
+def test_any_split_gives_the_plain_loops_weights(
+    ranks, world, seed, samples, batch_size, micro_batch_size, model, options
+):
     expected = plain_loop(tagger(**model), tagged(samples, seed), batch_size, 7, **options)
 
-    options |= {"batch_size": batch_size, "micro_batch_size": micro_batch_size, "max_steps": 7}
+    split = {"batch_size": batch_size, "micro_batch_size": micro_batch_size, "max_steps": 7}
+    options = options | split
     for weights in ranks(world, lambda: fit(tagger(**model), tagged(samples, seed), **options)):
         assert_close(weights, expected)
 

@@ -176,6 +176,7 @@ class Trainer:
             if run.train_step.skip_policy.should_roll_back:
                 self._checkpointer.roll_back()
             run.check_replicas()
+            run.split_check.recheck_if_due(run.progress)
             self._validate_and_save(due.save)
 
     def _train_step(self, batches: Iterator[Batch]) -> Due:

@@ -4,8 +4,6 @@ import itertools
 import math
 from collections.abc import Callable
 
-from torch import Tensor
-
 from truestep.diagnostics.op_modes import RoundingNoise
 from truestep.diagnostics.trials import Measurement, Rows, Trials
 
@@ -121,25 +119,3 @@ def _is_weighted_mean(trials: Trials, rows: Rows) -> bool:
         if fits and _differs(trials, [a, b, b], actual, Measurement(unweighted, 1)):
             return True
     return False
-
-
-def find_moving_state(trials: Trials, rows: Rows) -> list[object]:
-    """The state that a forward pass changes, if that changes the next pass's loss.
-
-    In a pipeline the state may all be on other ranks, and then this rank lists `None`.
-    """
-    with trials.undoing():
-        trials.run([rows])
-        changed = trials.changed_state()
-    # A teacher that equals its student does not move, so it is pushed away first.
-    tensors = [x for x in changed if isinstance(x, Tensor) and x.is_floating_point()]
-    results = []
-    for _ in range(2):
-        with trials.undoing():
-            trials.perturb(tensors)
-            results.append([trials.run([rows]).mean, trials.run([rows]).mean])
-        first, second = results[0]
-        if not abs(first - second) > 2e-6 * abs(first):
-            return []
-    is_repeatable = results[0] == results[1]
-    return (changed or [None]) if is_repeatable else []

@@ -15,10 +15,11 @@ from torch import nn
 
 from truestep.config import Config
 from truestep.data.batches import Batch, MicroBatch, Position, map_tensors
-from truestep.data.loader import StepLoader
+from truestep.data.loader import Probe, StepLoader
 from truestep.data.seeding import fork_rng
-from truestep.diagnostics.additivity import SUM, find_moving_state, find_non_additive
+from truestep.diagnostics.additivity import SUM, find_non_additive
 from truestep.diagnostics.batch_norm import BatchNormWatcher, batch_norm_fault
+from truestep.diagnostics.moving_state import find_moving_state
 from truestep.diagnostics.trials import Rows, TrialError, Trials
 from truestep.diagnostics.weight_writes import watching_weight_writes
 from truestep.distributed.control import all_reduce_or_time_out
@@ -33,7 +34,6 @@ from truestep.state.module_state import ModuleState, StepSnapshot
 from truestep.state.progress import Progress
 from truestep.utils.messages import say, warn
 from truestep.utils.modules import eval_mode
-from truestep.utils.snapshot import GENERATORS
 from truestep.utils.torch_compat import backward_hooks
 
 if TYPE_CHECKING:
@@ -41,6 +41,8 @@ if TYPE_CHECKING:
 
 # Small micro-batches are tried several times, so that the check sees about this many samples.
 _MIN_SAMPLES = 8
+# A term of the loss may start with a weight of zero, so the check is repeated after these steps.
+_RECHECK_STEPS = {256, 4096, 65536}
 _WAY_OUT = 'To accept a separate loss for each micro-batch, set guard={"verify": False}.'
 
 
@@ -60,19 +62,28 @@ class SplitCheck:
         self._modes_are_final = True
         self._batch_norm = BatchNormWatcher(self.engine.model)
         self._micro_batch_fault: str | None = None
+        self._training_probe: Probe | None = None
         self._evaluated: dict[tuple[LossFunction, int], bool] = {}
 
     def check_training(self, progress: Progress, hooks_precede_forward: bool) -> None:
-        position, step = progress.position, progress.step
+        self._training_probe = None
         # A hook may still put BatchNorm in evaluation mode. The step itself then looks at it.
         self._modes_are_final = not hooks_precede_forward
-        loader = self.loaders.train
-        assert loader is not None
         hooks = (
             x for module in self.engine.model.modules() for x in backward_hooks(module).values()
         )
         own = any(map(is_user_hook, hooks))
         self.found_activation_hooks = any(self.engine.dims.world.all_gather_object(own))
+        self._check_training(progress)
+
+    def recheck_if_due(self, progress: Progress) -> None:
+        """On the samples of the first check, so that the loader is not disturbed."""
+        if progress.step in _RECHECK_STEPS and self._training_probe is not None:
+            self._check_training(progress)
+
+    def _check_training(self, progress: Progress) -> None:
+        loader, position, step = self.loaders.train, progress.position, progress.step
+        assert loader is not None
         if self.config.guard.verify:
             with self._refusing_lost_writes():
                 self._micro_batch_fault = self._check(self.loss, loader, position, step, "gradient")
@@ -193,7 +204,11 @@ class SplitCheck:
         zeros = [] if dims.shards_model or step > 0 else list(self.engine.params.values())
 
         with fork_rng(dims.device), _without_zeros(zeros):
-            probe = loader.probe(position, step, max(size, min(batch_size, _MIN_SAMPLES)))
+            probe = self._training_probe if loader.training else None
+            if probe is None:
+                probe = loader.probe(position, step, max(size, min(batch_size, _MIN_SAMPLES)))
+            if loader.training:
+                self._training_probe = probe
             if not len(probe):
                 return None
             size = max(2, min(size, len(probe)) // 2 * 2)
@@ -244,7 +259,7 @@ class SplitCheck:
         is_optional = self.config.micro_batch_size is None or self.config.micro_batch_size == "auto"
         if in_sequence and (self._modes_are_final or is_optional):
             with self._batch_norm.watching() as ran:
-                if any(self.engine.dims.world.all_gather_object(bool(layers))):
+                if trials.on_any_rank(bool(layers)):
                     trials.whole(groups[0])
             everyone = [name for x in self.engine.dims.world.all_gather_object(ran) for name in x]
             if everyone:
@@ -270,12 +285,9 @@ class SplitCheck:
         return fault is not None
 
     def _find_state_fault(self, trials: Trials, rows: Rows, in_sequence: bool) -> str | None:
-        moving = find_moving_state(trials, rows)
+        if not (moving := find_moving_state(trials, rows, in_sequence)):
+            return None
         world = self.engine.dims.world
-        if not moving or any(
-            world.all_gather_object(any(isinstance(x, GENERATORS) for x in moving))
-        ):
-            return None  # a module's own generator is only noise
         own = {self.module_state.name_of(each) for each in moving if each is not None}
         names = ", ".join(sorted(set().union(*world.all_gather_object(own)))[:3])
         if in_sequence:
@@ -288,7 +300,7 @@ class SplitCheck:
             trials.run([rows[::2], rows[1::2]])
             buffers = dict(enumerate(self.module_state.shared_buffers()))
             drift = find_drift(buffers, self.engine.dims.batch)  # type: ignore[arg-type]
-        if not any(world.all_gather_object(drift)):
+        if not trials.on_any_rank(bool(drift)):
             return None
         return (
             f"The forward pass updates a buffer of {names} from one rank's samples alone. "

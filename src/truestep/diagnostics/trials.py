@@ -112,6 +112,9 @@ class Trials:
         with suppress(TrialError):
             self.whole(rows)
 
+    def on_any_rank(self, found: bool) -> bool:
+        return any(self._dims.world.all_gather_object(found))
+
     def changed_state(self) -> list[Any]:
         """The parameters, buffers and attributes that `run` has changed."""
         changed = [*self._observer.written, *self._before.changed()]

@@ -32,6 +32,22 @@ def test_another_set_that_is_not_scored_is_validated_again():
     assert trainer.fit().metrics["extra/loss"] == trainer.evaluate(other)["loss"]
 
 
+def test_another_max_batches_is_validated_again_or_refused():
+    fit(valid_data={"main": tagged(20), "extra": tagged(20)})
+    first_batch = ts.Validation(tagged(20), max_batches=1)
+    trainer = make_trainer(max_steps=4, valid_data={"main": tagged(20), "extra": first_batch})
+    metrics = trainer.fit().metrics
+    assert metrics["extra/loss"] == trainer.evaluate(first_batch)["loss"] != metrics["main/loss"]
+    with pytest.raises(ts.UsageError, match="main set's max_batches"):
+        fit(valid_data={"main": first_batch, "extra": first_batch})
+
+
+def test_a_lower_patience_is_refused():
+    fit(valid_data=tagged(4), valid={"every": 1, "patience": 9})
+    with pytest.raises(ts.UsageError, match=r"valid\.patience was 9"):
+        fit(valid_data=tagged(4), valid={"every": 1, "patience": 1})
+
+
 @pytest.mark.parametrize(
     ("change", "name"),
     [

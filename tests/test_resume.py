@@ -3,6 +3,7 @@
 import json
 import time
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -313,16 +314,19 @@ def test_the_time_limit_saves_on_all_ranks_and_exits_non_zero(ranks):
         except ts.Interrupted as stop:
             return stop.code, stop.step
 
-    class Slow(ts.Callback):
-        passive = True
+    def run_with_a_slow_third_step():
+        real_clock, delay = time.monotonic, [0]
 
-        def on_backward_start(self, trainer):
-            time.sleep(0.3 * (trainer.step == 2))
+        class Slow(ts.Callback):
+            passive = True
 
-    (code, step), other = ranks(2, lambda: run(Slow(), max_time="0.25 seconds"))
-    assert (code, step) == other
-    assert code == 75
-    assert step <= 3
+            def on_backward_start(self, trainer):
+                delay[0] += 120 * (trainer.step == 2)
+
+        with mock.patch("time.monotonic", lambda: real_clock() + delay[0]):
+            return run(Slow(), max_time="2 minutes")
+
+    assert ranks(2, run_with_a_slow_third_step) == [(75, 3)] * 2
     assert ranks(2, run) == [STEPS] * 2
     ranks(2, lambda: noisy("unbroken").fit())
     assert_identical(ts.load_weights("run"), ts.load_weights("unbroken"))

@@ -34,11 +34,11 @@ from truestep.parallel.grads import divide_grads, grad_norm, has_grads
 from truestep.state.module_state import ModuleState, StepSnapshot
 from truestep.utils.memory import is_out_of_memory
 
-# Here the control flags travel in the gradients' all-reduce. On an accelerator, reading them
-# from there would stall the host, so they are exchanged on the CPU instead.
+# On these devices the control flags are sent in the gradients' all-reduce. On an accelerator,
+# reading them would stall the host, so they are exchanged on the CPU instead.
 _FLAGS_WITH_GRADIENTS_ON = ("cpu",)
 _CLIP_EPSILON = 1e-6  # as in torch's clip_grad_norm_
-_OPTIMIZER_SEED = -1  # stands in for the rank, so that all ranks' optimizers draw alike
+_OPTIMIZER_SEED_RANK = -1  # seeds in place of the rank, so all optimizers draw the same numbers
 
 
 @dataclass(slots=True)
@@ -47,10 +47,10 @@ class Gradients:
 
     batch: Batch
     losses: list[Loss]
-    """Those of this rank's micro-batches."""
+    """One loss for each of this rank's micro-batches."""
     total: Tensor
     count: Number
-    """The target count. Like `total`, it is summed over all ranks."""
+    """The number of targets. It and `total`, the loss, are summed over all ranks."""
     grad_scale: Number
     """The gradient divided by this is the gradient of the mean loss."""
 
@@ -64,14 +64,14 @@ class TrainStep:
     control: ControlFlags
     module_state: ModuleState
     split_check: SplitCheck
-    stage: Literal["idle", "forward", "reduced", "updating"] = "idle"
+    phase: Literal["idle", "forward", "reducing", "updating"] = "idle"
     """How far the present step has come, which decides whether an error can be undone."""
 
     def __post_init__(self) -> None:
         config, self._dims = self.config, self.engine.dims
         self._params = list(self.engine.params.values())
-        self._constant = functools.cache(self._tensor)
-        self._split_loss = with_exact_count(self.loss)
+        self._constant = functools.cache(self._tensor)  # a number as a tensor on the device
+        self._exact_count_loss = with_exact_count(self.loss)
         self.skip_policy = SkipPolicy(config.guard)
         self.scaler = None
         if config.precision == "fp16":
@@ -82,10 +82,10 @@ class TrainStep:
         """Every random draw in a step follows from the run's seed, the step and the rank."""
         seed_generators(self._dims.device, self.config.seed, number, self._dims.seed_rank)
 
-    def backward(self, batch: Batch, number: int, before: StepSnapshot) -> Gradients:
+    def compute_gradients(self, batch: Batch, number: int, snapshot: StepSnapshot) -> Gradients:
         """Compute the whole batch's gradient for step `number`, which counts from 1."""
-        gradients = self._accumulate(batch, number, before)
-        if self.callbacks.use_gradients:
+        gradients = self._accumulate(batch, number, snapshot)
+        if self.callbacks.has_gradient_hooks:
             self._normalize(gradients)
         self.engine.grad_scale = gradients.grad_scale
         if number == 1 and not has_grads(self.engine, self._params) and gradients.count:
@@ -95,50 +95,50 @@ class TrainStep:
             )
         return gradients
 
-    def update(self, gradients: Gradients, number: int, before: StepSnapshot) -> StepResult:
-        """Clip, step the optimizers unless the gradient is not finite, and zero the gradients."""
+    def update(self, gradients: Gradients, number: int, snapshot: StepSnapshot) -> StepResult:
+        """Clip, step the optimizers unless the update is skipped, and zero the gradients."""
         norm = self._grad_norm(gradients)
         found_inf = self._should_skip(gradients.total, norm)
         self.callbacks.run("on_update_start")
 
-        self.stage = "updating"
+        self.phase = "updating"
         optimizers = self.engine.optimizers
         if any(map(may_draw_random_numbers, optimizers)):
-            seed_generators(self._dims.device, self.config.seed, number, _OPTIMIZER_SEED)
-        closure = functools.partial(self._closure, gradients.batch, number, before)
-        self.engine.optimizer_step(optimizers, self._clipped(gradients, norm), found_inf, closure)
+            seed_generators(self._dims.device, self.config.seed, number, _OPTIMIZER_SEED_RANK)
+        closure = functools.partial(self._closure, gradients.batch, number, snapshot)
+        divisor = self._clipping_divisor(gradients, norm)
+        self.engine.optimizer_step(optimizers, divisor, found_inf, closure)
         self.engine.zero_grad(self._params)
-        self.module_state.finish_step(before, found_inf)
+        self.module_state.finish_step(snapshot, found_inf)
         return StepResult(gradients.losses, norm, found_inf)
 
-    def undo(self, before: StepSnapshot) -> None:
+    def undo(self, snapshot: StepSnapshot) -> None:
         """Undo the forward and backward passes."""
         self.engine.zero_grad(self._params)
-        before.restore()
+        snapshot.restore()
 
-    def _accumulate(self, batch: Batch, number: int, before: StepSnapshot) -> Gradients:
+    def _accumulate(self, batch: Batch, number: int, snapshot: StepSnapshot) -> Gradients:
         """Run the batch, and again in smaller pieces or at a lower loss scale if that fails."""
         while True:
             self.seed(number)
-            gradients = self._forward_backward(batch, before)
+            gradients = self._forward_backward(batch, snapshot)
             if self.control.pop(OUT_OF_MEMORY):
                 batch = self.split_check.halve(batch, number)
-            elif not self._overflowed(gradients, number):
+            elif not self._update_loss_scale(gradients, number):  # no overflow
                 return gradients
-            self.undo(before)
+            self.undo(snapshot)
 
-    def _forward_backward(self, batch: Batch, before: StepSnapshot) -> Gradients:
-        self.stage = "forward"
+    def _forward_backward(self, batch: Batch, snapshot: StepSnapshot) -> Gradients:
+        self.phase = "forward"
         is_split = self._dims.batch.size > 1 or len(batch.micro_batches) > 1
-        loss_fn = self._split_loss if is_split else self.loss
-        scale = self._loss_scale(batch, is_split, before)
+        loss_fn = self._exact_count_loss if is_split else self.loss
+        scale = self._loss_scale(batch, is_split, snapshot)
         scale_of = _inverse_count if scale is None else (lambda _: scale)
-        hooks = (
-            grad_hooks.find_grad_hooks(self._params, self._dims.shards_model) if is_split else []
-        )
+        is_sharded = self._dims.shards_model
+        param_hooks = grad_hooks.find_grad_hooks(self._params, is_sharded) if is_split else []
         guard = self.split_check.guarding(batch) if is_split else nullcontext()
         try:
-            with guard, grad_hooks.suspended(hooks):
+            with guard, grad_hooks.suspended(param_hooks):
                 losses = self.engine.forward_backward(
                     loss_fn, batch.micro_batches, self._params, scale_of
                 )
@@ -147,21 +147,21 @@ class TrainStep:
                 raise
             losses = []
             self.control.request(OUT_OF_MEMORY)
-            if self._dims.world.size == 1:
+            if self._dims.world.size == 1:  # with several ranks, `reduce` exchanges the flags
                 self.control.sync()
 
         total, count = self.reduce(losses)
         grad_scale = 1.0 if scale is None else _nonzero(count) * scale
         gradients = Gradients(batch, losses, total, count, grad_scale)
-        if hooks:
+        if param_hooks:
             self._normalize(gradients)
-            grad_hooks.call_grad_hooks(hooks)
+            grad_hooks.call_grad_hooks(param_hooks)
         return gradients
 
-    def _loss_scale(self, batch: Batch, is_split: bool, before: StepSnapshot) -> float | None:
+    def _loss_scale(self, batch: Batch, is_split: bool, snapshot: StepSnapshot) -> float | None:
         """What to multiply each summed loss by before `backward`. None means 1 / its own count.
 
-        That is the scale of a plain loop's mean loss, which is what gradient hooks expect to see.
+        1 / count gives a plain loop's mean loss, which is what gradient hooks expect to see.
         A split step does not know its target count beforehand, so it uses its number of samples.
         """
         if self.scaler:
@@ -169,12 +169,12 @@ class TrainStep:
         if not is_split:
             return None
         if self.split_check.found_activation_hooks:
-            return 1 / self.split_check.count_targets(batch, before)
+            return 1 / self.split_check.count_targets(batch, snapshot)
         return 1 / batch.samples
 
     def reduce(self, losses: list[Loss]) -> tuple[Tensor, Number]:
         """Sum the gradients, the loss, the target count and the control flags over the ranks."""
-        self.stage = "reduced"
+        self.phase = "reducing"
         total, count = (losses[0].total, losses[0].count) if losses else (self._constant(0.0), 0.0)
         for loss in losses[1:]:
             total, count = total + loss.total, count + loss.count
@@ -199,8 +199,8 @@ class TrainStep:
         norm, scale = grad_norm(self.engine, self._params), gradients.grad_scale
         return norm / scale if isinstance(scale, Tensor) or scale != 1 else norm
 
-    def _clipped(self, gradients: Gradients, norm: Tensor) -> Number:
-        """`grad_scale`, raised by as much as the norm exceeds `clip_norm`."""
+    def _clipping_divisor(self, gradients: Gradients, norm: Tensor) -> Number:
+        """`grad_scale` times max(1, norm / clip_norm)."""
         limit = self.config.clip_norm
         if limit is None:
             return gradients.grad_scale
@@ -216,7 +216,8 @@ class TrainStep:
         both -= both
         return both.ne_(both).float()
 
-    def _overflowed(self, gradients: Gradients, number: int) -> bool:
+    def _update_loss_scale(self, gradients: Gradients, number: int) -> bool:
+        """Adjust fp16's loss scale. Returns True if the gradient overflowed."""
         # No loss scale helps if the loss itself is not finite. That step is skipped instead.
         if self.scaler is None or not math.isfinite(gradients.total):
             return False
@@ -226,14 +227,14 @@ class TrainStep:
         self.scaler.on_overflow(number, float(gradients.count))
         return True
 
-    def _closure(self, batch: Batch, number: int, before: StepSnapshot) -> Tensor:
+    def _closure(self, batch: Batch, number: int, snapshot: StepSnapshot) -> Tensor:
         """The mean loss and its clipped gradient at the present weights, for L-BFGS."""
-        self.undo(before)
+        self.undo(snapshot)
         try:
-            gradients = self._accumulate(batch, number, before)
+            gradients = self._accumulate(batch, number, snapshot)
         finally:
-            self.stage = "updating"
-        gradients.grad_scale = self._clipped(gradients, self._grad_norm(gradients))
+            self.phase = "updating"
+        gradients.grad_scale = self._clipping_divisor(gradients, self._grad_norm(gradients))
         self._normalize(gradients)
         return gradients.total / _nonzero(gradients.count)
 

@@ -28,7 +28,7 @@ from truestep.distributed.init import connect
 from truestep.distributed.watchdog import Watchdog
 from truestep.errors import UsageError
 from truestep.evaluation.final import FinalEvaluation, Result
-from truestep.evaluation.loop import EvalLoop, EvalSets, Predictor
+from truestep.evaluation.loop import EvalLoop, EvalSets, Predictor, evaluate_once
 from truestep.evaluation.prediction import join
 from truestep.evaluation.validation import EarlyStopping, cadences_of, named_sets
 from truestep.evaluation.validator import Validator
@@ -56,7 +56,7 @@ class Trainer:
     Args:
         loss: `loss(model, batch)`, returning a `Loss` or a mean over the samples. The default is
             a Hugging Face model's own.
-        optimizer: A function of the model that returns one optimizer or several, or ready ones.
+        optimizer: One optimizer or several, or a function that builds them from the model.
         scheduler: `scheduler(optimizer, total_steps)`, called for each optimizer.
         valid_data: Data, a `Validation`, or a dict of either by name.
         test_data: The same, scored once when `fit` ends.
@@ -84,9 +84,10 @@ class Trainer:
     ) -> None:
         arguments.check_keywords(unknown, Trainer)
         config = adopt_settings(train_data, Config.parse(config))
-        stall = config.guard.stall.amount if config.guard.stall else None
-        self.ranks, self.device = world, device = connect(config.device, stall)
-        self.watchdog = Watchdog(world, stall)
+        stall_seconds = config.guard.stall.amount if config.guard.stall else None
+        world, device = connect(config.device, stall_seconds)
+        self.ranks, self.device = world, device
+        self.watchdog = Watchdog(world, stall_seconds)
         self.hyperparameters, self._fixed = dict(hyperparameters or {}), list(fixed)
         self.valid_data = named_sets(valid_data, "valid")
         self.test_data = named_sets(test_data, "test")
@@ -110,20 +111,22 @@ class Trainer:
             engine = build.build_engine(model, optimizer, config, world, device, before_write)
             self.engine, self.model, self.optimizers = engine, engine.model, engine.optimizers
             loaders = LoaderFactory(engine, config, batching, collate, train_data)
-            modules = ModuleState(engine, loss)
-            callbacks = [*callbacks, *debug_callbacks(config.debug)]
-            hooks = CallbackRunner(callbacks, self, progress, modules)
+            module_state = ModuleState(engine, loss)
+            all_callbacks = [*callbacks, *debug_callbacks(config.debug)]
+            hooks = CallbackRunner(all_callbacks, self, progress, module_state)
             weights = Weights(engine, hooks)
-            check = SplitCheck(engine, config, loss, loaders, modules)
+            split_check = SplitCheck(engine, config, loss, loaders, module_state)
             loss = build.prepare_loss(loss, config)
-            step = TrainStep(engine, loss, config, hooks, control, modules, check)
-            self._eval = EvalLoop(engine, config, loss, loaders, check)
-            sets = EvalSets(self.valid_data, self._eval)
-            validator = Validator(sets, config, progress, weights, logger, hooks, control, modules)
+            train_step = TrainStep(engine, loss, config, hooks, control, module_state, split_check)
+            self._eval = EvalLoop(engine, config, loss, loaders, split_check)
+            valid_sets = EvalSets(self.valid_data, self._eval)
+            validator = Validator(
+                valid_sets, config, progress, weights, logger, hooks, control, module_state
+            )
 
             self._run = run = Run(
-                config, engine, loaders, progress, weights, modules, check, step, validator,
-                hooks, control, logger, manager, self.folder,
+                config, engine, loaders, progress, weights, module_state, split_check, train_step,
+                validator, hooks, control, logger, manager, self.folder,
             )  # fmt: skip
             self._state = TrainingState(run, build.resolve_scheduler(config, scheduler))
             self._checkpointer = Checkpointer(run, self._state)
@@ -140,7 +143,7 @@ class Trainer:
         settings = {**self.hyperparameters, "trainer": self.config}
         with self._open_run():
             resumed, changes = self._checkpointer.resume_or_initialize(settings, self._fixed)
-            if not self._final.is_already_done(changes):
+            if not self._final.is_already_done(changes):  # a finished run is only tested again
                 self._checkpointer.start_log(changes)
                 with self._recovery.saving_on_error(self._save):
                     self._start(resumed)
@@ -150,16 +153,17 @@ class Trainer:
 
     def _start(self, resumed: bool) -> None:
         run = self._run
-        with run.module_state.attributes.starting(run.callbacks.has("on_fit_start")):
+        attributes = run.module_state.attributes
+        with attributes.recording_initial_values(run.callbacks.has("on_fit_start")):
             run.callbacks.run("on_fit_start")
-        run.callbacks.run_unfinished()  # those that an error cut short before the last save
+        run.callbacks.run_unfinished()  # hooks that an error interrupted before the last save
         self._flush_metrics()
         run.control.sync()
-        if run.callbacks.run_between_epochs:
+        if run.callbacks.has_epoch_hooks:
             for loader in (run.loader, *run.validator.data.loaders.values()):
                 loader.reload()  # a hook may have changed a data set
         if not run.finished:
-            run.split_check.check_training(run.progress, run.callbacks.run_before_forward)
+            run.split_check.check_training(run.progress, run.callbacks.has_pre_forward_hooks)
         run.validator.data.check()
         self._final.test_sets.check()
         if self.config.valid.at_start and not resumed:
@@ -171,6 +175,7 @@ class Trainer:
         self._validate_and_save(save_due=False)  # a resumed run may have a validation pending
         while not run.should_stop:
             due = self._train_step(batches)
+            # With rollbacks, the run must know at once whether this update was skipped.
             if due.log or run.logger.queue_is_full or self.config.guard.rollbacks:
                 self._flush_metrics()
             if run.train_step.skip_policy.should_roll_back:
@@ -185,24 +190,24 @@ class Trainer:
         began = perf_counter()
         with self._recovery.begin_step():  # up to the update, an error can be undone
             if run.progress.at_epoch_start:
-                step.seed(number)
+                step.seed(number)  # so that a hook's random draws repeat after a resume
                 callbacks.run("on_epoch_start")
-                if callbacks.run_between_epochs:
+                if callbacks.has_epoch_hooks:
                     run.loader.reload()
             batch = next(batches)
             loaded = perf_counter()
-            if callbacks.run_before_forward:
+            if callbacks.has_pre_forward_hooks:
                 step.seed(number)
             callbacks.run("on_step_start")
             callbacks.run("on_backward_start")
-            before = self._recovery.before_forward()
-            gradients = step.backward(batch, number, before)
+            snapshot = self._recovery.before_forward()
+            gradients = step.compute_gradients(batch, number, snapshot)
             callbacks.run("on_backward_end")
-        result = step.update(gradients, number, before)
+        result = step.update(gradients, number, snapshot)
 
         # The step has happened, so an error in these hooks is raised once it has been recorded.
         callbacks.run_or_defer("on_update_end")
-        learning_rates = self._state.schedulers.step()
+        learning_rates = self._state.schedulers.step()  # returns the rates that this step used
         run.progress.advance(batch)
         self._recovery.end_step()
         callbacks.run_or_defer("on_step_end")
@@ -210,23 +215,23 @@ class Trainer:
             callbacks.run_or_defer("on_epoch_end")
         due = run.control.due(number, batch)
         run.validator.pending += due.validate
-        ends_line = due.log or run.finished
-        if ends_line:
+        writes_log_line = due.log or run.finished
+        if writes_log_line:
             run.logger.log_settings(learning_rates, self.epoch, step.scaler)
-        seconds = loaded - began, perf_counter() - loaded
-        run.logger.log_step(number, batch, result, ends_line, *seconds)
+        data_seconds, compute_seconds = loaded - began, perf_counter() - loaded
+        run.logger.log_step(number, batch, result, writes_log_line, data_seconds, compute_seconds)
         callbacks.raise_deferred()
 
-        if callbacks.run_in_step or (batch.ends_epoch and callbacks.run_between_epochs):
+        if callbacks.has_step_hooks or (batch.ends_epoch and callbacks.has_epoch_hooks):
             run.control.sync()  # so that a hook's request to stop or save applies at this step
         self.watchdog.heartbeat()
         return due
 
     def _validate_and_save(self, save_due: bool) -> None:
-        validated = bool(self._run.validator.pending)
+        validation_due = bool(self._run.validator.pending)
         self._validate(self._run.validator.pending, scheduled=True)
         # A run that is about to stop saves in `_finish`.
-        if not self._run.should_stop and self._checkpointer.should_save(save_due, validated):
+        if not self._run.should_stop and self._checkpointer.should_save(save_due, validation_due):
             self._save()
 
     def _flush_metrics(self) -> None:
@@ -239,8 +244,8 @@ class Trainer:
         if names and not run.control.interrupted_by:
             self._flush_metrics()
             with run.logger.phase("validation", "validating"):
-                record = scheduled or run.finished
-                run.validator.validate(names, self._state.schedulers, scheduled, record)
+                save_score = scheduled or run.finished
+                run.validator.validate(names, self._state.schedulers, scheduled, save_score)
             self._flush_metrics()
 
     def _save(self, log_position: Any = None) -> None:
@@ -252,7 +257,7 @@ class Trainer:
         self._flush_metrics()
         if not run.control.interrupted_by:
             run.check_replicas(at_end=True)
-        # An unbroken run would not validate at a stop, so a resume drops those lines of the log.
+        # Mark the log here. A resume drops the extra validation below, to match an unbroken run.
         log_position = None if run.finished else run.logger.position()
         self._validate(run.validator.stale_sets(), scheduled=False)
         if run.progress.unsaved:
@@ -284,26 +289,18 @@ class Trainer:
             if self.device.index is not None:
                 stack.enter_context(torch.accelerator.device_index(self.device.index))
             stack.enter_context(fork_rng(self.device))
-            if hasattr(self, "engine"):
+            if hasattr(self, "engine"):  # it does not exist yet during `__init__`
                 stack.enter_context(use_batch_group(self.engine.dims.batch))
             yield
 
     def evaluate(self, data: Any, weights: Mapping[str, Any] | None = None) -> dict[str, float]:
         """The mean loss and metrics of data or a `Validation`, the same on every rank.
 
-        `weights` stand in for the model's own meanwhile. So does a weight average, by default.
+        It uses `weights` if given, else a callback's weight average, else the model's own.
         """
-        with (
-            self._public_call(),
-            self._run.module_state.preserved(),
-            self._run.weights.final(weights),
-        ):
-            sets = EvalSets(named_sets(data, "evaluated"), self._eval)
-            with closing(sets):
-                metrics = sets.evaluate()
-        if isinstance(data, dict):
-            return metrics
-        return {name.removeprefix("evaluated/"): value for name, value in metrics.items()}
+        run = self._run
+        with self._public_call(), run.module_state.preserved(), run.weights.final(weights):
+            return evaluate_once(data, self._eval)
 
     def rate(self, weights: Mapping[str, Any] | None = None) -> float:
         """The run's `valid.score` for the live weights or the given ones. Nothing is logged."""
@@ -376,20 +373,20 @@ class Trainer:
 
     @property
     def metrics(self) -> dict[str, float]:
-        """The latest logged value of each."""
+        """The latest logged value of each metric."""
         return self._run.logger.latest
 
     @property
     def score(self) -> float | None:
-        """That of the latest validation, if its sets give one."""
+        """The latest validation's score, or None if it gave none."""
         return self._run.validator.score
 
     @property
     def early_stopping(self) -> EarlyStopping:
-        """It compares scores in the run's direction, and knows the best so far."""
+        """Holds the best score so far, and whether lower or higher is better."""
         return self._run.validator.early_stopping
 
     @property
     def scheduled(self) -> bool:
-        """False during an extra validation, which must not change the course of the run."""
+        """False in a validation that `valid.every` did not ask for, such as the one at a stop."""
         return self._run.validator.scheduled

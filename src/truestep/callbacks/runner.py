@@ -65,11 +65,11 @@ class CallbackRunner:
                 "A callback that supplies final_weights, such as ts.EMA, must be on every rank."
             )
         hooks = set().union(*(theirs for theirs, _ in ranks))
-        self.run_before_forward = bool(hooks & _BEFORE_FORWARD)
-        self.use_gradients = bool(hooks & _BEFORE_UPDATE)
-        self.run_in_step = bool(hooks & _IN_STEP)
+        self.has_pre_forward_hooks = bool(hooks & _BEFORE_FORWARD)
+        self.has_gradient_hooks = bool(hooks & _BEFORE_UPDATE)
+        self.has_step_hooks = bool(hooks & _IN_STEP)
         self.may_write_weights = bool(hooks & {*_BEFORE_FORWARD, *_BEFORE_UPDATE, "on_save_end"})
-        self.run_between_epochs = bool(hooks & _BETWEEN_EPOCHS)
+        self.has_epoch_hooks = bool(hooks & _BETWEEN_EPOCHS)
 
     def run(self, hook: str) -> None:
         for name in self._names[hook]:

@@ -17,7 +17,7 @@ from truestep.diagnostics.split_check import SplitCheck
 from truestep.distributed.heartbeat import heartbeat
 from truestep.evaluation.prediction import default_predict, gather_outputs
 from truestep.evaluation.stateful_metrics import StatefulMetrics
-from truestep.evaluation.validation import Validation
+from truestep.evaluation.validation import Validation, named_sets
 from truestep.losses.contract import Loss, LossFunction, as_loss
 from truestep.metrics.sums import Sums, add, means, read_sums
 from truestep.parallel.engine import Engine
@@ -144,3 +144,12 @@ class EvalSets:
     def close(self) -> None:
         for loader in self.loaders.values():
             loader.close()
+
+
+def evaluate_once(data: Any, loop: EvalLoop) -> dict[str, float]:
+    """The metrics of data or a `Validation`. For a dict of them, each is named `set/metric`."""
+    with closing(EvalSets(named_sets(data, "evaluated"), loop)) as sets:
+        metrics = sets.evaluate()
+    if isinstance(data, dict):
+        return metrics
+    return {name.removeprefix("evaluated/"): value for name, value in metrics.items()}

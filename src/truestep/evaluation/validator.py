@@ -73,11 +73,11 @@ class Validator:
         return [name for name in self.data.sets if self._done_at.get(name) != self.progress.step]
 
     def validate(
-        self, names: list[str], schedulers: LRSchedulers, scheduled: bool, record: bool
+        self, names: list[str], schedulers: LRSchedulers, scheduled: bool, save_score: bool
     ) -> None:
         """Evaluate some sets and log the results.
 
-        With `record`, the score is saved with this step's weights. Only a `scheduled` validation
+        With `save_score`, the score is saved with this step's weights. Only a `scheduled` one
         counts towards early stopping and `ReduceLROnPlateau`, since an unbroken run has no other.
         """
         self.scheduled, self.score = scheduled, None
@@ -87,7 +87,7 @@ class Validator:
             return
         self.logger.update_latest(metrics)
         self.logger.log(metrics)
-        if record:
+        if save_score:
             self._record(names, schedulers)
 
         # `on_validation_end` may read what the forward passes have collected in the model, so
@@ -104,7 +104,7 @@ class Validator:
     def _evaluate(self, names: list[str]) -> tuple[dict[str, float], Snapshot]:
         """The sets' metrics, and the modules' state from before the evaluation."""
         callbacks, hook_state, before = self.callbacks, None, None
-        if callbacks.run_between_epochs:
+        if callbacks.has_epoch_hooks:
             hook_state = callbacks.snapshot(exact=True)
         try:
             callbacks.run("on_validation_start")
@@ -159,6 +159,7 @@ class Validator:
             "scoring": self.early_stopping.state_dict(),
             "scored": {name: each for name, each in fingerprints.items() if name in scored},
             "unscored": {name: each for name, each in fingerprints.items() if name not in scored},
+            "max_batches": {name: each.max_batches for name, each in self.data.sets.items()},
             "latest": {"score": self.score, "scheduled": self.scheduled},
         }
 
@@ -173,6 +174,8 @@ class Validator:
                 self._done_at.pop(name, None)
             elif name in self.data.sets:
                 self.data.loaders[name].restore_edits(saved)
+        for name in self._changed_max_batches(state):
+            self._done_at.pop(name, None)
         for name in state["scored"].keys() & self.data.sets.keys():
             self.data.loaders[name].restore_edits(state["scored"][name])
 
@@ -186,4 +189,10 @@ class Validator:
         for name in now:
             if was[name] and now[name] and (change := difference(was[name], now[name])):
                 return f"The {name} set has changed: {change}"
+            if name in self._changed_max_batches(state):
+                return f"The {name} set's max_batches was {state['max_batches'][name]}"
         return None
+
+    def _changed_max_batches(self, state: Mapping[str, Any]) -> list[str]:
+        saved, sets = state.get("max_batches", {}), self.data.sets
+        return [name for name in saved if name in sets and saved[name] != sets[name].max_batches]

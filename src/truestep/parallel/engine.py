@@ -16,7 +16,7 @@ from truestep.losses.contract import Loss, LossFunction, Number
 from truestep.parallel.dims import ParallelDims
 
 Params = Sequence[nn.Parameter]
-SchedulerSource = Callable[[Optimizer, Any], Any]
+SchedulerSource = Callable[[Optimizer, Any], Any]  # (optimizer, total_steps) -> scheduler
 
 
 class Shard(NamedTuple):
@@ -25,9 +25,9 @@ class Shard(NamedTuple):
     name: str
     weight: Tensor
     grad: Tensor | None
-    """Dense and real, for use in place. Of a sparse gradient, only the values."""
+    """A view that may be changed in place: a sparse gradient's values, a complex one as reals."""
     is_owner: bool
-    """False if another rank holds the same elements and counts them in a global norm."""
+    """True on the one rank that counts these elements in a global norm."""
 
 
 class Engine(Protocol):
@@ -54,27 +54,29 @@ class Engine(Protocol):
     ) -> list[Loss]:
         """Accumulate the gradient of each micro-batch's `loss.total * scale(loss)`.
 
-        Returns the detached losses that this rank contributes. Padding contributes none.
+        Returns the detached losses that this rank contributes. A padding micro-batch has none.
         """
 
     def reduce_gradients(self, params: Params, scalars: Tensor) -> Tensor:
         """Finish summing the gradients over the ranks, and return `scalars` summed over them all.
 
-        Not called on one process.
+        Not called when the run has only one rank.
         """
 
-    def local_shards(self, params: Params) -> list[Shard]: ...
+    def local_shards(self, params: Params) -> list[Shard]:
+        """This rank's part of each parameter and of its gradient."""
 
     def optimizer_step(
         self,
         optimizers: Sequence[Optimizer],
         grad_scale: Number,
         found_inf: Tensor,
-        closure: Callable[[], Tensor],
+        closure: Callable[[], Tensor],  # recomputes the loss and gradient, for L-BFGS
     ) -> None:
         """Step on the gradients divided by `grad_scale`, unless `found_inf` is 1."""
 
-    def zero_grad(self, params: Params) -> None: ...
+    def zero_grad(self, params: Params) -> None:
+        """Free the gradients. It ends a step, also one that was not applied."""
 
     def state_dict(self, *, optimizer: bool = True) -> dict[str, Any]:
         """Live views of this rank's state, under `"model"` and `"optimizer"`."""

@@ -78,7 +78,7 @@ class Attributes:
         self._load_values(state["values"])
 
     @contextmanager
-    def starting(self, has_hooks: bool) -> Iterator[None]:
+    def recording_initial_values(self, has_hooks: bool) -> Iterator[None]:
         """Wrap `on_fit_start`. What it sets counts as the initial state, as on the first start."""
         if not has_hooks and self._loaded is None:
             yield

@@ -1,5 +1,6 @@
 """Compares a resumed run's settings with the saved ones: a change is applied or refused by name."""
 
+import math
 import re
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal, NamedTuple
@@ -92,6 +93,8 @@ def check_nothing_to_apply(changes: list[Change], step: int, is_past_limit: bool
     """A finished run has no step left to which a change could apply."""
     for change in changes:
         lowered_limit = is_past_limit and change.name in ("max_steps", "max_epochs")
+        if change.name == "valid.patience":
+            lowered_limit = (change.new or math.inf) < (change.old or math.inf)
         if change.effect == "weights" or lowered_limit:
             raise UsageError(
                 f"This run finished at step {step:,} when {change.name} was {change.old}, and it "

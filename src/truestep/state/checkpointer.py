@@ -41,9 +41,8 @@ class Checkpointer:
         checkpoint = self._manager.latest()
         self._settings, self._resumed, self._log_position = settings, checkpoint is not None, None
         self._save_due = False
-        self._save_required = checkpoint is None and bool(
-            run.config.guard.rollbacks
-        )  # to go back to
+        # A new run that may roll back saves at once, to have a checkpoint to go back to.
+        self._save_required = checkpoint is None and bool(run.config.guard.rollbacks)
         if checkpoint is None:
             self._state.initialize(settings)
             return False, []

@@ -61,7 +61,7 @@ class Recovery:
         Otherwise a rank that fails to load its data tells the others in the gradients' all-reduce.
         """
         communicates = self._dims.shards_model or self._run.split_check.found_collectives
-        return self._dims.world.size > 1 and (communicates or self._callbacks.run_before_forward)
+        return self._dims.world.size > 1 and (communicates or self._callbacks.has_pre_forward_hooks)
 
     def begin_step(self) -> AbstractContextManager[None]:
         """Take the snapshots that undo a step. Wrap the step, up to its update, in the result."""
@@ -81,7 +81,7 @@ class Recovery:
 
     def _take_snapshots(self) -> None:
         hook_state = None
-        if self._callbacks.run_before_forward or self._callbacks.use_gradients:
+        if self._callbacks.has_pre_forward_hooks or self._callbacks.has_gradient_hooks:
             hook_state = self._callbacks.snapshot(exact=False)
         self._snapshots = self._run.module_state.snapshot_for_step(), hook_state
 
@@ -90,12 +90,12 @@ class Recovery:
         assert self._snapshots is not None
         if self.syncs_before_forward:
             self._control.sync()
-        if self._callbacks.run_before_forward:
+        if self._callbacks.has_pre_forward_hooks:
             return self._run.module_state.snapshot_for_step()
         return self._snapshots[0]
 
     def end_step(self) -> None:
-        self._snapshots, self._step.stage = None, "idle"
+        self._snapshots, self._step.phase = None, "idle"
         self._step_seconds = time.monotonic() - self._began_at
 
     @contextmanager
@@ -138,7 +138,7 @@ class Recovery:
 
     def _save_after(self, error: BaseException, save: Callable[[], None]) -> str | None:
         """Save if every rank can. Returns a description of the first rank's error."""
-        failed_here, stage = not isinstance(error, PeerFailure), self._step.stage
+        failed_here, phase = not isinstance(error, PeerFailure), self._step.phase
         if failed_here and not self._tell_other_ranks():
             return None
         self._all_ranks_know = True
@@ -147,8 +147,8 @@ class Recovery:
             if failed_here
             else None,
             step=self._run.progress.step,
-            can_undo=self._can_undo(stage),
-            abandoned_forward=self._step.stage == "forward",
+            can_undo=self._can_undo(phase),
+            abandoned_forward=self._step.phase == "forward",
             unfinished_hooks=self._callbacks.unfinished,
         )
         reports = control_group(self._dims.world).all_gather_object(own)
@@ -161,8 +161,8 @@ class Recovery:
         if self._dims.world.size == 1:
             return True
         check = self._run.split_check
-        in_forward = self._step.stage == "forward"
-        loading = self._snapshots is not None and self._step.stage == "idle"
+        in_forward = self._step.phase == "forward"
+        loading = self._snapshots is not None and self._step.phase == "idle"
         if loading and (self.syncs_before_forward or isinstance(self._run.loader, IterableLoader)):
             loading = False
         communicates = self._dims.shards_model or check.found_collectives is not False
@@ -174,14 +174,14 @@ class Recovery:
             return True
         return self._control.report_failure(_WAIT_SECONDS + self._step_seconds)
 
-    def _can_undo(self, stage: str) -> bool:
-        if self._callbacks.left_partial_state or stage == "updating":
+    def _can_undo(self, phase: str) -> bool:
+        if self._callbacks.left_partial_state or phase == "updating":
             return False
         if self._snapshots is None:
             return True
         if (hook_state := self._snapshots[1]) is not None:
             return not hook_state.weights_changed()
-        return stage == "idle" or not self._run.module_state.unwatched_changes()
+        return phase == "idle" or not self._run.module_state.unwatched_changes()
 
     def _restore_last_step(self, reports: list[_Report]) -> bool:
         """Bring this rank back to the last finished step. False if any rank cannot get there."""

@@ -1,8 +1,9 @@
 """The `checkpoints` folder: finding, verifying, committing and deleting checkpoints.
 
-A step's folder is changed only while it holds the marker file. With the marker there, any file
-that the manifest does not list is a leftover and can be deleted, so a kill at any point is
-harmless. Tensor files with neither marker nor manifest are a checkpoint that lost its manifest.
+A marker file, `.unfinished`, is written to a step's folder before any change, and removed after it.
+In a marked folder, files that the manifest does not list are leftovers and can be deleted, so a
+kill at any point is safe. A folder with tensor files but no marker and no manifest is a damaged
+checkpoint.
 """
 
 import re
@@ -61,7 +62,7 @@ def _steps_to_keep(
     newest = history[-1]
     ranking = rank_by_score(history, newest.mode)
     if settings.only_improved:
-        # From the best score down: a step was a new best if it came before all better ones.
+        # Find the steps that set a new best score: those that came before every better step.
         improved: list[int] = []
         for step in ranking:
             if not improved or step < improved[-1]:
@@ -126,14 +127,15 @@ class Catalog:
     def __init__(self, storage: Storage, settings: "CheckpointConfig") -> None:
         self._storage, self._settings = storage, settings
         self.records: dict[int, Record] = {}
-        """The checkpoints whose manifest can be read. No other is ever deleted."""
+        """The checkpoints with a readable manifest, by step. Retention deletes only these."""
         self._listed: dict[str, set[str] | None] = {}
         """The file names that each folder's manifest lists, or None if it cannot be read."""
         self._marked: set[int] = set()
         """The steps whose folder holds the marker file."""
         for step in _steps(storage):
             names = self._names(folder_of(step))
-            # A kill just before the marker is written, or after its removal, leaves no files.
+            # Treat an empty folder as marked. A kill leaves one if it comes just before the marker
+            # is written, or just after it is removed.
             if MARKER in names or not names:
                 self._marked.add(step)
             self._load(folder_of(step), step)
@@ -154,7 +156,9 @@ class Catalog:
                 f"The checkpoint of step {step} is damaged: {damage}. It is now in "
                 f"{self._quarantine(step)}, and the run goes on from step {resumed}."
             )
-        if self._marked & self.records.keys():  # The last job was killed during its retention.
+        # A committed checkpoint that is still marked means the last job died before finishing
+        # retention.
+        if self._marked & self.records.keys():
             self.apply_retention(resumed)
         self.delete_leftovers()
         return dict(self.records)
@@ -165,7 +169,8 @@ class Catalog:
 
     def commit(self, manifest: Manifest) -> None:
         folder, data = folder_of(manifest.step), manifest.dump()
-        # A write that raises may still have reached the store, so until it returns, keep all files.
+        # Protect all files from deletion until the write returns, since a write that raises may
+        # still have stored the manifest.
         self._listed[folder] = None
         self._storage.write(f"{folder}/{MANIFEST}", data)
         self._listed[folder] = {file.name for file in manifest.files.values()}
@@ -187,7 +192,7 @@ class Catalog:
 
     def delete_leftovers(self) -> None:
         """Delete the files that no manifest lists, and then the markers."""
-        # A manifest that cannot be read may list any frozen file, so then they all stay.
+        # Keep all frozen files if any manifest is unreadable, since that manifest may list them.
         if self._marked and None not in self._listed.values():
             self._clear(FROZEN, {name for names in self._listed.values() for name in names or ()})
             self._storage.remove_if_empty(FROZEN)

@@ -18,8 +18,8 @@ from truestep.utils.messages import warn
 def load_weights(path: Location, which: Which = "newest") -> dict[str, Tensor]:
     """A checkpoint's weights as a plain state dict on the CPU, under the model's own names.
 
-    `path` is a run's folder, one of its checkpoints, or safetensors weights. `which` is
-    "newest", "best" or a step. Tied names share one tensor.
+    `path` is a run's folder, one of its checkpoints, or safetensors weights. `which` is "newest",
+    "best" or a step. Tied weights are returned as the same tensor.
     """
 
     def read() -> dict[str, Tensor]:
@@ -36,8 +36,8 @@ def load_weights(path: Location, which: Which = "newest") -> dict[str, Tensor]:
 def export_weights(path: Location, out: Location, which: Which = "newest") -> Checkpoint:
     """Write a checkpoint's weights to one safetensors file, and return that checkpoint.
 
-    It holds one tensor in memory at a time. Each of two tied names gets a copy, so that the file
-    loads into the model as it is.
+    Only one tensor is in memory at a time. Tied weights are written once under each name, so that
+    the model can load the file with no missing keys.
     """
     storage, name = open_parent(out)
     if storage.names(name):

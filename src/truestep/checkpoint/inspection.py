@@ -22,7 +22,7 @@ class Row:
     path: str
     step: int | None
     size: int | None = None
-    """The bytes of its tensor files, including the frozen weights that checkpoints share."""
+    """The total bytes of its tensor files, including frozen weights shared between checkpoints."""
     score: float | None = None
     kind: Literal["full", "weights"] | None = None
     damage: str | None = None
@@ -44,7 +44,8 @@ def inspect_run(path: Location) -> list[Row]:
     for step in catalog.committed_steps(storage):
         folder = catalog.folder_of(step)
         row = _inspect(storage, folder, step, verified)
-        if row.damage:  # A live run may just have reduced it to its weights, or deleted it.
+        # Check again: a live run may have just deleted the checkpoint or cut it to weights only.
+        if row.damage:
             row = _inspect(storage, folder, step, verified)
         if not row.damage or catalog.was_committed(storage, folder):
             rows.append(row)
@@ -56,7 +57,7 @@ def inspect_run(path: Location) -> list[Row]:
 def _inspect(
     storage: Storage, folder: str, step: int | None, verified: set[tuple[str, File]]
 ) -> Row:
-    """Files in `verified` are skipped, so that shared frozen weights are hashed only once."""
+    """Verify one checkpoint. Skip files in `verified`, to hash shared frozen weights only once."""
     row = Row(storage.url_of(folder), step)
     try:
         manifest = read_manifest(storage, folder, step)

@@ -46,14 +46,14 @@ class LazyTensor(ABC):
 
 
 class ShardIndex:
-    """Finds the saved shards that overlap a region. Tensors with one layout share its cache."""
+    """Finds the saved shards that overlap a region. Tensors with the same layout share an index."""
 
     def __init__(self, layout: Layout) -> None:
         self.shape, self._shards = layout.shape, layout.boxes
         self.overlaps = functools.cache(self._find)
 
     def _find(self, offset: Offset, size: Offset) -> list[tuple[SavedShard, Slices, Slices]]:
-        """Each such shard, with the common elements as slices of it and of the region."""
+        """Return (shard, slices of the shard, slices of the region) for each overlap."""
         found = []
         for shard in self._shards:
             in_shard, in_region = [], []
@@ -89,7 +89,7 @@ class DenseTensor(LazyTensor):
                 self._read_rows(shard, in_shard, target[in_target])
             else:  # A scalar is read as one row.
                 self._read_rows(shard, (slice(0, 1),), target.unsqueeze(0))
-        # Autograd does not see bytes that are read straight into the tensor's memory.
+        # Bump the version counter, since autograd cannot see direct writes to the tensor's memory.
         torch.autograd.graph.increment_version(target)
 
     def _read_rows(self, shard: SavedShard, in_shard: Slices, target: Tensor) -> None:
@@ -100,7 +100,7 @@ class DenseTensor(LazyTensor):
         if target.shape[1:] == row_shape and target.dtype == self.dtype and _is_raw_memory(target):
             file.read(entry, first_row * row_size, target)
             return
-        # A few rows at a time, so that no rank needs room for much more than it keeps.
+        # Read a few rows at a time, so that a rank needs little memory beyond its own shard.
         count = max(1, CHUNK // (row_size * self.dtype.itemsize))
         for start in range(0, len(target), count):
             part = target[start : start + count]
@@ -140,6 +140,6 @@ class SparseTensor(LazyTensor):
 
 
 def _is_raw_memory(tensor: Tensor) -> bool:
-    """Whether bytes written to the tensor's memory become its values, in order."""
+    """Whether this is a plain, contiguous CPU tensor that file bytes can be read directly into."""
     plain = type(tensor) is Tensor and not tensor.is_conj() and not tensor.is_neg()
     return plain and tensor.is_cpu and tensor.is_contiguous()

@@ -48,7 +48,7 @@ class Checkpoint:
     step: int = 0
     score: float | None = None
     resumable: bool = False
-    """Whether it holds the whole training state, and not only weights."""
+    """Whether the checkpoint holds the full training state, and not only weights."""
     files: frozenset[str] = field(default=frozenset(), repr=False)
     """The paths of the files that were verified."""
 
@@ -82,19 +82,20 @@ def open_checkpoint(
 
 
 def exported(checkpoint: Checkpoint) -> dict[str, Any]:
-    """The model's weights by name, not read yet. Averaged weights replace the live ones."""
+    """The model's weights by name, as `LazyTensor`s. Averaged weights replace the trained ones."""
     model, average = (checkpoint.tree.get(section) or {} for section in ("model", "average"))
     if not isinstance(model, dict) or not isinstance(average, dict):
         raise CheckpointError(f"{checkpoint.path} holds no weights by name.")
-    # Tied names share one `LazyTensor`, so the average under one name serves them all.
+    # Tied weights share one `LazyTensor`, so use the same average for all of their names.
     tied = {id(model[k]): v for k, v in average.items() if isinstance(model.get(k), LazyTensor)}
     return {name: tied.get(id(value), value) for name, value in model.items()} | average
 
 
 def read_tensors(saved: Any, like: Any = None) -> Any:
-    """Read every tensor in a part of a checkpoint's tree.
+    """Return a copy of `saved`, a part of a checkpoint's tree, with every `LazyTensor` read.
 
-    Where `like` has a `DTensor` or `LocalShards` at the same path, that is filled and returned.
+    Where `like` has a `DTensor` or `LocalShards` at the same path, the tensor is read into it in
+    place.
     """
     if isinstance(saved, LazyTensor):
         if not isinstance(like, LocalShards) and not is_dtensor(like):
@@ -114,7 +115,7 @@ def read_tensors(saved: Any, like: Any = None) -> Any:
 def first_valid(
     storage: Storage, steps: Iterable[int], weights_only: bool, world: Group
 ) -> tuple[Checkpoint, dict[int, CorruptCheckpointError]]:
-    """The first of these checkpoints that is valid, and what is wrong with those before it."""
+    """Return the first valid checkpoint in `steps`, and the error of each damaged one before it."""
     damaged: dict[int, CorruptCheckpointError] = {}
     for step in steps:
         try:
@@ -140,7 +141,8 @@ def retry_if_deleted(storage: Storage, read: Callable[[], T], world: Group = ONE
 def _open_in_run(storage: Storage, which: Which, weights_only: bool, world: Group) -> Checkpoint:
     steps = world.run_on_rank0(lambda: _steps_to_try(storage, which))
     checkpoint, damaged = first_valid(storage, steps, weights_only, world)
-    if damaged:  # A checkpoint that a live run has deleted meanwhile needs no warning.
+    # Warn only about checkpoints that still exist, since a live run may have deleted some.
+    if damaged:
         for step in damaged.keys() & world.run_on_rank0(lambda: catalog.committed_steps(storage)):
             warn(f"Step {step} is damaged: {damaged[step]}. Loading step {checkpoint.step}.")
     return checkpoint
@@ -160,7 +162,7 @@ def _steps_to_try(storage: Storage, which: Which) -> list[int]:
 
 
 def _best_steps(storage: Storage, steps: list[int]) -> list[int]:
-    """The steps by score, best first. It is an error if the run's best weights were not kept."""
+    """The steps by score, best first. Raises if the run's best-scoring weights were not kept."""
     records, best_reached = {}, None
     for step in steps:
         try:
@@ -170,7 +172,7 @@ def _best_steps(storage: Storage, steps: list[int]) -> list[int]:
                 warn(f"Step {step} is damaged, so its score is not known: {damage}.")
             continue
         records[step] = catalog.Record.of(manifest)
-        match manifest.state:  # The newest checkpoint knows the best score of the whole run.
+        match manifest.state:  # The newest checkpoint records the run's best score so far.
             case {"loop": {"validation": {"scoring": {"best": float(best)}}}} if step == steps[0]:
                 best_reached = best
     if not records:
@@ -226,14 +228,14 @@ def _decode_tree(storage: Storage, folder: str, manifest: Manifest) -> dict[str,
         return dict(decode(manifest.state, tensor))
     except CheckpointError:
         raise
-    except Exception as error:  # A decoder may raise anything for content that we did not write.
+    except Exception as error:  # A manifest that truestep did not write can cause any error.
         where = storage.url_of(f"{folder}/{MANIFEST}")
         raise CorruptCheckpointError(f"{where} has unreadable state: {error!a:.80}") from None
 
 
 def _open_safetensors(location: Location, names: list[str]) -> dict[str, LazyTensor]:
-    """Open one safetensors file, or a Hugging Face folder that holds the files `names`."""
-    # The Hugging Face cache is made of symlinks, so here they are followed.
+    """Open a safetensors file or a Hugging Face folder. `names` lists the folder's files."""
+    # Follow symlinks here, since the Hugging Face cache is made of them.
     storage = open_storage(location, follow_links=True)
     paths = _safetensors_files(storage, names)
     if not names and storage.url.endswith(".safetensors"):

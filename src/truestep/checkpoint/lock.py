@@ -1,8 +1,9 @@
-"""Keeps a run's folder to one job at a time. A job that has died never blocks the next one.
+"""Locks a run's folder so that one job uses it at a time. A dead job never blocks the next.
 
-The job names itself in `holder.json`. On a disk it also holds an `flock`, which ends with the
-process. Where there is no `flock`, as in an object store, it holds a lease: it keeps rewriting a
-file, and a second job watches whether that file changes, so no clocks need to agree.
+The job writes its identity to `holder.json`. On a disk it also holds an `flock`, which the OS
+releases when the process exits. Without `flock`, as in an object store, it holds a lease by
+rewriting `lease.json` every few seconds. A second job watches that file for changes instead of
+reading a timestamp, so the hosts' clocks need not agree.
 """
 
 import errno
@@ -33,14 +34,14 @@ class LockLostError(CheckpointError):
 
 
 class Lock:
-    """Rank 0 acquires it. Other ranks pass rank 0's `token`, and only call `verify`."""
+    """Rank 0 acquires this lock. Other ranks build one with rank 0's `token`, only to `verify`."""
 
     def __init__(self, storage: Storage, token: str | None = None) -> None:
         self._storage = storage
         self.token = token or secrets.token_hex(8)
         self._cleanup = ExitStack()
         self._lost: str | None = None
-        """Why the lock was lost. It stays lost even if the folder comes back."""
+        """Why the lock was lost, or None. A lost lock stays lost even if the folder reappears."""
         self._verified_file: tuple[int, int] | None = None
         self._renewed_at: float | None = None
 
@@ -87,8 +88,9 @@ class Lock:
             raise LockLostError(self._lost)
 
     def verify_cheaply(self) -> None:
-        """Like `verify`, with one `stat` on a disk and no request to an object store."""
-        if self._lost is not None:  # The thread that renews a lease sets this.
+        """A cheap `verify`: usually one `stat` on a disk, and no request to an object store."""
+        # The lease renewal thread verifies before each write, and sets `_lost` if that fails.
+        if self._lost is not None:
             raise LockLostError(self._lost)
         if isinstance(self._storage, LocalStorage):
             file = None
@@ -104,12 +106,12 @@ class Lock:
         return last is not None and time.monotonic() - last > 3 * RENEW_SECONDS
 
     def _take_flock(self, cleanup: ExitStack) -> bool:
-        """Returns False if the storage has no `flock`."""
+        """Take the `flock` and return True, or return False if the storage does not support it."""
         if not isinstance(self._storage, LocalStorage):
             return False
         from filelock import FileLock
 
-        # filelock's own fallback is a marker file, which would outlive a killed job.
+        # Disable filelock's fallback to a marker file, which a killed job would leave behind.
         path = self._storage.root / PRIVATE / "lock"
         flock = FileLock(path, FLOCK_TIMEOUT, thread_local=False, fallback_to_soft=False)
         try:
@@ -127,7 +129,8 @@ class Lock:
         storage, interval = self._storage, RENEW_SECONDS / 4
         say(f"Waiting up to {LEASE_SECONDS:g} s to see if the last job in {storage.url} is alive.")
         before = read_json(storage, HOLDER), read_json(storage, LEASE)
-        # Polls are counted, not seconds: during an outage a live job cannot renew its lease.
+        # Count successful polls instead of elapsed time, so that a storage outage does not use up
+        # the wait. A live job cannot renew its lease during an outage.
         for _ in range(round(LEASE_SECONDS / interval)):
             time.sleep(interval)
             holder, lease = read_json(storage, HOLDER), read_json(storage, LEASE)
@@ -145,7 +148,7 @@ class Lock:
                 self._renewed_at = time.monotonic()
 
     def _remove_files(self) -> None:
-        # If the store is down, the lease runs out by itself.
+        # Ignore errors: if the store is down, the lease will expire anyway.
         with suppress(CheckpointError), no_retries():
             self.verify()
             self._storage.remove(LEASE)
@@ -169,7 +172,7 @@ def read_json(storage: Storage, path: str) -> dict[str, Any]:
 
 def _died_here(holder: dict[str, Any]) -> bool:
     """Whether the holder was a process on this host that no longer exists."""
-    # Signal 0 only tests for a process on POSIX. On Windows it would send Ctrl-C.
+    # Skip the check on Windows, where signal 0 sends Ctrl-C instead of testing for a process.
     if holder.get("host") != socket.gethostname() or os.name != "posix":
         return False
     try:

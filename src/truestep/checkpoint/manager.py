@@ -28,10 +28,13 @@ T = TypeVar("T")
 
 
 class CheckpointManager:
-    """All ranks make the same calls, while the folder is entered. One save runs at a time."""
+    """Saves and finds a run's checkpoints, with at most one save in progress.
+
+    All ranks must make the same calls, inside the `RunDirectory`'s `with` block.
+    """
 
     _catalog: Catalog
-    """Only rank 0 has it, from the first use on."""
+    """Exists only on rank 0, and only after the first call to `_open`."""
 
     def __init__(self, folder: RunDirectory, settings: CheckpointConfig, world: Group) -> None:
         self._folder, self._storage = folder, folder.storage
@@ -43,11 +46,11 @@ class CheckpointManager:
         self._error: BaseException | None = None
         self._stager = Stager(self._world)
         self._records: dict[int, Record] | None = None
-        """Every checkpoint found or saved by this job, on all ranks. Some may have been deleted."""
+        """The checkpoints that this job found or saved, even if since deleted. Set on all ranks."""
         self._last_step = math.inf
         """The step last saved or resumed."""
         self._intact: frozenset[str] = frozenset()
-        """The last checkpoint's files. A name includes the hash, so a save can reuse them."""
+        """The last checkpoint's file paths. Names include a hash, so a save can reuse a match."""
         self._frozen_file: File | None = None
         self._rescue_message: str | None = None
 
@@ -65,7 +68,8 @@ class CheckpointManager:
         try:
             self._world.run_on_rank0(self._folder.confirm)
         except LockLostError as lost:
-            if self._rescue_message is None:  # The loop tries to save again after any error.
+            # Make the rescue copy only once: the training loop calls `save` again after any error.
+            if self._rescue_message is None:
                 self._rescue_message = self._save_elsewhere(step, tree)
             raise LockLostError(f"{lost} {self._rescue_message}") from None
         self.check()
@@ -81,9 +85,9 @@ class CheckpointManager:
         self._thread.start()
 
     def ready(self) -> bool:
-        """Wait for the save in flight, but return False as soon as an outage is holding it up.
+        """Wait for the running save and return True, or return False if an outage is blocking it.
 
-        The training loop then skips a periodic save, and so trains on through the outage.
+        On False, the training loop skips its periodic save and keeps training during the outage.
         """
         while self._thread is not None:
             self._thread.join(timeout=0.1)
@@ -96,7 +100,10 @@ class CheckpointManager:
         return True
 
     def wait_for_staging(self) -> None:
-        """Call this before parameters, their averages or optimizer state next change on a GPU."""
+        """Make the GPU finish a save's copies. Call before changing weights or optimizer state.
+
+        The weights include the averaged (EMA) weights.
+        """
         self._stager.wait_for_staging()
 
     def check(self) -> None:
@@ -111,7 +118,7 @@ class CheckpointManager:
         self.check()
 
     def close(self) -> None:
-        """Wait, and free the buffers. The next use reads the folder again."""
+        """Wait for the last save and free the staging buffers. The next use rescans the folder."""
         try:
             self.wait()
         finally:
@@ -135,7 +142,7 @@ class CheckpointManager:
         try:
             checkpoint, damaged = first_valid(self._storage, steps, False, world)
         except CorruptCheckpointError as damage:
-            # Nothing is moved, so the next attempt ends with the same error.
+            # Leave the damaged checkpoints in place, so that a restart fails with the same error.
             raise CheckpointError(
                 f"{damage}\nThe run cannot resume, and will not start afresh over its past. "
                 "Put a valid checkpoint back, or choose another run_dir."
@@ -146,7 +153,7 @@ class CheckpointManager:
         return checkpoint
 
     def best(self) -> Checkpoint | None:
-        """The weights with the best score, or None if no checkpoint has a score."""
+        """The best-scoring valid checkpoint, weights only, or None if none has a score."""
         self.wait()
         self._open()
         self._records = self._world.run_on_rank0(lambda: dict(self._catalog.records))
@@ -159,9 +166,9 @@ class CheckpointManager:
         return checkpoint
 
     def _open(self) -> dict[int, Record]:
-        """Read the folder, if this is the first use."""
+        """Return the checkpoint records by step, scanning the folder on the first call."""
         if self._records is None:
-            # The writer has a process group of its own, since the training thread uses the others.
+            # Give the writer thread its own process group: the training thread uses the others.
             self._writers = split(self._world, [list(range(self._world.size))], name="checkpoint")
             self._records = self._world.run_on_rank0(self._scan)
         return self._records
@@ -171,7 +178,10 @@ class CheckpointManager:
         return dict(self._catalog.records)
 
     def _history(self) -> list[Record]:
-        """If the run fell back to an older checkpoint, later ones count once it reaches them."""
+        """The records up to the step last saved or resumed.
+
+        If the run resumed from an older checkpoint, later ones are ignored until it reaches them.
+        """
         return [record for record in self._open().values() if record.step <= self._last_step]
 
     def _join(self) -> None:
@@ -180,7 +190,7 @@ class CheckpointManager:
             self._thread = None
 
     def _save_elsewhere(self, step: int, tree: Mapping[str, Any]) -> str:
-        """Save to a new folder beside the lost one. Returns a sentence on how that went."""
+        """Save to a new folder next to the one whose lock was lost. Return a status message."""
         self._reset()  # Frees the buffers, since the new manager allocates its own.
         folder = self._folder.sibling(f"-rescued-{self._world.broadcast(secrets.token_hex(4))}")
         try:
@@ -203,7 +213,7 @@ class CheckpointManager:
             staged.wait()  # The buffers must not be freed while a GPU is copying into them.
 
     def _write(self, ranks: Group, record: Record, staged: StagedState) -> None:
-        """Write and commit a checkpoint on all ranks together. An error is raised on all."""
+        """Write and commit a checkpoint. All ranks call this, and an error is raised on all."""
         step, folder = record.step, catalog.folder_of(record.step)
         try:
             ranks.run_on_rank0(lambda: _with_our_errors(self._catalog.mark, step))
@@ -241,7 +251,8 @@ class CheckpointManager:
                 self._storage.write(file.path(folder), buffer.parts)
         if "frozen" in staged.plan.to_write:
             key = file_key("frozen", self._world.rank)
-            if key not in files and self._frozen_file:  # Unchanged, so not copied this time.
+            # The frozen weights were not staged because they are unchanged, so reuse their file.
+            if key not in files and self._frozen_file:
                 if not self._is_written(self._frozen_file, folder):
                     name = self._frozen_file.name
                     raise CheckpointError(f"The run's file {name} is gone or cut short.")
@@ -256,12 +267,16 @@ class CheckpointManager:
         return False
 
     def _commit(self, manifest: Manifest) -> None:
-        self._folder.push()  # The manifest records the log's length, so the log must arrive first.
+        # Upload the logs first, since the manifest records the length of `metrics.jsonl`.
+        self._folder.push()
         self._catalog.commit(manifest)
 
 
 def _with_our_errors(work: Callable[..., T], *arguments: Any) -> T:
-    """Ranks pass only a `TruestepError` on to each other. Any other would leave them waiting."""
+    """Call `work`, and wrap unexpected exceptions in `CheckpointError`.
+
+    Only a `TruestepError` is forwarded to the other ranks. Any other error would make them hang.
+    """
     try:
         return work(*arguments)
     except TruestepError:

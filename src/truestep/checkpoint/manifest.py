@@ -39,7 +39,7 @@ class File:
     xxh3: Annotated[str, Field(pattern="^[0-9a-f]{16}$")]
 
     def path(self, folder: str) -> str:
-        """The file's path, given its checkpoint's folder. Frozen weights lie in a sibling of it."""
+        """The file's path, given its checkpoint's `folder`. Frozen weights are in `../frozen/`."""
         if self.name.startswith("frozen-"):
             parent, slash, _ = folder.rpartition("/")
             return f"{parent}{slash}frozen/{self.name}"
@@ -61,11 +61,11 @@ class Layout:
     boxes: list[SavedShard]
 
     def is_complete(self) -> bool:
-        """Whether the shards hold each element exactly once.
+        """Whether the shards cover each element of the tensor exactly once.
 
-        Each index of each dimension is given a pseudo-random width. The shards' volumes then add
-        up to the tensor's only if there is no gap or overlap. That takes one pass over the
-        shards, where comparing them in pairs would be quadratic.
+        To avoid comparing all pairs of shards, this stretches each index of each dimension to a
+        pseudo-random width, and checks that the shards' volumes add up to the tensor's volume. With
+        random widths, a gap and an overlap almost never cancel out.
         """
         origin = (0,) * len(self.shape)
         if any(not len(shard.offset) == len(shard.size) == len(origin) for shard in self.boxes):
@@ -113,7 +113,8 @@ class Manifest:
             if index in new_index
         }
         state = {key: self.state[key] for key in WEIGHT_SECTIONS if key in self.state}
-        # "loop" holds the weights' metrics. It can stay unless it refers to the dropped files.
+        # Keep "loop", which holds these weights' metrics, unless it has tensors: their files are
+        # gone.
         if "loop" in self.state and '"$tensor"' not in json.dumps(self.state["loop"]):
             state["loop"] = self.state["loop"]
         return replace(
@@ -127,11 +128,12 @@ def prepend_hash(body: bytes) -> bytes:
 
 @contextmanager
 def gc_paused() -> Iterator[None]:
-    """Pause the garbage collector, while the main thread makes small objects for many tensors.
+    """Pause the garbage collector while the main thread creates many small per-tensor objects.
 
-    They would set off full collections, which free nothing and take longer than the work itself.
+    Those objects would trigger full collections, which free nothing and take longer than the work.
     """
-    # Not on other threads: a worker that the main thread forked meanwhile would never collect.
+    # Pause only from the main thread. Otherwise the main thread could fork a data loader worker
+    # during the pause, and that worker's collector would stay off.
     pause = gc.isenabled() and threading.current_thread() is threading.main_thread()
     if pause:
         gc.disable()

@@ -1,7 +1,7 @@
 """Decides which rank writes which shard. Every rank computes the same plan.
 
-Ranks mostly hold the same tensor names, and a model repeats a few shapes. Each distinct name list
-and shape is sent and handled once, so the work grows with tensors plus ranks, not their product.
+Most ranks hold the same tensor names, and most tensors share a few shapes. Each distinct name list
+and shape is sent and processed only once, so the cost is O(tensors + ranks), not their product.
 """
 
 import math
@@ -24,7 +24,7 @@ Region = tuple[Offset, Offset]
 """A shard's offset and size."""
 
 BYTES_PER_TURN = 32 << 20
-"""Ranks that hold the same tensors take turns to write this much. A small model is one file."""
+"""Ranks take turns writing replicated tensors, this many bytes each. Small models need one turn."""
 
 
 class TensorSpec(NamedTuple):
@@ -32,11 +32,11 @@ class TensorSpec(NamedTuple):
     dtype: str
     shape: tuple[int, ...]
     replicated: bool
-    """Whether ranks that hold the same shard have equal values. If not, the lowest rank writes."""
+    """Whether all copies of a shard are equal. If not, the lowest rank that holds it writes it."""
 
 
 class Sharding(NamedTuple):
-    """The regions that one rank holds of a tensor with this dtype and shape."""
+    """The shards that one rank holds of a tensor with this dtype and shape."""
 
     dtype: str
     shape: tuple[int, ...]
@@ -44,11 +44,11 @@ class Sharding(NamedTuple):
 
 
 class LocalTensors(NamedTuple):
-    """What one rank holds."""
+    """Describes the tensors and shards that one rank holds."""
 
     specs: dict[str, TensorSpec]
     sharding_of: dict[str, int]
-    """An index into `shardings`, for each tensor of which the rank has any element."""
+    """Maps a tensor's name to an index into `shardings`, if this rank holds any part of it."""
     shardings: list[Sharding]
 
 
@@ -66,7 +66,7 @@ def file_key(kind: FileKind, rank: int) -> str:
 
 
 def gather_distinct(ranks: Group, value: T) -> list[tuple[T, list[int]]]:
-    """Each distinct value with the ranks that have it. Only the lowest of those ranks sends it."""
+    """All-gather `value` as (distinct value, ranks that have it) pairs, sending each just once."""
     if ranks.size == 1:
         return [(value, [0])]
     digest = xxhash.xxh3_128_digest(ascii(value).encode())
@@ -89,7 +89,10 @@ def make_plan(
     groups: list[tuple[dict[str, int], list[int]]],
     shardings: list[list[Sharding]],
 ) -> Plan:
-    """`groups` pairs each distinct `sharding_of` with its ranks. `shardings` is indexed by rank."""
+    """Assign each shard to the rank that will write it, and return the plan for `rank`.
+
+    `groups` pairs each distinct `sharding_of` with its ranks. `shardings` is indexed by rank.
+    """
     # For each tensor: the groups that hold a part of it, with that part's index in `shardings`.
     sources = defaultdict(list)
     for group, (sharding_of, _) in enumerate(groups):
@@ -98,7 +101,7 @@ def make_plan(
 
     plan = Plan()
     planned_bytes: Counter[FileKind] = Counter()
-    # Tensors with the same spec and sources are split alike, so they share these two results.
+    # Cache holders and layouts, since tensors with the same spec and sources are sharded alike.
     holders_cache: dict[object, tuple[dict[Region, list[int]], int]] = {}
     layout_cache: dict[object, tuple[int, list[Region]]] = {}
     for name, spec in _merge_specs(specs).items():
@@ -125,7 +128,7 @@ def make_plan(
 
 
 def _merge_specs(specs_of_ranks: Iterable[dict[str, TensorSpec]]) -> dict[str, TensorSpec]:
-    """The lowest rank's spec counts, but a tensor is frozen only if it is so on every rank."""
+    """Use the lowest rank's spec for each tensor, but mark it frozen only if all ranks agree."""
     merged: dict[str, TensorSpec] = {}
     for specs in specs_of_ranks:
         for name, spec in specs.items():

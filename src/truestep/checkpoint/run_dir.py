@@ -1,4 +1,4 @@
-"""A run's folder: checked, locked, and for an object store mirrored on the local disk."""
+"""Checks and locks a run's folder. For an object store, keeps a local mirror of the logs."""
 
 import re
 import secrets
@@ -29,14 +29,14 @@ _runs_of_job: Counter[str] = Counter()
 
 
 class RunDirectory:
-    """A context manager that all ranks enter together. Nothing is written before that."""
+    """A run's folder. All ranks enter this context manager together, before any file is written."""
 
     def __init__(self, url: Location | None, world: Group) -> None:
         self._world = world
         self._location = url if url is not None else world.run_on_rank0(_new_folder_name)
         self.storage = open_storage(self._location)
         self.url = self.storage.url
-        """Where the run is, without credentials."""
+        """The run's path or URL, without credentials."""
         self._lock: Lock | None = None
         self._mirror: tempfile.TemporaryDirectory[str] | None = None
         self._uploaded: dict[Path, tuple[int, int]] = {}
@@ -44,7 +44,7 @@ class RunDirectory:
 
     @property
     def local(self) -> Path:
-        """Where rank 0 writes the run's logs: the folder itself, or the mirror of a URL."""
+        """Where rank 0 writes logs: the run's folder, or its local mirror for an object store."""
         if isinstance(self.storage, LocalStorage):
             return self.storage.root
         if self._mirror is None:
@@ -73,7 +73,7 @@ class RunDirectory:
             self._release()
 
     def confirm(self) -> None:
-        """On rank 0, raise `LockLostError` if the folder is no longer this job's. It is cheap."""
+        """On rank 0, cheaply check the lock, and raise `LockLostError` if this job has lost it."""
         if self._lock:
             self._lock.verify_cheaply()
 
@@ -83,7 +83,7 @@ class RunDirectory:
         return overdue or self.storage.failing_since is not None
 
     def sibling(self, suffix: str) -> "RunDirectory":
-        """A folder beside this one, whose name is this one's with a suffix."""
+        """A `RunDirectory` at this one's path with `suffix` appended."""
         if isinstance(self.storage, LocalStorage):
             return RunDirectory(f"{self.storage.root}{suffix}", self._world)
         address, mark, query = str(self._location).partition("?")
@@ -93,8 +93,8 @@ class RunDirectory:
         """On rank 0, upload the files of the mirror that have changed."""
         if self._mirror is None:
             return
-        # Reverse order sends `trackers/`, which records what TensorBoard has been given, before
-        # `tensorboard/`. So after a kill the record never claims more than the files hold.
+        # Upload in reverse order, so that `trackers/` (which lists the steps sent) goes before
+        # `tensorboard/`. After a kill, it then never lists steps that the event files lack.
         for path in sorted(self.local.rglob("*"), reverse=True):
             try:
                 if path.is_file() and self._uploaded.get(path) != (version := _version(path)):
@@ -117,7 +117,7 @@ class RunDirectory:
         return lock.token
 
     def _check_file_types(self) -> None:
-        """Refuse symlinks, which in someone else's run could point a write at any file."""
+        """Refuse symlinks and wrong file types. A planted link could redirect a write anywhere."""
         folders = [self.local / name for name in (ROOT, *LOG_FOLDERS)]
         files = [self.local / name for name in LOG_FILES]
         read_back = [*self.local.glob(f"{TRACKERS}/*"), *self.local.glob("media/*")]
@@ -145,10 +145,10 @@ class RunDirectory:
     def _download_logs(self) -> None:
         for name in LOG_FILES:
             (self.local / name).unlink(missing_ok=True)
-        # Earlier logs come too, so that the next one that is set aside gets a number of its own.
+        # Also download old `metrics.N.jsonl` logs, so that `keep_old_log` picks an unused number.
         names = [name for name in self.storage.names() if name in LOG_FILES or _OLD_LOG.match(name)]
         for name in self.storage.names(TRACKERS):
-            # A key in a store may be any text, such as "..", so only plain names become paths.
+            # Download only plain names, since an object's key may be any text, such as "..".
             if re.fullmatch(r"\w[\w.-]*", name):
                 names.append(f"{TRACKERS}/{name}")
         for name in names:
@@ -176,17 +176,18 @@ class RunDirectory:
         storage.remove(f"{PRIVATE}/probe-{self._world.rank}")
 
     def _release(self) -> None:
-        # `before_write` stays, so a writer that outlives the lock, as after Ctrl-C, is stopped.
+        # Leave `before_write` set, so it stops a writer thread that is still running, as after
+        # Ctrl-C.
         lock, self._lock = self._lock, None
         if lock:
             lock.release()
 
 
 def _new_folder_name() -> str:
-    """Under a scheduler the name comes from the job's id, so that a restart finds its run."""
+    """The default run_dir. Under a scheduler it uses the job id, so a restart finds its run."""
     if (job := job_id()) is None:
         return f"runs/{time.strftime('%Y-%m-%d_%H-%M-%S')}_{secrets.token_hex(2)}"
-    # One job may make several runs, and makes them in the same order each time.
+    # Number the runs within a job. A restarted job creates them in the same order.
     _runs_of_job[job] += 1
     suffix = f"_{_runs_of_job[job]}" if _runs_of_job[job] > 1 else ""
     return f"runs/{re.sub(r'[^A-Za-z0-9_.-]', '-', job)}{suffix}"

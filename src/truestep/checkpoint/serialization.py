@@ -1,6 +1,6 @@
-"""Converts a tree of state to strict JSON plus a flat dict of tensors, and back.
+"""Converts nested state to strict JSON plus a flat dict of tensors, and back.
 
-A value that JSON lacks becomes an object with one tag as its key, such as `{"$tuple": [1]}`.
+A value that JSON cannot represent becomes an object keyed by a type tag, such as `{"$tuple": [1]}`.
 """
 
 import base64
@@ -34,7 +34,10 @@ class Leaf(NamedTuple):
     value: TensorOrShards
     path: Path
     stable: bool
-    """Only the optimizer step changes it, so it is equal on all replicas and can be copied late."""
+    """Whether only the optimizer step changes the tensor.
+
+    If so, it is equal on all replicas, and its copy can overlap the next forward and backward pass.
+    """
 
 
 class Flattened:
@@ -43,13 +46,14 @@ class Flattened:
     def __init__(self, tree: Mapping[str, Any]) -> None:
         self.leaves: dict[str, Leaf] = {}
         self._names: dict[int, str] = {}
-        # A frozen parameter is not stable: a forward pass may update it, as for a momentum teacher.
+        # Only trainable parameters count as `stable`. A forward pass may update a frozen parameter,
+        # as it does for an EMA teacher.
         self._trained = {
             name
             for name, value in tree.get("model", {}).items()
             if isinstance(value, torch.nn.Parameter) and value.requires_grad
         }
-        # A tensor that occurs twice is named by its first path, so the weights go first.
+        # Encode the weights first, since a shared tensor is named after the first path to it.
         weights = {key: tree[key] for key in WEIGHT_SECTIONS if key in tree}
         self.state = self._encode_dict({**weights, **tree}, ())
 
@@ -109,7 +113,8 @@ class Flattened:
 
     def _encode_tensor(self, value: TensorOrShards, path: Path) -> Any:
         for tensor in value.tensors if isinstance(value, LocalShards) else [local(value)]:
-            # A subclass with its own dispatch, such as a quantized weight, has no plain memory.
+            # Refuse subclasses with their own `__torch_dispatch__`, such as quantized weights,
+            # since they have no plain storage to copy.
             own_dispatch = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
             if own_dispatch or torch.nn.parameter.is_lazy(tensor):
                 raise _unstorable(path, f"it is the tensor subclass {type(tensor).__qualname__}")
@@ -122,7 +127,8 @@ class Flattened:
             return self._add(value, path, stable=trained or path[0] == "optimizer")
         if value.layout not in _SPARSE_LAYOUTS:
             raise _unstorable(path, f"it is a tensor with layout {value.layout}")
-        # `indices()` needs coalescing, which would change the order and rounding of later sums.
+        # Use `_indices()` and `_values()`, which work on uncoalesced tensors. Coalescing would
+        # change the order and rounding of later sums.
         sparse = value.detach().to_sparse_coo()
         own_indices, own_values = sparse_parts(sparse)
         indices = self._add(own_indices, (*path, "indices"), stable=False)
@@ -143,9 +149,9 @@ def check_storable(tree: Mapping[str, Any]) -> None:
 
 
 def merge(first: Any, second: Any, path: Path = ()) -> Any:
-    """Merge two ranks' JSON by key. Where both have a value, the first one's is kept."""
+    """Merge two ranks' JSON by key. Where both have a value, `first` wins."""
     if path == ("modules",) and isinstance(first, list) and isinstance(second, list):
-        # This list has an item for each data-parallel rank. A rank gives None for those it lacks.
+        # The list has one item per data-parallel rank. Fill each None from the other rank's list.
         pairs = zip(first, second, strict=True)
         return [theirs if ours is None else merge(ours, theirs, ("",)) for ours, theirs in pairs]
     if not _is_untagged_dict(first) or not _is_untagged_dict(second):
@@ -170,7 +176,7 @@ def decode(node: Any, tensor: Callable[[str], LazyTensor]) -> Any:
 
 
 def _tensor_name(path: Path) -> str:
-    """A model's tensor keeps its own name. Any other is named `section:key/key`."""
+    """Name a model's tensor by its state dict key, and any other tensor `section:key/key`."""
     if _RESERVED.search("".join(path)):
         path = tuple(_RESERVED.sub(lambda match: f"%{ord(match[0]):X}", part) for part in path)
     name = "/".join(path[1:])

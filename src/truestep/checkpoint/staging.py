@@ -28,8 +28,8 @@ Shards = dict[Region, Tensor]
 _buffers: "weakref.WeakSet[StagingBuffer]" = weakref.WeakSet()
 _inherited_buffers: list["StagingBuffer"] = []
 if hasattr(os, "register_at_fork"):
-    # A forked child has the buffers' objects but not their memory. Freeing one there would unmap
-    # whatever the child has put at that address since, so the child keeps them alive.
+    # Keep inherited buffers alive in a forked child. MADV_DONTFORK leaves their memory unmapped
+    # there, so freeing one would unmap whatever the child has since put at that address.
     os.register_at_fork(after_in_child=lambda: _inherited_buffers.extend(_buffers))
 
 
@@ -51,7 +51,7 @@ class StagingBuffer:
         return [self._header, self._memory.data]
 
     def describe(self) -> File:
-        """Hash the content, which also gives the file its name."""
+        """Hash the buffer, and return its manifest entry. The file name includes the hash."""
         digest = xxhash.xxh3_64(self._header)
         for chunk in chunks(self._memory.data):
             digest.update(chunk)
@@ -61,14 +61,14 @@ class StagingBuffer:
 
 @dataclass
 class StagedState:
-    """Everything that the writer needs. Further training changes none of it."""
+    """A snapshot of the state for the writer thread. Further training does not change it."""
 
     state: dict[str, Any]
     plan: Plan
     buffers: list[StagingBuffer]
     copies_done: list["torch.cuda.Event"]
     sources: list[Tensor]
-    """Kept alive until the GPU has finished copying from them."""
+    """The source tensors, kept alive until the GPU has finished copying from them."""
 
     def wait(self) -> None:
         for event in self.copies_done:
@@ -77,7 +77,7 @@ class StagedState:
 
 
 class Stager:
-    """Reuses its plan and buffers for as long as the tensors keep their names and shapes."""
+    """Copies state to host buffers. Reuses its plan and buffers while names and shapes match."""
 
     def __init__(self, world: Group) -> None:
         self._world = world
@@ -93,9 +93,9 @@ class Stager:
 
     @gc_paused()
     def stage(self, tree: Mapping[str, Any], frozen: Set[str]) -> StagedState:
-        """Copy this rank's part of `tree`. All ranks call it, once the last copy is written."""
+        """Copy this rank's part of `tree`. Call on all ranks, after the previous save finishes."""
         results: list[Flattened] = []
-        # Run on all ranks together, so that a value which one cannot store is an error on all.
+        # Use `run_on_all`, so that an unstorable value on one rank raises an error on every rank.
         self._world.run_on_all(lambda: results.append(Flattened(tree)))
         leaves = results[0].leaves
         shards = {name: _shards_of(leaf) for name, leaf in leaves.items()}
@@ -121,7 +121,7 @@ class Stager:
         return StagedState(results[0].state, self._plan, buffers, events, sources)
 
     def wait_for_staging(self) -> None:
-        """Make the GPU finish copying before it runs anything more. The host does not wait."""
+        """Make the current CUDA stream wait for the staging copies, without blocking the CPU."""
         while self._pending:
             device, event = self._pending.popitem()
             torch.cuda.current_stream(device).wait_event(event)
@@ -130,12 +130,12 @@ class Stager:
         self._frozen_copied = None
 
     def _unchanged(self, frozen: dict[str, Shards]) -> set[str]:
-        """The frozen tensors that have had the same content at every save so far.
+        """The names of the frozen tensors whose content has been the same at every save so far.
 
-        A momentum teacher is frozen, yet updated through `.data`, which the version counter
-        misses. So the content is hashed.
+        This compares hashes, because the version counter misses updates through `.data`, such as
+        those to a frozen EMA teacher.
         """
-        # Queue all the GPU's checksums before reading any, so that it is never left idle.
+        # Launch all GPU checksums before reading any result, to keep the GPU busy.
         to_hash = {
             name: [device_checksum(shard) if on_gpu(shard) else shard for shard in shards.values()]
             for name, shards in frozen.items()
@@ -168,7 +168,8 @@ class Stager:
 
     def _buffer(self, kind: FileKind, pinned: bool) -> StagingBuffer:
         key = plan.file_key(kind, self._world.rank)
-        if kind == "frozen":  # Used once, so it is neither pinned nor kept.
+        # Frozen weights are normally written only once, so do not pin or cache their buffer.
+        if kind == "frozen":
             return StagingBuffer(key, self._entries[kind], pinned=False)
         if kind not in self._buffers:
             self._buffers[kind] = StagingBuffer(key, self._entries[kind], pinned)
@@ -183,10 +184,11 @@ class Stager:
                 deferred.setdefault(source.device, [])
             if on_gpu(source) and stable:
                 deferred[source.device].append((view, source))
-            else:  # The next forward pass may change it, so it is copied on the current stream.
+            else:  # Copy now, on the current stream, since the next forward pass may change it.
                 view.copy_(source, non_blocking=on_gpu(source))
                 report_progress()
-        # Stable tensors are copied on a side stream, while the next forward and backward run.
+        # Copy the tensors that only the optimizer step changes (`stable`) on a side stream, to
+        # overlap with the next forward and backward pass.
         for device, pairs in deferred.items():
             if device not in self._streams:
                 self._streams[device] = torch.cuda.Stream(device)
@@ -200,12 +202,12 @@ class Stager:
 
 
 def on_gpu(tensor: Tensor) -> bool:
-    """The one test for CUDA in saving. Tests replace it to run those branches on a CPU."""
+    """The only CUDA check in the save path. Tests patch it to run the GPU branches on a CPU."""
     return tensor.is_cuda
 
 
 def device_checksum(tensor: Tensor) -> Tensor:
-    """A hash made of tensor operations, so that a GPU need not send the tensor to the host."""
+    """Hash a tensor on its own device, so that only the checksums are copied to the host."""
     sums = []
     for chunk in as_bytes(tensor).split(4 * CHUNK):
         words = torch.nn.functional.pad(chunk, (0, -len(chunk) % 8)).view(torch.int64)
@@ -235,7 +237,10 @@ def _describe(leaves: dict[str, Leaf], shards: dict[str, Shards], frozen: Set[st
 
 
 def _allocate(size: int, pinned: bool) -> "np.ndarray[Any, Any]":
-    """Map memory and pin it in place. torch's pinned allocator rounds up to a power of two."""
+    """Allocate `size` bytes with mmap, and pin them if asked.
+
+    This avoids torch's pinned allocator, which rounds sizes up to a power of two.
+    """
     pages = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
     if hasattr(mmap, "MADV_DONTFORK"):
         # Without this, each data loader worker that is forked later gets a copy of the buffer.

@@ -22,7 +22,7 @@ T = TypeVar("T")
 Method = TypeVar("Method", bound=Callable[..., Any])
 Location = str | os.PathLike[str]
 Content = bytes | Callable[[], Iterable[bytes | memoryview]]
-"""A file's bytes, or a function that gives them in parts and is called again on a retry."""
+"""A file's bytes, or a function that yields them in parts. A retry calls the function again."""
 
 PARTIAL = ".partial"
 CHUNK = 16 << 20
@@ -32,7 +32,7 @@ _may_retry = ContextVar("may_retry", default=True)
 
 
 class CorruptCheckpointError(CheckpointError):
-    """A file's content is wrong. A file that merely cannot be read is a `CheckpointError`."""
+    """A file's content is wrong. An I/O failure raises a plain `CheckpointError` instead."""
 
 
 class MissingFileError(CorruptCheckpointError):
@@ -41,7 +41,7 @@ class MissingFileError(CorruptCheckpointError):
 
 @contextmanager
 def no_retries() -> Iterator[None]:
-    """Make this thread's storage operations raise their first error."""
+    """Turn off retries for this thread's storage operations, so that they fail at once."""
     token = _may_retry.set(False)
     try:
         yield
@@ -50,7 +50,7 @@ def no_retries() -> Iterator[None]:
 
 
 def _operation(verb: str) -> Callable[[Method], Method]:
-    """Make a method go through `Storage.run`. `verb` is for messages: "Cannot read ..."."""
+    """Wrap a method in `Storage.run`. `verb` names the action in errors: "Cannot read ..."."""
 
     def decorate(method: Method) -> Method:
         def run(storage: "Storage", path: str, *arguments: Any) -> Any:
@@ -62,23 +62,23 @@ def _operation(verb: str) -> Callable[[Method], Method]:
 
 
 class Storage(ABC):
-    """Paths are relative to the root. Every failure is a `CheckpointError` that names the file."""
+    """Files under a root, by relative path. Any failure is a `CheckpointError` naming the file."""
 
     retry_seconds: float
-    """How long an operation is retried while its errors look temporary."""
+    """How many seconds to keep retrying an operation whose errors look temporary."""
 
     def __init__(self, url: str) -> None:
         self.url = url
         self.before_write: Callable[[], None] = lambda: None
-        """Called before each attempt to change a file. It raises to forbid the change."""
+        """A hook run before each attempt to change a file. It can raise to block the change."""
         self.failing_since: float | None = None
-        """When the present outage began, or None if the last operation succeeded."""
+        """The `time.monotonic()` at which the current outage began, or None if there is none."""
 
     def url_of(self, path: str) -> str:
         return f"{self.url}/{path}".rstrip("/")
 
     def names(self, folder: str = "") -> list[str]:
-        """The sorted names in a folder. A missing folder has none."""
+        """The sorted names in a folder, or an empty list if the folder is missing."""
         with suppress(MissingFileError):
             return sorted(self.run("read", folder, lambda: self._list(folder)))
         return []
@@ -91,7 +91,7 @@ class Storage(ABC):
 
     @abstractmethod
     def read_into(self, path: str, start: int, buffer: memoryview) -> None:
-        """Fill `buffer` from offset `start` of a file that never changes."""
+        """Fill `buffer` from byte `start` of a file. Use it only for files that never change."""
 
     @abstractmethod
     def write(self, path: str, content: Content = b"") -> None:
@@ -105,10 +105,10 @@ class Storage(ABC):
     def move(self, folder: str, to: str) -> None: ...
 
     def remove_if_empty(self, folder: str) -> None:  # noqa: B027
-        """Object stores have no empty folders, so by default there is nothing to do."""
+        """Remove an empty folder. Does nothing by default: object stores have no empty folders."""
 
     def run(self, verb: str, path: str, operation: Callable[[], T]) -> T:
-        """Run an operation, retry it after temporary errors, and translate any other error."""
+        """Run an operation, retrying temporary errors. Raise other errors as `CheckpointError`."""
         first_failure = None
         while True:
             try:
@@ -127,7 +127,8 @@ class Storage(ABC):
                     raise CheckpointError(message) from None
             if first_failure is None and self.failing_since is None:
                 warn(f"{message} Retrying for up to {self.retry_seconds:g} s.", any_rank=True)
-            # The time limit is for the whole outage, so after it each operation fails at once.
+            # Measure the time limit from the start of the outage, not of this operation. Once the
+            # limit has passed, later operations fail without retrying.
             first_failure = first_failure or self.failing_since or time.monotonic()
             self.failing_since = first_failure
             if time.monotonic() - first_failure > self.retry_seconds:
@@ -157,7 +158,7 @@ class LocalStorage(Storage):
         super().__init__(str(root))
         self.root = Path(os.path.realpath(Path(root).expanduser()))
         self._follow_links = follow_links
-        # A file is read one tensor at a time, and checking its path costs more than a small read.
+        # Cache the path checks. They cost more than a small read, and there is a read per tensor.
         self._cached_file = functools.lru_cache(1024)(self._regular_file)
 
     def remove_if_empty(self, folder: str) -> None:
@@ -166,8 +167,8 @@ class LocalStorage(Storage):
             (self.root / folder).rmdir()
 
     def _is_temporary(self, error: Exception) -> bool:
-        # Windows refuses to replace or remove a file that another program has open, with
-        # ERROR_ACCESS_DENIED or ERROR_SHARING_VIOLATION.
+        # Retry only Windows' ERROR_ACCESS_DENIED and ERROR_SHARING_VIOLATION, which occur when
+        # replacing or removing a file that another program has open.
         return getattr(error, "winerror", None) in (5, 32)
 
     def _list(self, folder: str) -> list[str]:
@@ -217,11 +218,12 @@ class LocalStorage(Storage):
             with partial.open("xb") as file:
                 for count, chunk in enumerate(_chunks_of(content), start=1):
                     file.write(chunk)
-                    if count % 256 == 0:  # One sync of a huge file could outlast the watchdog.
+                    # Sync in stages, since one huge fsync could exceed the watchdog's timeout.
+                    if count % 256 == 0:
                         os.fsync(file.fileno())
                 file.flush()
                 os.fsync(file.fileno())
-            self.before_write()  # The folder may have changed hands during a long write.
+            self.before_write()  # Another job may have taken the lock during a long write.
             partial.replace(target)
         except BaseException:
             self.before_write()
@@ -246,7 +248,7 @@ class LocalStorage(Storage):
 
 
 class FsspecStorage(Storage):
-    """A prefix in an object store, where an upload appears whole or not at all."""
+    """Files under a prefix in an object store, where each upload is atomic."""
 
     retry_seconds = 900
 
@@ -259,15 +261,16 @@ class FsspecStorage(Storage):
         except Exception as error:
             raise UsageError(f"Cannot open {self.url}: {self._explain(error)}") from None
         self._root = root.rstrip("/")
-        # Open files read ahead, so that many small tensors cost one request.
+        # Keep files open to reuse their read-ahead buffers: many small tensors then cost one
+        # request.
         self._cached_file = functools.lru_cache(8)(self._open)
 
     def _is_temporary(self, error: Exception) -> bool:
-        """Clients have too many network errors to list, so the permanent ones are listed."""
+        """Retry all but known permanent errors, since network errors are too many to list."""
         if isinstance(error, OSError):
             refused = isinstance(error, FileNotFoundError | FileExistsError | PermissionError)
             return not refused and error.errno not in (errno.EINVAL, errno.ENOSYS, errno.ENOSPC)
-        if type(error).__name__ in ("NoCredentialsError", "ParamValidationError"):  # botocore's
+        if type(error).__name__ in ("NoCredentialsError", "ParamValidationError"):  # from botocore
             return False
         return not isinstance(error, ValueError | TypeError | NotImplementedError)
 
@@ -278,7 +281,7 @@ class FsspecStorage(Storage):
 
     @_operation("read")
     def size(self, path: str) -> int:
-        # A reader starts by asking for the size, so this is where stale open files are dropped.
+        # Drop cached open files, which may be stale. Every reader asks for the size first.
         self._cached_file.cache_clear()
         return int(self._fs.size(self._resolve(path)))
 
@@ -304,10 +307,11 @@ class FsspecStorage(Storage):
         try:
             for chunk in _chunks_of(content):
                 file.write(chunk)
-            self.before_write()  # The folder may have changed hands during a long upload.
+            self.before_write()  # Another job may have taken the lock during a long upload.
             file.close()
         except BaseException:
-            # Closing the file would publish the part that was sent.
+            # Discard the upload without closing the file, since closing would publish a partial
+            # file.
             with suppress(Exception):
                 file.closed = True
                 file.discard()
@@ -339,7 +343,7 @@ class FsspecStorage(Storage):
 
 
 def local_path(location: Location) -> Path | None:
-    """The path that a location names, or None for a URL in an object store."""
+    """Return `location` as a local path, or None if it is the URL of an object store."""
     protocol, _, path = os.fspath(location).rpartition("://")
     return Path(path).expanduser() if protocol in ("", "file", "local") else None
 
@@ -351,7 +355,7 @@ def open_storage(location: Location, *, follow_links: bool = False) -> Storage:
 
 
 def open_parent(location: Location, *, follow_links: bool = False) -> tuple[Storage, str]:
-    """The folder that contains a location, and the location's name in it."""
+    """Return a `Storage` for the parent folder of `location`, and the last part of its path."""
     if (path := local_path(location)) is not None:
         path = path if follow_links else path.resolve()
         return LocalStorage(path.parent, follow_links=follow_links), path.name
@@ -361,7 +365,7 @@ def open_parent(location: Location, *, follow_links: bool = False) -> tuple[Stor
 
 
 def chunks(data: bytes | memoryview) -> Iterator[memoryview]:
-    """Split a buffer, and tell the watchdog each time that the caller has finished with a chunk."""
+    """Yield a buffer in chunks, and report progress to the watchdog after each one."""
     for start in range(0, len(data), CHUNK):
         yield memoryview(data)[start : start + CHUNK]
         report_progress()
@@ -387,6 +391,7 @@ def _sync_folder(folder: Path) -> None:
         finally:
             os.close(descriptor)
     except OSError as error:
-        # Windows cannot open a folder, and some file systems cannot sync one.
+        # Ignore the errors that mean a folder cannot be synced, as on Windows and some file
+        # systems.
         if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.EACCES):
             raise

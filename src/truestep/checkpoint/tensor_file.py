@@ -1,7 +1,7 @@
-"""The safetensors format: the header's length, a JSON header, and then the tensors' bytes.
+"""Reads and writes safetensors files: the header's length, a JSON header, then the tensor bytes.
 
-The library's own reader and writer need a local file, and the writer gives no hash. This module
-writes from one buffer and reads by byte range, which also works in an object store.
+The `safetensors` package is not used, because it needs a local file and returns no hash of what it
+writes. This module writes from one buffer and reads by byte range, so it works in object stores.
 """
 
 import json
@@ -34,7 +34,7 @@ DTYPES: dict[str, torch.dtype] = {
 }
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 _DTYPE_OF_CODE = {code: DTYPES[name] for name, code in _CODES.items()}
-MAX_HEADER = 100_000_000  # The library's own limit.
+MAX_HEADER = 100_000_000  # In bytes. The `safetensors` package has the same limit.
 
 
 class Entry(NamedTuple):
@@ -62,7 +62,7 @@ def shard_key(name: str, offset: Sequence[int], size: Sequence[int], shape: Sequ
 
 @gc_paused()
 def make_header(entries: Sequence[Entry]) -> tuple[bytes, dict[str, int]]:
-    """A file's header, and the offset of each tensor after it, in the file's order."""
+    """Return a file's header, and each tensor's byte offset from the header's end, in order."""
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     starts, end = {}, 0
     # The format allows no padding, so wide dtypes go first to keep every tensor aligned.
@@ -81,7 +81,7 @@ def make_header(entries: Sequence[Entry]) -> tuple[bytes, dict[str, int]]:
 def as_bytes(tensor: Tensor) -> Tensor:
     """A tensor's elements as flat `uint8`. It is a view if the tensor is contiguous."""
     packed = tensor.resolve_conj().resolve_neg().contiguous()
-    # `view` needs a last stride of 1, which a contiguous tensor of one element may lack.
+    # Force a stride of 1, which `view` needs. A contiguous one-element tensor may have any stride.
     return packed.as_strided((packed.numel(),), (1,)).view(torch.uint8)
 
 
@@ -104,7 +104,7 @@ class TensorFile:
             ) from None
 
     def read(self, entry: Entry, skip: int, target: Tensor) -> None:
-        """Fill a contiguous CPU tensor with an entry's elements, leaving out the first `skip`."""
+        """Read an entry into the contiguous CPU tensor `target`, starting at element `skip`."""
         if self.entries.get(entry.key) != entry.as_stored():
             where = self._storage.url_of(self._path)
             raise CorruptCheckpointError(f"{where} does not hold {entry.key!a:.80}")

@@ -13,12 +13,12 @@ from truestep.metrics.sums import Sums, add, means, read_sums, to_python
 
 
 class StepResult(NamedTuple):
-    """What a step leaves on the device."""
+    """A training step's results, as tensors that are still on the device."""
 
     losses: list[Any]
     """A `Loss` for each of this rank's micro-batches."""
     grad_norm: Tensor
-    """Before clipping."""
+    """The gradient norm before clipping."""
     skipped: Tensor
 
 
@@ -32,24 +32,24 @@ class QueuedStep:
     """The data set indices of the step's samples, over all ranks."""
     ends_epoch: bool
     ends_line: bool
-    """Whether the means since the last log line are written at this step."""
+    """Whether this step writes a log line, with the means since the previous line."""
     values: dict[str, Any]
     """Anything else to log at this step."""
 
 
 @dataclass(slots=True)
 class StepMetrics:
-    """A step's results as Python numbers, over all ranks."""
+    """A step's results as Python numbers, summed over all ranks."""
 
     queued: QueuedStep
     targets: float
     skip_reason: str | None
     line: dict[str, Any]
-    """What to write to the log at this step. It may be nothing."""
+    """The values to log at this step. Empty if there are none."""
 
 
 class MetricAccumulator:
-    """Sums the steps one by one, so the means do not depend on how many are read at a time."""
+    """Averages metrics over steps. Adds them one by one, so batching reads changes no result."""
 
     def __init__(self, world: Group, clip_norm: float | None) -> None:
         self._world = world
@@ -86,7 +86,8 @@ class MetricAccumulator:
     def _add(self, sums: Sums, norm: float) -> None:
         if "loss" in sums:
             total, count = sums["loss"]
-            if total and not count:  # a loss that is defined as a plain sum
+            # A loss that is defined as a plain sum has no count, so average it per step.
+            if total and not count:
                 sums["loss"] = [total, 1]
             add(self._epoch, {"epoch_loss": sums["loss"]})
         sums["grad_norm"] = [norm, 1]

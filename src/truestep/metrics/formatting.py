@@ -15,7 +15,7 @@ def duration(seconds: float) -> str:
 
 
 def amount(value: float) -> str:
-    """Three digits and a suffix: 12.3k."""
+    """Format a number with three significant digits and a suffix, such as 12.3k."""
     for suffix in ("", "k", "M", "G"):
         if abs(value) < 999.5:
             return f"{value:.3g}{suffix}"

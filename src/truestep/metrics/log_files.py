@@ -1,4 +1,4 @@
-"""Writes a run's `metrics.jsonl`, `events.jsonl` and `summary.json`. Only rank 0 does."""
+"""Writes a run's `metrics.jsonl`, `events.jsonl` and `summary.json`, on rank 0 only."""
 
 import functools
 import json
@@ -39,7 +39,7 @@ class LogFiles:
             raise self._unwritable(error) from error
 
     def event(self, kind: str, step: int, **fields: Any) -> None:
-        """Add to `events.jsonl`, the run's history, which is never rewound."""
+        """Append an event to `events.jsonl`. Unlike the metrics, events are kept on a rollback."""
         record = {"kind": kind, "step": step, "time": round(time.time(), 3), **redact(fields)}
         try:
             with (self._folder / records.EVENTS).open("ab") as file:
@@ -48,7 +48,7 @@ class LogFiles:
             raise self._unwritable(error) from error
 
     def position(self) -> dict[str, Any]:
-        """Sync the log to the disk, and return its present end for a checkpoint to store."""
+        """Sync the log to disk, and return its size in bytes and the time, for a checkpoint."""
         try:
             self._restore_if_deleted()
             os.fsync(self._file.fileno())
@@ -78,7 +78,7 @@ class LogFiles:
             self.event("rewind", step, reached=dropped[-1]["step"], seconds=round(seconds, 3))
 
     def _restore_if_deleted(self) -> None:
-        """A deleted file can still be read through the handle that is open on it."""
+        """If the log was deleted or replaced, rewrite it from the still-open file handle."""
         path, opened = self._path, os.fstat(self._file.fileno())
         if opened.st_size < self._file.tell():
             warn(f"{path} was cut while the run wrote to it, so it lacks some earlier steps.")
@@ -98,10 +98,10 @@ class LogFiles:
 
 
 def keep_old_log(folder: Path) -> bool:
-    """For a run with no checkpoint: rename its log if it has ever begun a save.
+    """Rename the old log of a run that starts with no checkpoint, if the run ever began a save.
 
-    Returns whether the run is known to have had a checkpoint. A lone "save" event does not prove
-    that, since it is logged before the commit.
+    Returns whether the run is known to have had a checkpoint. A single "save" event does not prove
+    that, since the event is logged before the checkpoint is committed.
     """
     saves = 0
     for event in records.read_events(folder):
@@ -139,7 +139,7 @@ def read_summary(folder: Path, step: int) -> dict[str, float] | None:
 
 
 def _truncate(path: Path, length: int | None) -> list[bytes]:
-    """Keep the whole lines within a file's first `length` bytes, and return the others."""
+    """Cut a file to the complete lines in its first `length` bytes. Return the removed lines."""
     if not path.exists():
         return []
     with path.open("r+b") as file:

@@ -1,4 +1,4 @@
-"""Collects a run's metrics on every rank. Rank 0 writes, shows and tracks them."""
+"""Collects metrics on every rank. Rank 0 writes them, shows them and sends them to trackers."""
 
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -26,7 +26,8 @@ if TYPE_CHECKING:
     from truestep.checkpoint.run_dir import RunDirectory
     from truestep.data.batches import Batch
 
-# However seldom a run logs, it reads its results this often, so that NaNs do not go unseen.
+# Read results from the device at least every this many steps, so NaNs are noticed if logging is
+# rare.
 _MAX_QUEUED_STEPS = 200
 _MAX_SAMPLES_SHOWN = 64
 
@@ -44,11 +45,11 @@ class MetricLogger:
         self._run_dir, self._on_run_dir_lost = run_dir, on_run_dir_lost
         self.accumulator = MetricAccumulator(world, config.clip_norm)
         self.latest: dict[str, float] = {}
-        """The last value of each number that was logged."""
+        """The latest value of each numeric metric, by name."""
         self.pending: dict[str, Any] = {}
         """Values given to `log` that have not been written or queued yet."""
         self.status: Status = "failed"
-        """What the trackers are told when the log is closed."""
+        """The final run status that `close` passes to the trackers."""
         self._files: log_files.LogFiles | None = None
         self._progress = Progress(0, None)
         self._trackers = TrackerThreads(run_dir)
@@ -58,13 +59,15 @@ class MetricLogger:
     def start(
         self, settings: Mapping[str, Any], step: int, total_steps: int | None, position: Any
     ) -> None:
-        """Begin at `step`. `position` is what `position()` gave for the checkpoint, or None."""
+        """Start logging at `step`. `position` is the checkpoint's saved `position()`, or None."""
 
         def start_on_rank0() -> None:
             trackers = create_trackers(self._config.log.trackers)
             folder, config = self._run_dir.local, redact(settings)
             changed = records.replace(folder / records.CONFIG, records.to_yaml(config).encode())
-            # With no checkpoint, the trackers continue their run only if this is another try at it.
+            # With no checkpoint to resume, start a new tracker run if the settings changed or the
+            # run once had a checkpoint. Otherwise this job is a retry, and continues the same
+            # tracker run.
             if not position and (log_files.keep_old_log(folder) or changed):
                 self._trackers.forget_run()
             self._files = log_files.LogFiles(folder, step, position or {})
@@ -100,7 +103,7 @@ class MetricLogger:
     def log_settings(self, learning_rates: list[Any], epoch: int, scaler: Any) -> None:
         """Add the present learning rates, epoch and loss scale to the next line."""
         values = {"train/lr": learning_rates[0]}
-        # Tensors are told apart by identity, since comparing them would wait for the device.
+        # Compare tensor learning rates by identity, since comparing values would sync the device.
         distinct = {id(rate) if isinstance(rate, Tensor) else rate for rate in learning_rates}
         if len(distinct) > 1:
             values |= {f"train/lr_{i}": rate for i, rate in enumerate(learning_rates) if i > 0}
@@ -118,7 +121,7 @@ class MetricLogger:
         data_seconds: float,
         compute_seconds: float,
     ) -> None:
-        """Queue a step's results, with the values logged during it. Nothing is read yet."""
+        """Queue a step's results and the values logged during it, without syncing the device."""
         self.throughput.add("data", data_seconds)
         self.throughput.add("compute", compute_seconds)
         queued = QueuedStep(step, result, batch.indices, batch.ends_epoch, ends_line, self.pending)
@@ -153,7 +156,7 @@ class MetricLogger:
             self._progress.status = None
 
     def write(self, step: int, values: dict[str, Any], rates: Mapping[str, float] = {}) -> None:
-        """Write a line now. Its `rates` depend on the clock, so they are left out of `latest`."""
+        """Write a log line now. `rates` are timings, which vary, so they stay out of `latest`."""
         if not values:
             return
         self.update_latest(values)
@@ -167,7 +170,7 @@ class MetricLogger:
             files.event(kind, step, **fields)
 
     def position(self) -> Any:
-        """The log's present end, to which a run that resumes from here cuts it back."""
+        """Return the log's current end, for a checkpoint. A resume truncates the log to it."""
         files = self._writable_files()
         return self._world.run_on_rank0(lambda: files.position() if files else None)
 
@@ -202,7 +205,7 @@ class MetricLogger:
             self.event("skip", queued.step, reason=reason, samples=samples)
 
     def _writable_files(self) -> log_files.LogFiles | None:
-        """None on other ranks than 0, and once the run's folder has been moved or taken over."""
+        """The log files on rank 0. None on other ranks, or if the folder's lock was lost."""
         if self._files:
             try:
                 self._run_dir.confirm()

@@ -76,7 +76,7 @@ def _cell(value: Any) -> Cell:
 
 
 def _pixels(image: Any) -> Any:
-    """An array of bytes shaped (height, width, channels)."""
+    """Convert an image to a uint8 array of shape (height, width, channels)."""
     import numpy as np
 
     is_tensor = hasattr(image, "detach")

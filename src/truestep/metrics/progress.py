@@ -13,7 +13,7 @@ from truestep.utils.messages import SafeStream, say
 
 
 class Progress:
-    """Shows nothing. The logger sets `step` and `status`, and calls `show` for each line."""
+    """A base class that shows nothing. The logger sets `step` and `status`, and calls `show`."""
 
     def __init__(self, step: int, total: int | None) -> None:
         self.step = step
@@ -28,7 +28,7 @@ class Progress:
 
 
 class _Lines(Progress):
-    """Prints a line at most once in `period` seconds. Subclasses draw the same fields as a bar."""
+    """Prints a progress line at most every `period` seconds. Subclasses draw a bar instead."""
 
     period = 10.0
 
@@ -45,7 +45,7 @@ class _Lines(Progress):
             if not self._draws or now >= self._draws[-1][0] + self.period or step == self.total:
                 self._draws.append((now, step))
                 self._draw()
-        # Validation and test scores are always printed. Each such set logs a `<set>/loss`.
+        # Always print validation and test scores. Each evaluation set is found by its `<set>/loss`.
         sets = {key.removesuffix("loss") for key in values if key.endswith("/loss")} - {"train/"}
         if sets:
             scores = [
@@ -64,7 +64,7 @@ class _Lines(Progress):
         fields = [f"step {self.step:,}/{self.total:,}" if self.total else f"step {self.step:,}"]
         if "train/loss" in latest:
             fields.append(f"loss {latest['train/loss']:.4g}")
-        # The first steps include compiling, so the estimate leaves them out as soon as it can.
+        # Estimate the time left without the first steps if possible, since they include compiling.
         then, step_then = self._draws[0] if len(self._draws) > 1 else self._start
         if self.status:
             fields.append(self.status)
@@ -89,7 +89,7 @@ class _TerminalBar(_Lines):
 
         super().__init__(step, total)
         stderr: Any = SafeStream(sys.stderr)
-        # The user's prints pass through this console while the bar is shown, and must not change.
+        # Turn off rich's formatting, since the user's prints go through this console too.
         self._console = Console(
             file=stderr, markup=False, emoji=False, highlight=False, soft_wrap=True
         )
@@ -101,7 +101,7 @@ class _TerminalBar(_Lines):
         self._live.start(refresh=True)
 
     def _draw(self) -> None:
-        """rich's own thread redraws the bar."""
+        """Do nothing, since rich redraws the bar from its own thread."""
 
     def _render(self) -> Any:
         from rich.progress_bar import ProgressBar
@@ -124,7 +124,7 @@ class _TerminalBar(_Lines):
 
 
 class _NotebookBar(_Lines):
-    """One output cell that is updated in place. rich would need ipywidgets for that."""
+    """A bar in a notebook output, updated in place. It avoids rich, which would need ipywidgets."""
 
     period = 0.5
 

@@ -35,7 +35,7 @@ def to_yaml(config: Record) -> str:
 
 
 def strict(value: Any) -> Any:
-    """JSON has no NaN or infinity, so they become strings that `float` reads back."""
+    """Replace NaN and infinity, which JSON lacks, with strings that `float` can parse."""
     if isinstance(value, dict):
         return {key: strict(item) for key, item in value.items()}
     if isinstance(value, list):
@@ -44,7 +44,7 @@ def strict(value: Any) -> Any:
 
 
 def encode(value: Any, folder: Path) -> Any:
-    """The JSON form of a logged value that `json` cannot write. An image is saved to a file."""
+    """Convert a logged value that `json` cannot serialize. An image is saved to its own file."""
     if isinstance(value, Text):
         return {"text": scrub(value.text)}
     if isinstance(value, Table):
@@ -90,7 +90,8 @@ def replace(path: Path, content: bytes) -> bool:
     if path.exists() and path.read_bytes() == content:
         return False
     partial = path.with_name(f".{path.name}.partial")
-    partial.unlink(missing_ok=True)  # In someone else's run, it could be a link to another file.
+    # Remove any existing file first: in an untrusted folder it could be a link to another file.
+    partial.unlink(missing_ok=True)
     partial.write_bytes(content)
     partial.replace(path)
     return True

@@ -39,7 +39,7 @@ def redact(value: Any) -> Any:
 
 
 def flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Nested sections as dotted keys."""
+    """Flatten nested dicts into one dict with dotted keys, such as `log.project`."""
     flat = {}
     for key, value in settings.items():
         if isinstance(value, Mapping) and value:
@@ -50,10 +50,10 @@ def flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def setting_changed(key: str, saved: Any, now: Any) -> bool:
-    """Compare one entry of `flatten(redact(settings))` with the entry that a checkpoint holds.
+    """Whether an entry of `flatten(redact(settings))` differs from its value in a checkpoint.
 
-    Version 0.1 hid fewer kinds of secrets, so the saved value is redacted again. It also hid the
-    rest of a connection string after `;password=`, so that part cannot be compared.
+    Checkpoints from version 0.1 hide fewer kinds of secrets, so the saved value is redacted again.
+    They also hide all of a connection string after `;password=`, so that part is not compared.
     """
     if saved == now:
         return False
@@ -63,7 +63,7 @@ def setting_changed(key: str, saved: Any, now: Any) -> bool:
 
 
 def was_hidden(key: str, value: Any) -> bool:
-    """Whether a saved setting has `***` in a place where `redact` hides a credential."""
+    """Whether a saved setting contains a `***` that `redact` put in place of a credential."""
     if not isinstance(value, str) or HIDDEN not in value:
         return False
     return bool(_redact_field(key, value.replace(HIDDEN, "stand-in")) == value)
@@ -76,7 +76,7 @@ def _redact_field(key: str, value: Any) -> Any:
 
 
 def _redact_list(items: list[Any]) -> list[Any]:
-    """In a command's arguments, the item after `--password` is a secret."""
+    """Redact each item. Also hide an item that follows a secret option, such as `--password`."""
     redacted, option = [], ""
     for item in items:
         is_option = isinstance(item, str) and item.startswith("--")

@@ -1,4 +1,4 @@
-"""Sums and counts. They stay on the device until many can be read at once."""
+"""Sums and counts of metrics. Values stay on the device and are copied to the CPU in batches."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 Sums = dict[str, list[float]]
-"""Each name's sum and count."""
+"""Maps a metric's name to `[sum, count]`."""
 
 
 def to_python(numbers: list[Any]) -> list[Any]:
-    """The same list with Python numbers for its scalar tensors, in one transfer for each dtype."""
+    """Convert the scalar tensors in a list to Python numbers, with one device sync per dtype."""
     numbers = list(numbers)
     places = defaultdict(list)
     for place, number in enumerate(numbers):
@@ -52,7 +52,7 @@ def add(sums: Sums, more: Sums) -> None:
 
 
 def means(sums: Sums) -> dict[str, float]:
-    """A metric is averaged over the batches that returned it, and left out if none did.
+    """Divide each sum by its count. Leave out a metric whose sum and count are both zero.
 
     A loss that is defined as a plain sum has a count of zero, and is reported as that sum.
     """

@@ -32,12 +32,12 @@ _PEAK_TFLOPS = {
     "RTX 4090": 165,
     "MI300X": 1307,
 }
-# A slice of a GPU, and slower parts that share a model's name.
+# Words in a GPU's name that mark a MIG slice or a slower variant, for which the table is wrong.
 _SLOWER_VARIANTS = {"MIG", "Laptop", "D"}
 
 
 class Throughput:
-    """Its clock starts when it is created, so create it just before the first step."""
+    """Measures training speed. Timing starts at construction, so create it just before training."""
 
     def __init__(
         self, device: torch.device, settings: LogConfig, world_size: int, precision: str
@@ -66,9 +66,10 @@ class Throughput:
         self._trained, self._waited = trained, spent["data"]
         if steps == 0 or seconds <= 0:
             return {}
-        if now >= self._next_memory_read:  # too slow to ask for at every step
+        # Read the peak memory at most once a second, since the query is too slow for every step.
+        if now >= self._next_memory_read:
             self._memory, self._next_memory_read = _peak_memory(self._device), now + 1
-        # Further digits are noise, and make each line slower to write.
+        # Round the rates, since more digits are noise and make each log line slower to write.
         rates = {
             "perf/samples_per_second": round(samples / seconds, 3),
             "perf/targets_per_second": round(targets / seconds, 3),
@@ -81,10 +82,10 @@ class Throughput:
         return rates
 
     def summary(self, folder: Path) -> str:
-        """Where this job's time went, and how many steps the run has repeated after restarts."""
+        """Describe this job's time per phase, and how many steps were redone after restarts."""
         total = time.perf_counter() - self._began
         spent = {**self._spent, "other": 0.0}
-        # On a GPU, time outside all phases is mostly spent waiting for queued kernels.
+        # On a GPU, count untracked time as compute, since it is mostly a wait for queued kernels.
         rest = "other" if self._device.type == "cpu" else "compute"
         spent[rest] += total - sum(spent.values())
         parts = [f"{name} {t / total:.0%}" for name, t in spent.items() if t >= 0.005 * total]
@@ -108,10 +109,10 @@ def _peak_flops(device: torch.device, precision: str) -> float | None:
 
 
 def _peak_memory(device: torch.device) -> dict[str, int]:
-    """The peak bytes of tensors on a GPU, or else of the whole process."""
+    """Peak memory in bytes: allocated tensors on a GPU, or otherwise the process's RSS."""
     if device.type == "cuda":
         return {"perf/peak_memory": torch.cuda.max_memory_allocated(device)}
-    if sys.platform == "win32":  # It has no `resource` module.
+    if sys.platform == "win32":  # Windows has no `resource` module.
         return {}
     import resource
 

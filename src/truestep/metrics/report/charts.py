@@ -14,7 +14,7 @@ from truestep.metrics.report.history import Array, History, Series
 
 @dataclass(frozen=True)
 class Bins:
-    """A series reduced to a chart's resolution. A spike remains as its bin's lowest or highest."""
+    """A series downsampled into bins. Each bin keeps its min and max, so spikes stay visible."""
 
     steps: Array
     means: Array
@@ -46,21 +46,21 @@ class Axis:
     """Maps the values from `low` to `high` onto the pixels from `start` to `end`."""
 
     def __init__(self, low: float, high: float, start: int, end: int, log: bool = False) -> None:
-        if high - low <= 1e-9 * abs(high):  # A constant curve goes in the middle.
+        if high - low <= 1e-9 * abs(high):  # Widen the range to center a constant curve.
             low, high = (low - abs(low) / 2, high + abs(high) / 2) if high else (0, 1)
         self.low, self.high, self.log = low, high, log
         self._start, self._end = start, end
-        pixels_per_tick = 60 if end > start else 36  # across the page, or up it
+        pixels_per_tick = 60 if end > start else 36  # x axis, or y axis
         count = min(7, abs(end - start) / pixels_per_tick)
         self.ticks = _log_ticks(low, high, count) if log else _ticks(low, high, count)
 
     def __call__(self, values: Any) -> Any:
-        # Each is halved, so that the range between huge values does not overflow.
+        # On a linear axis, halve the values so that `high - low` cannot overflow.
         at, low, high = (np.log10(x) if self.log else x / 2 for x in (values, self.low, self.high))
         return np.round(self._start + (at - low) / (high - low) * (self._end - self._start), 1)
 
     def label(self, tick: float) -> str:
-        """The shortest text that still differs from the other ticks' labels."""
+        """Format a tick. Use a short form such as 12k if all ticks still get distinct labels."""
         if 1000 <= abs(tick) < 1e15 and len(set(map(amount, self.ticks))) == len(self.ticks):
             return amount(tick)
         if 0 < abs(tick) < 1e-3:
@@ -69,7 +69,7 @@ class Axis:
 
 
 def curves(runs: list[History], names: list[str], max_bins: int) -> list[tuple[int, str, Bins]]:
-    """The run's index, the metric's name and its bins, for each run that logged that metric."""
+    """Return (run index, metric name, bins) for each of `names` in each run that logged it."""
     return [
         (index, name, Bins.of(run.series[name], max_bins))
         for name in names
@@ -86,7 +86,7 @@ def value_axis(curves: list[tuple[int, str, Bins]], start: int, end: int) -> Axi
 
 
 def markers(run: History, x: Axis) -> list[tuple[float, Record]]:
-    """The run's events with their positions, at most one of each kind on a pixel."""
+    """Return (x position, event) pairs, keeping at most one event of each kind per pixel."""
     kept: list[Record] = [{"kind": "save", "step": step} for step in sorted(run.checkpoints)]
     by_pixel = {}
     for event in [*run.events, *kept]:

@@ -40,7 +40,7 @@ class History:
             raise UsageError(f"{self.url} is not a run's folder: it has no {records.METRICS}.")
         self.name = scrub(self._root.rstrip("/").rpartition("/")[2])
         self.settings = self._read_settings()
-        # Redacted again, since an earlier release may have hidden less.
+        # Redact the events again, in case an earlier release wrote them with fewer secrets hidden.
         self.events = redact(list(records.parse(self._read(records.EVENTS).splitlines())))
         self.checkpoints = self._list_checkpoints()
         self.series: dict[str, Series] = {}
@@ -71,7 +71,7 @@ class History:
         return float(total)
 
     def sample_media(self, name: str, count: int) -> Iterator[tuple[int, Value | None]]:
-        """Up to `count` evenly spaced entries, newest first. A damaged one is None."""
+        """Yield up to `count` evenly spaced (step, value), newest first. A bad value is None."""
         logged = sorted(self.media.get(name, []), key=lambda entry: entry[0])
         for position in np.linspace(len(logged) - 1, 0, min(len(logged), count)):
             step, stored = logged[round(position)]
@@ -89,7 +89,7 @@ class History:
     def _read_settings(self) -> dict[str, Any]:
         try:
             text = self._read(records.CONFIG)
-            # A run writes no alias, and a few nested ones can expand to fill the memory.
+            # Refuse YAML aliases: truestep writes none, and nested ones can exhaust the memory.
             if any(isinstance(event, yaml.AliasEvent) for event in yaml.parse(text)):
                 raise UsageError(f"{self.url}/{records.CONFIG} has YAML aliases. Write them out.")
             config = yaml.safe_load(text)
@@ -121,7 +121,7 @@ class History:
     def _columns(
         self, names: tuple[str, ...], lines: list[records.Record]
     ) -> Iterator[tuple[str, tuple[Array, Array]]]:
-        """Each metric's steps and values, from lines with the same keys. Media go to `media`."""
+        """Yield (name, (steps, values)) from lines with equal keys. Media go to `self.media`."""
         if "step" not in names:
             return
         try:

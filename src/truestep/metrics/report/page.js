@@ -1,4 +1,4 @@
-// The page is complete without this. It adds readings under the pointer, and hiding a run.
+// Shows a chart's values on hover, and lets the reader hide a run. The page also works without it.
 const reading = document.getElementById("reading");
 
 function readingOf(curve, step) {

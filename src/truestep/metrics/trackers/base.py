@@ -14,7 +14,7 @@ Status = Literal["finished", "stopped", "failed"]
 
 FOLDER = "trackers"
 STALL_SECONDS = 20.0
-"""How long the end of a run waits for a tracker that makes no progress."""
+"""How many seconds to wait, at the end of a run, for a tracker that makes no progress."""
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Run:
     """The run that a tracker records."""
 
     id: str
-    """The same after every resume."""
+    """The run's unique id, which stays the same after every resume."""
     name: str
     project: str
     folder: Path
@@ -33,7 +33,7 @@ class Run:
     """The step of the checkpoint that this job resumed from, or None in a new run."""
 
     def project_or(self, variable: str) -> str:
-        """`project`, unless it is the default and this environment variable names another."""
+        """Return `project`. If it is the default, prefer the environment variable `variable`."""
         if self.project == LogConfig().project:
             return os.environ.get(variable) or self.project
         return self.project
@@ -46,16 +46,17 @@ class Tracker:
     """
 
     time: float = 0.0
-    """The Unix time of the line that `log` is being called with."""
+    """The Unix time at which the line now being passed to `log` was written."""
 
     def start(self, run: Run) -> None:
-        """Open the run, or continue the one that has this `run.id`. Called again if it raises."""
+        """Open a tracker run, or continue the one with this `run.id`. Retried if it raises."""
 
     def resume(self, sent: dict[str, int]) -> dict[str, int]:
-        """Return the last step that the tracker has of each metric. `log` gets only later steps.
+        """Return the last step that the tracker holds for each metric. `log` gets only later steps.
 
-        Called after `start`. `sent` has the last steps that earlier jobs delivered. Override this
-        if the tracker can ask its server, or can delete the steps after `run.resumed_at`.
+        Called after `start`. `sent` maps each metric to the last step that earlier jobs delivered.
+        Override this if the tracker can query its server, or can delete steps after
+        `run.resumed_at`.
         """
         return sent
 
@@ -63,7 +64,7 @@ class Tracker:
         """Receive a line of the log: floats, `ts.Text`, `ts.Image` and `ts.Table`."""
 
     def flush(self) -> None:
-        """Send the lines received so far. Called after each batch, and again if it raises."""
+        """Send the lines received so far. Called after each batch, and retried if it raises."""
 
     def finish(self, status: Status) -> None:
         """Close the run."""

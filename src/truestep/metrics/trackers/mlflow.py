@@ -17,14 +17,15 @@ _MAX_NAME, _MAX_PARAMETER = 240, 6000
 
 class MLflow(Tracker):
     def __init__(self) -> None:
-        # Retry jitter and telemetry both draw from the global `random` in this tracker's thread,
-        # which would change the random numbers that training gets.
+        # Turn off MLflow's retry jitter and telemetry. Both draw from the global `random` in this
+        # tracker's thread, which would change the random numbers that training gets.
         os.environ.setdefault("MLFLOW_HTTP_REQUEST_BACKOFF_JITTER", "0")
         os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
         self._mlflow = require("mlflow", "mlflow")
         self._entities = require("mlflow.entities", "mlflow")
         self._pending: list[Any] = []
-        # A run that the script opened. It is thread-local, so `start` could not see it.
+        # Look up any run that the user's script opened. MLflow's active run is thread-local, so
+        # `start` cannot see it from the tracker's thread.
         self._user_run = self._mlflow.active_run()
 
     def start(self, run: Run) -> None:
@@ -49,8 +50,9 @@ class MLflow(Tracker):
         self._client.log_batch(self._id, params=new, tags=changed, synchronous=True)
 
     def resume(self, sent: dict[str, int]) -> dict[str, int]:
-        # For metrics that the server has, `log` goes by the server's steps, which are exact even
-        # after a kill. `sent` is kept for media, which the server does not list by step.
+        # Drop the metrics that the server has from `sent`: `log` filters those by the server's
+        # steps, which are exact even after a kill. Media stay, since the server does not list them
+        # by step.
         return {name: step for name, step in sent.items() if _name(name) not in self._last_steps}
 
     def log(self, step: int, values: dict[str, Value]) -> None:
@@ -58,7 +60,8 @@ class MLflow(Tracker):
         for name, value in values.items():
             if name not in media and step > self._last_steps.get(key := _name(name), -1):
                 self._pending.append(self._entities.Metric(key, value, int(self.time * 1000), step))
-        for name, value in media.items():  # last, so that a failed upload loses no metric
+        # Upload media last, so that a failed upload does not lose any metric.
+        for name, value in media.items():
             self._log_artifact(_name(name), step, value)
 
     def flush(self) -> None:
@@ -75,7 +78,8 @@ class MLflow(Tracker):
             try:
                 client.create_experiment(project)
             except self._mlflow.MlflowException as error:
-                if error.error_code != "RESOURCE_ALREADY_EXISTS":  # by another job of a sweep
+                # Another job of a sweep may have just created the experiment.
+                if error.error_code != "RESOURCE_ALREADY_EXISTS":
                     raise
         experiment = client.get_experiment_by_name(project).experiment_id
         if found := client.search_runs([experiment], f"tags.`{_ID_TAG}` = '{run.id}'"):
@@ -94,6 +98,6 @@ class MLflow(Tracker):
 
 
 def _name(name: str) -> str:
-    """Make a name a plain relative path. MLflow rejects a whole batch for any other name."""
+    """Turn a name into a plain relative path. MLflow rejects a whole batch over one bad name."""
     name = re.sub(r"[^\w./ -]", "_", name.replace("@", "_at_"))[:_MAX_NAME]
     return "/".join(part.strip(". ") or "_" for part in name.split("/"))

@@ -30,7 +30,8 @@ class TensorBoard(Tracker):
         kept = {name: min(step, last_kept) for name, step in sent.items()}
         first = max(kept.values(), default=-1) + 1
         folder = self._run.folder / "tensorboard"
-        # TensorBoard orders event files by the second in their names, so two must not share one.
+        # Wait until no event file has the current second in its name, since TensorBoard orders the
+        # files by that timestamp.
         while any(folder.glob(f"events.out.tfevents.{int(time.time())}.*")):
             time.sleep(0.1)
         self._writer = self._open_writer(str(folder), purge_step=first)

@@ -1,7 +1,7 @@
-"""Runs each tracker in a thread of its own, which reads new lines from `metrics.jsonl`.
+"""Runs each tracker in its own thread, which reads new lines from `metrics.jsonl`.
 
-Because the file is the queue, a slow tracker costs training no time or memory. Lines that a tracker
-missed, through a kill or an error, are still there when the run resumes.
+The file serves as the queue, so a slow tracker costs training no time or memory. Lines that a
+tracker missed because of a kill or an error are still in the file when the run resumes.
 """
 
 import importlib
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from truestep.checkpoint.run_dir import RunDirectory
 
 PERIOD = 5.0
-"""Seconds between batches."""
+"""Seconds between checks for new log lines to send."""
 _MAX_SECONDS_AT_END = 120.0
 _BATCH_BYTES = 1 << 18
 _ID_FILE = f"{FOLDER}/id"
@@ -56,7 +56,7 @@ class TrackerThreads:
         self._threads: list[_TrackerThread] = []
 
     def forget_run(self) -> None:
-        """Make the trackers open a new run, and not continue the one that this folder has had."""
+        """Delete the saved run id, so that the trackers open a new run instead of continuing."""
         (self._run_dir.local / _ID_FILE).unlink(missing_ok=True)
 
     def start(
@@ -65,7 +65,8 @@ class TrackerThreads:
         if not trackers:
             return
         id_file = self._run_dir.local / _ID_FILE
-        # The id goes into file names and queries, and the folder may be someone else's.
+        # Create an id if there is none or it is not alphanumeric. The id goes into file names and
+        # queries, and the folder may be untrusted.
         if not id_file.exists() or not id_file.read_bytes().isalnum():
             id_file.parent.mkdir(exist_ok=True)
             records.replace(id_file, secrets.token_hex(8).encode())
@@ -123,7 +124,7 @@ class _TrackerThread(threading.Thread):
             self._tracker.finish(self.status)
 
     def _may_write(self) -> bool:
-        """False once another job may have the run's folder, in which trackers keep files."""
+        """False if the lock is lost or this thread is abandoned, as another job may then write."""
         try:
             self._run_dir.confirm()
         except CheckpointError:
@@ -131,7 +132,7 @@ class _TrackerThread(threading.Thread):
         return not self._abandoned
 
     def _send_until_the_end(self, file: BinaryIO) -> None:
-        # This file has the last step that was delivered of each metric.
+        # `sent_file` maps each metric to the last step that was delivered to the tracker.
         sent_file = self._run.folder / FOLDER / f"{self._label}-{self._run.id}.json"
         sent = json.loads(sent_file.read_bytes()) if sent_file.exists() else {}
         skip_through = self._tracker.resume(sent)
@@ -174,7 +175,8 @@ class _TrackerThread(threading.Thread):
         try:
             yield
         except (Exception, SystemExit) as error:
-            # Scrubbed before it is shortened, since half of a URL would not be recognized.
+            # Remove credentials before shortening, since `scrub` would not recognize a truncated
+            # URL.
             reason = textwrap.shorten(scrub(f"{type(error).__name__}: {error}"), 300)
             self._warn_once(f"failed ({reason}). Training is not affected")
 
@@ -186,7 +188,7 @@ class _TrackerThread(threading.Thread):
 
 
 def _read_whole_lines(file: BinaryIO) -> list[bytes]:
-    """The next batch of lines. One that is still being written is left for the next call."""
+    """Read the next batch of lines. Leave a partly written line for the next call."""
     lines = file.readlines(_BATCH_BYTES)
     if lines and not lines[-1].endswith(b"\n"):
         file.seek(-len(lines.pop()), os.SEEK_CUR)

@@ -15,13 +15,15 @@ from truestep.metrics.trackers.base import FOLDER, STALL_SECONDS, Run, Status, T
 class WandB(Tracker):
     def __init__(self) -> None:
         self._wandb = require("wandb", "wandb")
-        self._user_run = self._wandb.run  # a run that the script opened, as a sweep does
+        # Use the W&B run that the user's script already opened, if any, as in a sweep.
+        self._user_run = self._wandb.run
 
     def start(self, run: Run) -> None:
         self._run = self._user_run or self._open(run)
         self._run.config.update(run.config, allow_val_change=True)
-        # Offline, a kill loses whatever W&B had buffered. So this file holds a job's first step
-        # until the job closes its run, and after a kill the next job sends again from that step.
+        # In offline mode, a kill loses the steps that W&B has buffered. To recover them, `resume`
+        # writes this job's first step to this file, and `finish` empties the file. If the next job
+        # finds a step there, it sends everything again from that step.
         self._resend_from = run.folder / FOLDER / f"WandB-{run.id}.resend"
 
     def resume(self, sent: dict[str, int]) -> dict[str, int]:
@@ -31,14 +33,14 @@ class WandB(Tracker):
             noted = self._resend_from.read_bytes() if self._resend_from.exists() else b""
             self._next_step = int(noted or last_sent + 1)
             records.replace(self._resend_from, b"%d" % self._next_step)
-        # After a kill, W&B may have more or fewer steps than `sent` says. Then W&B is believed.
+        # If `sent` and W&B disagree on the last step, as they may after a kill, trust W&B.
         agrees = last_sent == self._next_step - 1
         self._first_step = last_sent if agrees else self._next_step
         return sent if agrees else {}
 
     def log(self, step: int, values: dict[str, Value]) -> None:
         if step >= self._first_step:
-            # W&B cannot add to an earlier job's last step, so a late value goes under the next.
+            # W&B cannot add values to an earlier job's last step, so log those at the next step.
             row = {name: self._convert(value) for name, value in values.items()}
             self._run.log(row, step=max(step, self._next_step))
 
@@ -50,10 +52,10 @@ class WandB(Tracker):
 
     def _open(self, run: Run) -> Any:
         settings = self._wandb.Settings(
-            # W&B would upload the terminal's output and the command line, which may hold secrets.
+            # Never upload the console output, and skip the command line if it holds a secret.
             console="off",
             x_disable_meta=redact(sys.argv) != sys.argv,
-            # Python waits for W&B's helper process at exit, so that process needs time limits.
+            # Set timeouts, since Python waits for W&B's helper process at exit and could hang.
             init_timeout=float(os.environ.get("WANDB_INIT_TIMEOUT", 1.5 * STALL_SECONDS)),
             finish_timeout=float(os.environ.get("WANDB_FINISH_TIMEOUT", 0.75 * STALL_SECONDS)),
             quiet=True,

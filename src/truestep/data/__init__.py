@@ -1,1 +1,1 @@
-"""From a data set to each step's micro-batches: order, splitting, reading and transfer."""
+"""Turns a data set into each step's micro-batches: ordering, splitting, reading, transfer."""

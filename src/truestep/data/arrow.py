@@ -16,14 +16,14 @@ from truestep.utils.transformers_compat import dataset_indices
 
 
 class ArrowReader(Reader):
-    """Reads a batch at once. Columns of numbers become tensors without passing through Python."""
+    """Reads a whole batch in one call, converting numeric columns directly to tensors."""
 
     def __init__(self, data: Any, mapping: Indices | None) -> None:
         super().__init__(data, mapping, batched=True)
         view = data.format
         self._names = data.column_names if view["output_all_columns"] else view["columns"]
         self._table = data.with_format("arrow", columns=self._names)
-        # In a format such as pandas a row is a table, so use plain Python values instead.
+        # Switch formats such as pandas to plain Python values, since they return a row as a table.
         if view["type"] not in (None, "torch", "numpy"):
             self.data = data.with_format(None).select_columns(self._names)
         schema = data.features.arrow_schema
@@ -63,12 +63,15 @@ def _innermost(kind: pa.DataType) -> pa.DataType:
 
 
 def _is_plain(kind: pa.DataType) -> bool:
-    """Numbers or text, in lists or not. Images and the like need the library's decoding."""
+    """Whether a column holds numbers or text, possibly in lists, so that it needs no decoding."""
     return _is_number(_innermost(kind)) or _innermost(kind) in (pa.string(), pa.large_string())
 
 
 def _convert(name: str, column: pa.Array) -> Any:
-    """Integers as int64 and floats as float32, as the library's own torch format gives them."""
+    """Convert a column to a tensor, or to a list if it is not numeric.
+
+    Integers become int64 and floats float32, as in the torch format of `datasets`.
+    """
     if not _is_number(_innermost(column.type)):
         return column.to_pylist()
     shape = [len(column)]

@@ -1,4 +1,4 @@
-"""Looks inside a data set's attributes: for the data it holds, and for what hooks change."""
+"""Inspects a data set's attributes, to find the data it holds and to track edits by hooks."""
 
 import array
 import ast
@@ -21,9 +21,9 @@ import torch
 from truestep.data.readers import is_hugging_face
 
 _MIN_DATA_LENGTH = 16
-"""A shorter list, dict or array is taken for a setting, unless the data set is that short too."""
+"""Shorter lists, dicts and arrays count as settings, unless the data set is equally short."""
 _MAX_SAVED_TEXT = 24
-"""Longer text could be an access token, so it is never copied into a checkpoint."""
+"""The longest string, in characters, to save in a checkpoint. Longer ones may be access tokens."""
 
 _CONTAINERS = (list, tuple, dict, UserDict, SimpleNamespace)
 
@@ -48,7 +48,8 @@ def find_data(data: Any) -> Iterator[tuple[str, Any]]:
                 with suppress(Exception):  # A stream may have no length.
                     min_length = max(1, min(len(value), _MIN_DATA_LENGTH))
             for suffix, child in _children(value):
-                # A transform or a tokenizer holds no samples, but may hold caches.
+                # Skip callables such as transforms and tokenizers: they hold no samples, but may
+                # hold caches.
                 if not callable(child) or _is_dataset(child):
                     # All parts after the tenth share one name, to keep the fingerprint small.
                     suffix = re.sub(r"^\[\d\d+\]$", "[10:]", suffix)
@@ -58,23 +59,23 @@ def find_data(data: Any) -> Iterator[tuple[str, Any]]:
 class HookEdits:
     """Records the attributes that hooks change between epochs, so that a resume can set them too.
 
-    It compares snapshots of all attributes. The caller says what ran since the last snapshot:
-    only hooks (`record_changes`), only reads of samples (`ignore_changes`), or both
-    (`note_mid_epoch_changes`).
+    Changes are found by comparing snapshots of all attributes. Which method to call depends on what
+    ran since the last snapshot: only hooks (`record_changes`), only sample reads
+    (`ignore_changes`), or both (`note_mid_epoch_changes`).
     """
 
     def __init__(self, data: Any, collate: Any) -> None:
         self._roots = {"data": data, "collate": collate}
         self._snapshot: dict[_Attribute, tuple[str, Any]] = {}
-        """Each attribute's `_describe`, and the object itself unless it is a plain value."""
+        """Maps each attribute to its `_describe` text and its value (None for plain values)."""
         self._changed_by_reads: set[_Attribute] = set()
         self._unsent: set[_Attribute] = set()
         self.unsaved: set[_Attribute] = set()
         self.changes: dict[str, dict[str, str]] = {}
-        """For each changed object, the `_describe` of each changed attribute."""
+        """The hooks' edits, as `{object name: {attribute name: _describe(new value)}}`."""
 
     def record_changes(self) -> bool:
-        """Returns whether there were any."""
+        """Record changes since the last snapshot as hook edits. Returns whether there were any."""
         changed = self.take_snapshot() - self._changed_by_reads - self.unsaved
         # Forget changes inside objects that have since been removed.
         owners = {owner for owner, _ in self._snapshot}
@@ -84,17 +85,22 @@ class HookEdits:
         return bool(changed)
 
     def ignore_changes(self) -> None:
-        """What reading has changed once, such as a cache, is never taken for a hook's change."""
+        """Mark attributes changed since the last snapshot as caches, never to count as edits."""
         self._changed_by_reads |= self.take_snapshot()
 
     def note_mid_epoch_changes(self, may_restore: bool) -> set[_Attribute]:
-        """Record those that must be a hook's, and put the rest in `unsaved`. Returns both kinds."""
+        """Classify the changes made while both hooks and sample reads may have run.
+
+        Changes that must be a hook's go into `changes`, the rest into `unsaved`. Returns the
+        attributes of both kinds.
+        """
         changed = self.take_snapshot() - self._changed_by_reads
-        # `set_epoch` stores the epoch, and runs again after a resume.
+        # Ignore attributes with "epoch" in their name, since `set_epoch` sets them again on resume.
         self._changed_by_reads |= {(owner, key) for owner, key in changed if "epoch" in key}
         changed -= self._changed_by_reads
-        # If reading changes attributes, or an object has changed too, a plain value may be one
-        # half of a cache, such as the number of the shard that is loaded. Restoring it would harm.
+        # Suspect a cache if reads change attributes, or if an object has changed too. A plain value
+        # may then describe the cache, such as the number of the loaded shard, and restoring the
+        # number without the shard would be wrong.
         may_be_cache = any("epoch" not in key for _, key in self._changed_by_reads | self.unsaved)
         may_be_cache |= any(_is_object(self._snapshot[name][0]) for name in changed)
         for owner, key in changed:
@@ -110,7 +116,7 @@ class HookEdits:
         return {name: text for name, text in described.items() if not _is_object(text)}
 
     def take_unsent(self) -> dict[_Attribute, Any]:
-        """The attributes that have changed since the last call, for a worker's `set_attributes`."""
+        """Return the values changed since the last call, to pass to a worker's `set_attributes`."""
         unsent, self._unsent = self._unsent - self._changed_by_reads, set()
         return {
             name: kept if _is_object(text) else ast.literal_eval(text)
@@ -119,7 +125,7 @@ class HookEdits:
         }
 
     def take_snapshot(self) -> set[_Attribute]:
-        """Returns the attributes that have changed since the last snapshot."""
+        """Snapshot all attributes, and return those that differ from the previous snapshot."""
         old, self._snapshot, changed = self._snapshot, {}, set()
         for name, owner in self._owners():
             for key, value in _attributes(owner).items():
@@ -133,7 +139,7 @@ class HookEdits:
         return changed
 
     def apply(self) -> None:
-        """Set those of the changed attributes that are plain values."""
+        """Reapply the recorded changes to the data. Only plain values can be reapplied."""
         values = {}
         for name, changes in self.changes.items():
             for key, text in changes.items():
@@ -151,14 +157,15 @@ class HookEdits:
             elif isinstance(owner, list):
                 owner[int(key) : int(key) + 1] = [value]
             elif owner is not None and not isinstance(owner, tuple):
-                object.__setattr__(owner, key, value)  # It may be a frozen dataclass.
+                # Use `object.__setattr__`, since the owner may be a frozen dataclass.
+                object.__setattr__(owner, key, value)
 
     def has_objects(self) -> bool:
-        """Whether a change is not a plain value, so that `apply` cannot make it."""
+        """Whether any recorded change is to an object, which `apply` cannot restore."""
         return any(_is_object(text) for each in self.changes.values() for text in each.values())
 
     def names(self, only_missing: bool = False) -> list[str]:
-        """The changed attributes, or only those that now have another value or type."""
+        """The edited attributes' names. `only_missing` lists only edits not now in effect."""
         names = []
         for owner, changes in self.changes.items():
             for key, text in changes.items():
@@ -180,7 +187,11 @@ class HookEdits:
 
 
 def _describe(value: Any) -> str:
-    """A plain value's `repr`, which `ast.literal_eval` undoes. Otherwise a type, as `<Resize>`."""
+    """The `repr` of a plain value, or else the type's name in brackets, such as `<Resize>`.
+
+    A plain value is None, a bool, a finite number, a short string, or a short list or tuple of
+    those. `ast.literal_eval` can rebuild it from its `repr`.
+    """
     if isinstance(value, np.number):
         value = value.item()
     is_short_list = type(value) in (list, tuple) and len(value) < _MIN_DATA_LENGTH
@@ -200,7 +211,7 @@ def _is_object(description: str) -> bool:
 def _attributes(value: Any) -> dict[str, Any]:
     if isinstance(value, list | tuple):
         return {str(index): item for index, item in enumerate(value)}
-    # Copied, since training may add to it while the hashing thread is here.
+    # Copy the dict, since training may add keys while the hashing thread iterates over it.
     attributes = dict(value if isinstance(value, dict) else getattr(value, "__dict__", {}))
     if hasattr(type(value), "__slots__"):
         for kind in type(value).__mro__:
@@ -221,19 +232,21 @@ def _is_data(value: Any, min_length: int) -> bool:
     if isinstance(value, torch.Tensor | np.ndarray):
         return (value.size if isinstance(value, np.ndarray) else value.numel()) >= min_length
     if isinstance(value, str | bytes):
-        return len(value) > 4096  # Longer than any path or access token: a corpus.
+        # Text that is longer than any path or access token is assumed to be a corpus.
+        return len(value) > 4096
     if isinstance(value, bytearray | array.array | deque | set | frozenset):
         return len(value) >= min_length
     if isinstance(value, dict):
-        # A config has values of many types, and a table of samples has values of one.
+        # Tell samples from a config by their types: a config mixes types, and samples share one.
         types = set(map(type, itertools.islice(value.values(), 256)))
         return len(value) >= min_length and (len(types) == 1 or len(value) > 256)
     if isinstance(value, list | tuple):
-        # The parts of a ConcatDataset are searched one by one, unless there are very many.
+        # Search a list of up to 1024 data sets, as in a ConcatDataset, one data set at a time.
         holds_parts = 0 < len(value) <= 1024 and _is_dataset(next(iter(value)))
         if len(value) >= min_length:
             return not holds_parts
-        return bool(value) and all(map(_is_file, value))  # A few shards.
+        # A short list counts as data only if it names files, such as a few shards.
+        return bool(value) and all(map(_is_file, value))
     is_table = hasattr(type(value), "iloc") or hasattr(type(value), "combine_chunks")
     return is_table or is_hugging_face(value)
 
@@ -248,9 +261,11 @@ def _children(value: Any) -> Iterator[tuple[str, Any]]:
         if inspect.isroutine(child) or inspect.isclass(child) or inspect.ismodule(child):
             continue
         if isinstance(child, torch.nn.Module) and next(child.parameters(), None) is not None:
-            continue  # A model, whose state is not the data set's.
+            # Skip models, since their weights are not part of the data set.
+            continue
         is_container = isinstance(child, _CONTAINERS) or dataclasses.is_dataclass(child)
-        # Of other objects, only the user's own helpers: not a logger, a file or the trainer.
+        # Treat objects defined in their owner's Python module as the user's helpers, and search
+        # them too. This leaves out loggers, files and the trainer.
         is_helper = type(child).__module__ == type(value).__module__ != "builtins"
         is_data = _is_dataset(child) or _is_data(child, 1)
         if is_container or is_helper or is_data or callable(child):

@@ -13,7 +13,10 @@ _BLOCK = 16384
 
 
 class BatchSampler:
-    """A step depends only on the offset where it starts, so a run can resume at any offset."""
+    """Yields each step's sample indices.
+
+    A step depends only on its epoch and starting offset, so a run can resume at any offset.
+    """
 
     def __init__(
         self,

@@ -11,7 +11,7 @@ import torch
 
 @dataclass(slots=True)
 class Position:
-    """How far a run has come through its data."""
+    """A run's position in its data."""
 
     epoch: int = 0
     """Epochs finished."""
@@ -28,9 +28,9 @@ class MicroBatch:
     batch: Any
     size: int
     is_padding: bool
-    """A copy that only makes this rank run as many passes as the others. Its loss is ignored."""
+    """True for a dummy that keeps all ranks' forward passes in step. Its loss is ignored."""
     rows: Sequence[int]
-    """Its samples' positions among all samples of the step."""
+    """The positions of this micro-batch's samples among all samples of the step."""
 
 
 @dataclass(slots=True)
@@ -39,14 +39,14 @@ class Batch:
 
     micro_batches: list[MicroBatch]
     samples: int
-    """The step's samples over all ranks."""
+    """The number of samples in the step, summed over all ranks."""
     ends_epoch: bool
     position: Position
     """The position after this step."""
     indices: Sequence[int]
     """The samples' indices in the data set; for a stream, their positions in the epoch."""
     num_micro_batches: int = 0
-    """How many every rank must run. The loader adds padding micro-batches up to this number."""
+    """The number of micro-batches that every rank must run. The loader pads up to it."""
 
     def pin_memory(self) -> Self:
         """Called by the DataLoader's pinning thread."""
@@ -58,7 +58,8 @@ class Batch:
 def pin(tensor: torch.Tensor) -> torch.Tensor:
     if not tensor.is_cpu or tensor.layout != torch.strided:
         return tensor
-    # `pin_memory` keeps the strides, and cannot write to an expanded tensor's overlapping memory.
+    # Make expanded tensors contiguous first: `pin_memory` keeps the strides, and cannot write to
+    # overlapping memory.
     return (tensor.contiguous() if 0 in tensor.stride() else tensor).pin_memory()
 
 
@@ -79,7 +80,7 @@ def map_tensors(fn: Callable[[torch.Tensor], Any], tree: Any) -> Any:
     if isinstance(tree, Mapping):
         return kind({key: map_tensors(fn, item) for key, item in tree.items()})
     if isinstance(tree, torch.nn.utils.rnn.PackedSequence):
-        # Its batch sizes must stay on the host.
+        # Leave `batch_sizes` alone, since torch needs it on the CPU.
         data, batch_sizes, *orders = tree
         return kind(fn(data), batch_sizes, *map_tensors(fn, orders))
     if isinstance(tree, list | tuple):
@@ -88,7 +89,8 @@ def map_tensors(fn: Callable[[torch.Tensor], Any], tree: Any) -> Any:
     if is_record(tree):
         clone = copy.copy(tree)
         for name, item in record_fields(tree).items():
-            object.__setattr__(clone, name, map_tensors(fn, item))  # It may be frozen.
+            # Use `object.__setattr__`, since the dataclass may be frozen.
+            object.__setattr__(clone, name, map_tensors(fn, item))
         return clone
     return tree
 

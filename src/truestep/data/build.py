@@ -36,7 +36,7 @@ def build_loader(
     may_split: bool = True,
     one_row: bool = False,
 ) -> StepLoader:
-    """The loader of `data` over the data-parallel ranks. Collective; bad data is refused here.
+    """Validate `data` and build its loader for the data-parallel ranks. Call on every rank.
 
     Args:
         may_pack: If false, a `TokenCollator` pads even if it was asked to pack.
@@ -63,14 +63,15 @@ def build_loader(
         batcher.keep_whole()
     parts = source.data.parts if isinstance(source.data, Mixture) else [source.data]
     is_stream = source.sharded or not all(map(is_map_style, parts))
-    with fork_rng(device):  # Even a data set's `__len__` may draw random numbers.
+    # Preserve the RNG state, since even a data set's `__len__` may draw random numbers.
+    with fork_rng(device):
         ranks.run_on_all(lambda: _check(source.data, name, may_be_empty=source.sharded))
         kind = IterableLoader if is_stream else MapStyleLoader
         return kind(source, batcher, config, ranks, training, name)
 
 
 def _check(data: Any, name: str, may_be_empty: bool = False) -> None:
-    """Refuse what is often passed by mistake, and would fail later in some obscure way."""
+    """Raise a clear error for common mistakes in `data`, which would fail obscurely later."""
     kind = type(data).__name__
     if isinstance(data, Mixture):
         for number, part in enumerate(data.parts):

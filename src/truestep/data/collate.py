@@ -1,4 +1,4 @@
-"""The default collate: torch's, with dataclasses, plain objects and lists of numbers as well."""
+"""The default collate. It extends torch's to dataclasses, plain objects and lists of numbers."""
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
@@ -15,7 +15,7 @@ Collate = Callable[[Any], Any]
 
 
 def collate_samples(samples: Sequence[Any], path: str = "sample") -> Any:
-    """Stack samples of any nesting into one batch. What is not a number stays a list."""
+    """Stack samples, however nested, into one batch. Non-numeric values are returned as lists."""
     first = samples[0]
     if isinstance(first, torch.Tensor | np.ndarray):
         if isinstance(first, np.ndarray) and first.dtype.kind not in "biufc":
@@ -50,7 +50,11 @@ def collate_samples(samples: Sequence[Any], path: str = "sample") -> Any:
 
 
 def _collate_sequences(samples: Sequence[Any], path: str) -> Any:
-    """Lists of numbers become one tensor, and lists of text stay. Others collate by position."""
+    """Collate samples, or fields of samples, that are lists or tuples.
+
+    Lists of numbers become one tensor, and fields that list strings or dicts are left as they are.
+    Anything else is collated position by position.
+    """
     first = samples[0]
     leaf = next((sample for sample in samples if sample), None)
     while isinstance(leaf, list) and leaf:

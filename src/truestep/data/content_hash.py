@@ -26,9 +26,9 @@ from truestep.data.sampler import Indices
 from truestep.distributed.heartbeat import heartbeat
 
 Hashes = dict[str, dict[str, dict[str, Any]]]
-"""For each attribute of the data set, and each field inside it, the result of a `FieldHash`."""
+"""Maps attribute name, then field name (such as a column), to a `FieldHash.result()`."""
 
-# A budget is the most numbers to hash of one attribute. A larger attribute is sampled at even
+# A budget limits how many numbers are hashed per attribute. A larger attribute is sampled at even
 # intervals. A list item counts as `_ITEM_COST` numbers, and a file as `_FILE_COST`.
 _FULL_BUDGET = 2**32
 _QUICK_BUDGET = 2**20
@@ -36,7 +36,10 @@ _ITEM_COST = 256
 _FILE_COST = 2**16
 
 _WAIT_SECONDS = 0.2
-"""Most data is hashed within this time, and an edited set is then refused before any step."""
+"""How long to wait for the hash at startup.
+
+This is enough for most data sets, so changed data is usually refused before the first step.
+"""
 _MAX_FILE_BYTES = 2**26
 _PATH = re.compile(r"(/|[A-Za-z]:[\\/])[^\n]*|\S*[\\/]\S*\.\w{1,5}")
 
@@ -46,9 +49,10 @@ class BackgroundHash:
 
     def __init__(self, data: Any, collate: Any) -> None:
         self.quick_hash = functools.partial(_hash_contents, data, collate, _QUICK_BUDGET)
-        """Hashes a small part of each attribute, as it is now."""
+        """Call this to hash a small sample of each attribute's current contents."""
         self._first_quick_hash = self.quick_hash()
-        # The thread must not refer to `self`, so that dropping this object cancels it.
+        # Keep `self` out of the thread's closure, so that `self` can be garbage-collected, which
+        # cancels the thread.
         hashes: Hashes = {}
         cancel = threading.Event()
         self._hashes = hashes
@@ -61,7 +65,7 @@ class BackgroundHash:
         self._thread.join(_WAIT_SECONDS)
 
     def result(self, wait: bool) -> Hashes | None:
-        """None if the thread is still at work and `wait` is false."""
+        """Return the hashes, or None if hashing is still running and `wait` is false."""
         if wait:
             self._thread.join()
         return None if self._thread.is_alive() else self._hashes
@@ -73,7 +77,7 @@ class BackgroundHash:
 
 
 def _cancel(thread: threading.Thread, cancel: threading.Event) -> None:
-    """A thread that is still inside torch when Python exits would abort the process."""
+    """Stop the hashing thread, which would abort the process if it were inside torch at exit."""
     cancel.set()
     if thread is not threading.current_thread():
         thread.join(1)
@@ -83,21 +87,24 @@ def _hash_contents(
     data: Any, collate: Any, budget: int, cancel: threading.Event | None = None
 ) -> Hashes:
     """Hash all that `find_data` finds. An attribute that cannot be read is left out."""
-    # Of a Subset, only the selected rows count, if it is known which rows a sample is made of.
+    # For a Subset, hash only the selected rows, provided that sample i is known to be row i of the
+    # underlying data. Otherwise hash everything.
     base, rows = unwrap_subsets(data)
     if not (type(base) in (TensorDataset, torch.Tensor, np.ndarray, list) or is_hugging_face(base)):
         base, rows = data, None
     attributes = defaultdict(list)
     for name, value in find_data(base):
         attributes[f"data{name}"].append((value, rows))
-    # A collate may look up labels in arrays of its own. Its lists and dicts are often caches.
+    # Hash the collate's arrays too, since it may look up labels in them. Skip its lists and dicts,
+    # which are often caches.
     for name, value in find_data(collate):
         if isinstance(value, torch.Tensor | np.ndarray):
             attributes[f"collate{name}"].append((value, None))
     hashes = {}
     for name, parts in attributes.items():
         hasher = _Hasher(max(budget // len(parts), BLOCK), cancel)
-        with suppress(Exception):  # Such as a sparse tensor, or a dict that changes size meanwhile.
+        # Skip what cannot be hashed, such as a sparse tensor or a dict that is being resized.
+        with suppress(Exception):
             for value, rows in parts:
                 hasher.add_rows(value, rows)
             hashes[name] = hasher.result()
@@ -129,7 +136,8 @@ class _Hasher:
         elif isinstance(value, bytearray | array.array):
             value = np.array(value)
         elif isinstance(value, list | tuple | deque):
-            value = list(value)  # A subclass's `__getitem__` may do more than index.
+            # Copy to a plain list, since a subclass's `__getitem__` may do more than index.
+            value = list(value)
         elif isinstance(value, str | bytes):
             value = [value]
         elif hasattr(value, "iloc"):  # pandas
@@ -151,9 +159,12 @@ class _Hasher:
     def result(self) -> dict[str, dict[str, Any]]:
         for name, paths in self._files.items():
             was_read = False
-            with suppress(OSError, ValueError):  # The text may only look like paths.
+            # Ignore errors, since strings that look like paths may not be paths.
+            with suppress(OSError, ValueError):
                 was_read = self._add_files(f"{name} (the files)", paths)
-            if not was_read:  # Names count only then, since files may be temporary copies.
+            # Hash the file names only if some files were not read, since the files may be temporary
+            # copies whose names differ between runs.
+            if not was_read:
                 _hash_texts(self._fields[f"{name} (the names)"].exact, map(_without_folder, paths))
         return {name: field.result() for name, field in self._fields.items()}
 
@@ -230,11 +241,12 @@ class _Hasher:
             else:
                 self._add_list(name, list(itertools.chain.from_iterable(items)), budget, in_object)
         elif hasattr(first, "__dict__") and not callable(first) and not in_object:
-            # Objects inside these objects are skipped: they may lead back to the data set.
+            # Hash the objects' attributes, but skip nested objects, which may refer back to the
+            # data set.
             self._add_list(name, list(map(vars, items)), budget, in_object=True)
 
     def _add_files(self, name: str, paths: list[str]) -> bool:
-        """Returns whether every one of the files was read."""
+        """Hash the files' contents, within the budget. Returns whether no file was left out."""
         blocks = _blocks(len(paths), 1, self._budget // _FILE_COST)
         chosen, field = [Path(paths[block.start]) for block in blocks], FieldHash()
         if not chosen or not all(path.is_file() for path in chosen):
@@ -254,7 +266,10 @@ class _Hasher:
 
 
 def _blocks(size: int, block: int, limit: int) -> list[slice]:
-    """Slices that cover `range(size)`, or if that is over `limit`, evenly spaced parts of it."""
+    """Cut `range(size)` into slices of `block` items.
+
+    If `size` exceeds `limit`, return only evenly spaced slices, of about `limit` items in total.
+    """
     if size <= max(limit, block):
         return [slice(start, start + block) for start in range(0, size, block)]
     count = max(limit // block, 2)
@@ -267,5 +282,5 @@ def _hash_texts(digest: Any, texts: Iterable[str]) -> None:
 
 
 def _without_folder(text: str) -> str:
-    """A path's file name, since the same files may be mounted elsewhere. Other text stays."""
+    """Reduce a path to its file name, since mount points vary. Other text is returned as is."""
     return text.replace("\\", "/").rpartition("/")[2] if _PATH.fullmatch(text) else text

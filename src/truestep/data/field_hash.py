@@ -27,8 +27,9 @@ _SUM_INDICES = (uniform(1, np.arange(BLOCK)) * _NUM_SUMS).astype(np.int64)
 class FieldHash:
     """Hashes one field of the data, such as a column.
 
-    Computed floats, such as normalized features, can round differently on another machine. So
-    besides being hashed, each float is given a random weight and added to one of 64 sums.
+    Computed floats, such as normalized features, can round differently on another machine, which
+    changes their hash. So each float is also multiplied by a random weight and added to one of 64
+    sums. `differs_by_rounding` compares those sums to tell rounding from edits.
     """
 
     def __init__(self) -> None:
@@ -62,12 +63,13 @@ class FieldHash:
         if not (finite := np.isfinite(values)).all():
             self.exact.update(np.where(finite, 0, np.nan_to_num(values, nan=1)).tobytes())
             values = np.where(finite, values, 0)
-        # The logarithm keeps large values from hiding an edit of a small one.
+        # Sum the logarithms, so that large values do not hide an edit to a small one.
         scale = min(1.0, float(np.abs(values).max())) or 1.0
         logs = np.copysign(np.log1p(np.abs(values) / scale), values)
         indices, weights = np.resize(_SUM_INDICES, len(logs)), np.resize(_WEIGHTS, len(logs))
         sums = np.bincount(indices, logs * weights, _NUM_SUMS) + math.log(scale)
-        # Each block is weighted and ordered differently, so no position always feeds the same sum.
+        # Reweight and shuffle each block's sums, so that a given position within the blocks does
+        # not always add to the same sum.
         block_weights = _random_weights(self._count, _NUM_SUMS)
         self._sums += (sums * block_weights)[np.argsort(block_weights)]
         self._num_summed = self._count
@@ -78,8 +80,9 @@ def differs_by_rounding(was: dict[str, Any], now: dict[str, Any]) -> bool:
     if was["hash"] != now["hash"] or "eps" not in was or "eps" not in now:
         return False
     moves, eps = np.abs(np.subtract(was["sums"], now["sums"])), was["eps"]
-    # Rounding errors add up like a random walk, so they move every sum a little, and all by
-    # about as much. An edit of a few values makes their sums stand out, however large the data.
+    # Accept only small shifts that are similar across the sums. Rounding errors add up like a
+    # random walk, and shift all sums about equally. Editing a few values shifts a few sums far more
+    # than the rest, however large the data is.
     random_walk_limit = 64 * eps * math.sqrt(was["count"] / _NUM_SUMS + 16)
     outlier_limit = 256 * eps + 16 * float(np.median(moves))
     return bool(moves.max() <= min(random_walk_limit, outlier_limit))

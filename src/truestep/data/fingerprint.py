@@ -19,7 +19,7 @@ from truestep.data.field_hash import differs_by_rounding
 from truestep.errors import UsageError
 
 _TOLERANCE = 1e-3
-"""Decoded images and transformed floats may round differently on another machine."""
+"""Relative tolerance for a sample's sums, since floats and images may vary between machines."""
 _MAX_FIELDS = 128
 
 SampleHash = dict[str, Any]
@@ -29,8 +29,8 @@ Fingerprint = dict[str, Any]
 def sample_hash(sample: Any) -> SampleHash:
     """A hash of a sample's integers and text, and sums of its floats and pixels.
 
-    `fields` has two sums for each array, or for each number of a small one. `sums` is their
-    total, which is all that older checkpoints hold.
+    `fields` holds a position-weighted sum and an absolute sum for each array, or for each element
+    of a small array. `sums` holds their totals. A saved hash may have `sums` but no `fields`.
     """
     digest = xxhash.xxh3_64()
     sums = np.zeros(2)
@@ -46,7 +46,8 @@ def sample_hash(sample: Any) -> SampleHash:
             is_image = value.dtype == np.uint8 and value.ndim > 1
             if value.dtype.kind in "fc" or is_image:
                 numbers = np.nan_to_num(value.real.astype(np.float64).ravel(), posinf=0, neginf=0)
-                # Weighted by position, so that two one-hot vectors differ.
+                # Weight each number by its position, so that different one-hot vectors get
+                # different sums.
                 terms = np.stack([numbers * np.linspace(1, 2, numbers.size), np.abs(numbers)], 1)
                 sums[:] += terms.sum(0)
                 fields.extend(terms.tolist() if numbers.size <= 32 else [terms.sum(0).tolist()])
@@ -74,7 +75,8 @@ def sample_hash(sample: Any) -> SampleHash:
         digest.update(b";")
 
     visit(sample)
-    del fields[_MAX_FIELDS // 2 : -_MAX_FIELDS // 2]  # Keep both ends, where labels usually are.
+    # Cap the number of fields by dropping the middle ones: labels are usually first or last.
+    del fields[_MAX_FIELDS // 2 : -_MAX_FIELDS // 2]
     return {"hash": digest.hexdigest(), "sums": sums.tolist(), "fields": fields}
 
 
@@ -93,7 +95,7 @@ def same_sample(one: SampleHash | None, other: SampleHash | None) -> bool:
 def hash_samples(
     read: Callable[[int], Any], quick_hash: Callable[[], Any] | None, indices: list[int]
 ) -> Fingerprint:
-    """Hash a few samples, and read them again to see whether they repeat.
+    """Hash the samples at `indices`, reading each twice to check that reads are repeatable.
 
     `quick_hash` is called afterwards, in the same process, to find the caches that reading fills.
     """
@@ -117,7 +119,7 @@ def difference(old: Fingerprint | None, new: Fingerprint | None) -> str | None:
     if old["size"] != new["size"] and None not in (old["size"], new["size"]):
         return f"{old['size']} samples against {new['size']}"
     index = changed_sample(old["samples"], new["samples"])
-    # A data set that a hook changed may be given again as it was at first, or as it is now.
+    # If a hook edited the data set, accept either its original samples or its edited ones.
     edited_samples = old.get("edited_samples") or old["samples"]
     if index and changed_sample(edited_samples, new["samples"]):
         return f"sample {index} is different"

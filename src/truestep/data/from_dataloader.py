@@ -1,4 +1,4 @@
-"""Takes the data set and the settings out of a user's DataLoader, which itself never runs."""
+"""Extracts the data set and settings from a user's DataLoader, which is never iterated."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -16,7 +16,7 @@ from truestep.errors import UsageError
 
 @dataclass
 class Source:
-    """A data set, with whatever its DataLoader said about reading it."""
+    """A data set, with the collate, sampler and settings taken from its DataLoader, if any."""
 
     data: Any
     collate: Collate | None = None
@@ -24,13 +24,13 @@ class Source:
     make_sampler: Callable[[], WeightedSampler] | None = None
     """Set if the DataLoader's sampler does more than shuffle."""
     settings: dict[str, Any] = field(default_factory=dict)
-    """Values for the Config."""
+    """Config values taken from the DataLoader, such as `batch_size`."""
     worker_options: dict[str, Any] = field(default_factory=dict)
     """Arguments for the DataLoader that runs the workers."""
 
 
 def adopt_settings(data: Any, config: Config) -> Config:
-    """The config with a training DataLoader's settings in it. A contradiction is refused."""
+    """Merge a training DataLoader's settings into the config. Raises if the two conflict."""
     settings = unwrap(data, None, config.seed, "train_data").settings
     both = {"batch_size", "micro_batch_size"} <= config.model_fields_set
     if settings and both and config.micro_batch_size == data.batch_sampler.batch_size:
@@ -103,7 +103,8 @@ def _adopt_sampler(source: Source, sampler: Any, seed: int, name: str) -> None:
     elif kind == "SubsetRandomSampler":
         source.data = Subset(source.data, sampler.indices)
     elif kind in ("DistributedSampler", "StatefulDistributedSampler"):
-        # Such a loader's batch_size is per rank. We do not repeat samples to even out the ranks.
+        # Convert the per-rank batch_size to a global one. Unlike DistributedSampler, truestep does
+        # not repeat samples to give all ranks the same number.
         shuffle = sampler.shuffle
         source.settings["batch_size"] *= sampler.num_replicas
     elif isinstance(sampler, list | tuple | range | np.ndarray | torch.Tensor):

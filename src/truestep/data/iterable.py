@@ -23,9 +23,9 @@ from truestep.utils.messages import say
 
 
 class Sharded(IterableDataset[Any]):
-    """Says that each rank already holds its own part of the data, so the trainer splits nothing.
+    """Marks data that is already split by rank, so that the trainer does not split it again.
 
-    The parts may differ in length. A run on sharded data resumes only on as many ranks.
+    The parts may differ in length. A run on sharded data must resume with the same world size.
     """
 
     def __init__(self, stream: Any) -> None:
@@ -41,7 +41,7 @@ class Sharded(IterableDataset[Any]):
 
 
 class IterableLoader(StepLoader):
-    """Every rank reads the whole stream and keeps its part of each step, unless it is `Sharded`."""
+    """Loads a stream. Unless it is `Sharded`, each rank reads all of it and keeps its own share."""
 
     _seeds_by_step = False
 
@@ -69,10 +69,13 @@ class IterableLoader(StepLoader):
         if self._num_workers and config.num_workers > 1 and self.training:
             say(f"{self.name} is a stream, so one worker reads it: more would change its order.")
         self._ended_epoch = False
-        """Whether nothing has been read since an epoch's last step."""
+        """Whether the most recently loaded step was the last of its epoch."""
         self._kept: tuple[Position, StreamBatch] | None = None
-        """The latest step's start and the step, if its samples were kept. Going back in a stream
-        is slow, or impossible, so a step that is needed again is collated from these."""
+        """The latest step's start position and batch, if its uncollated samples were kept.
+
+        A step that is needed again is collated from those samples, since rewinding a stream is slow
+        or impossible.
+        """
         self._size = None if config.batch_tokens else _length(stream)
         self.steps_per_epoch = self._steps_after(0)
         if self.training:
@@ -90,7 +93,8 @@ class IterableLoader(StepLoader):
     def probe(self, position: Position, step: int, num_samples: int) -> Probe:
         position = position if self.training else Position()
         if self._kept is None or self._kept[0] != position:
-            self._next_read = None  # Restart the jobs, since the first one keeps its samples.
+            # Restart reading, since the first job after a restart always keeps its samples.
+            self._next_read = None
             self._ended_epoch = False
             with fork_rng(self._device):
                 self._read_own_part(position)
@@ -101,8 +105,8 @@ class IterableLoader(StepLoader):
         return self._probe_of(samples[:num_samples])
 
     def reload(self) -> None:
-        # A training stream may carry state from one epoch to the next, which a new worker would
-        # lack. So its worker lives on, and is sent what the hooks have changed.
+        # Keep a training stream's worker alive if possible, and send it the hooks' edits. A new
+        # worker would lack any state that the stream carries from one epoch to the next.
         before = self._monitor.edits.changes
         self._monitor.after_hooks(self._reopen, check_samples=False)
         # A step that `probe` has read is read again only if a hook has changed the stream since.
@@ -120,14 +124,15 @@ class IterableLoader(StepLoader):
 
     @property
     def fingerprint(self) -> Fingerprint | None:
-        """None if nothing can be known of the stream without reading it."""
+        """The fingerprint, or None if the stream is sharded or has no known contents or size."""
         if self._sharded:
             return None
         own = self._monitor.fingerprint(wait=True)
         return own if own["contents"] or own["size"] is not None else None
 
     def _hash_samples(self, quick_hash: Callable[[], Any] | None) -> Fingerprint:
-        # Reading could use up a stream, so its samples are checked when it is reopened.
+        # Hash no samples, since reading could exhaust the stream. `ResumableIterator` checks the
+        # samples when it reopens the stream.
         return {"size": None if self.training else _length(self._data), "samples": {}}
 
     def _describe(self) -> str:
@@ -158,7 +163,8 @@ class IterableLoader(StepLoader):
                 f"with {state['shards']}, so its position in each part is lost. Resume on "
                 f"{state['shards']}, or start a new run_dir with init_from set to this run."
             )
-        # A run whose stream could see its worker must go on in the order that this gave.
+        # Restore whether `get_worker_info()` is hidden from the stream, since that can change the
+        # order of its samples.
         self._reader.hides_worker = state.get("hides_worker", False)
         shard = self.ranks.rank if self._sharded else 0
         stream_state = StreamState.from_state_dict(state["bookmarks"][shard])
@@ -166,7 +172,7 @@ class IterableLoader(StepLoader):
         return Position(state["epoch"], state["offset"], stream_state), fingerprint
 
     def _local_batch_size(self) -> tuple[int, int | None]:
-        """The most samples and tokens that this rank reads for a step."""
+        """The maximum numbers of samples and of tokens that this rank reads for one step."""
         config, ranks = self.config, self.ranks
         if not self._sharded:
             return config.batch_size, config.batch_tokens
@@ -189,8 +195,10 @@ class IterableLoader(StepLoader):
         return None if None in counts else max(count or 0 for count in counts)
 
     def _jobs(self, position: Position, step: int) -> Iterator[StreamJob]:
-        # After a hook has changed the stream, its samples need not match earlier snapshots. In
-        # mid-epoch they are still checked if the change may not have been restored.
+        # With `strict`, seeking raises an error if the stream's samples differ from the saved
+        # hashes. Turn it off if a hook may have edited the stream, since the samples may then
+        # differ. But keep it on in mid-epoch if a hook replaced an object: a checkpoint cannot
+        # restore that edit, so the samples must show that the edit was made again.
         edits, in_mid_epoch = self._monitor.edits, position.offset > 0
         may_have_changed = edits.changes or (self._monitor.has_hooks and not in_mid_epoch)
         strict = not may_have_changed or (in_mid_epoch and edits.has_objects())
@@ -199,7 +207,8 @@ class IterableLoader(StepLoader):
         unsent = edits.take_unsent()
         if self._workers is not None and self._stops_at_epoch_end:
             first.hook_edits = cloudpickle.dumps(unsent)
-        # Any step may run out of memory, and must then be split again.
+        # With automatic micro-batch sizes and no worker, keep every step's samples, so that a step
+        # that runs out of memory can be split again.
         keep_samples = self.config.micro_batch_size == "auto" and not self._num_workers
         later = StreamJob(size, keep_samples, stops_at_epoch_end=self._stops_at_epoch_end)
         return itertools.chain([first], itertools.repeat(later))
@@ -227,7 +236,7 @@ class IterableLoader(StepLoader):
         return batch
 
     def _load(self, start: Position, step: int) -> Batch:
-        """Read, then learn from the other ranks the step's size and whether it ends the epoch."""
+        """Read this rank's part of a step, then sync the step's size and end-of-epoch flag."""
         local = self._read_own_part(start)
         if local.ends_epoch and not self.training:
             self._kept = None  # The next pass reads the stream again.
@@ -252,7 +261,7 @@ class IterableLoader(StepLoader):
         return Batch(micro_batches, size, all(ends), after, range(start.offset, end))
 
     def _all_gather(self, *numbers: int) -> list[list[int]]:
-        """For each number, a list of every rank's. One all-reduce is quicker than pickling."""
+        """Gather each of `numbers` from all ranks, using one all-reduce to avoid slow pickling."""
         rank, size = self.ranks.rank, self.ranks.size
         slots = [0] * (size * len(numbers))
         slots[rank::size] = map(int, numbers)

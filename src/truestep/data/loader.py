@@ -1,4 +1,4 @@
-"""`StepLoader`: what the trainer asks of its data, and what both kinds of loader share."""
+"""`StepLoader`: the trainer's interface to data, and the base of both kinds of loader."""
 
 import math
 from abc import ABC, abstractmethod
@@ -42,13 +42,13 @@ class StepLoader(ABC):
     """A data set as a sequence of steps, each split into this rank's micro-batches."""
 
     steps_per_epoch: int | None = None
-    """None for a stream with no length. Under `batch_tokens`, that of the first epoch."""
+    """None if unknown, as for a stream with no length. With `batch_tokens`, epoch 0's count."""
     _runs_user_code = True
     _seeds_by_step = True
-    """Whether the same samples get other random draws under another step number."""
+    """Whether the random seeds used to read a step depend on the step's number."""
     _data: Any
     _reader: Any
-    """Its `read_step(job)` returns a `Batch`. Each worker gets a copy."""
+    """An object whose `read_step(job)` returns a `Batch`. Each worker gets a copy."""
     _num_workers: int
 
     def __init__(
@@ -86,13 +86,13 @@ class StepLoader(ABC):
 
     @abstractmethod
     def probe(self, position: Position, step: int, num_samples: int) -> Probe:
-        """Up to `num_samples` samples of the step at `position`, without changing what follows.
+        """Peek at up to `num_samples` samples of the step at `position`, without consuming them.
 
-        They are the same on every rank. For `Sharded` data that makes this collective.
+        Every rank gets the same samples. With `Sharded` data, all ranks must call this together.
         """
 
     def steps(self, position: Position, step: int) -> Iterator[Batch]:
-        """Training steps from `position` without end, or one evaluation pass from the start.
+        """Yield training steps endlessly from `position`, or one evaluation pass from the start.
 
         `step` counts the steps already finished.
         """
@@ -110,7 +110,10 @@ class StepLoader(ABC):
                 return
 
     def halve(self, batch: Batch) -> Batch | None:
-        """The latest step again, and all later ones, in micro-batches half the size. Collective."""
+        """Halve the micro-batch size from now on, and return the latest step split at that size.
+
+        Returns None if the micro-batches already hold one sample each. Call on every rank.
+        """
         sizes = self.ranks.all_gather_object(max(micro.size for micro in batch.micro_batches))
         if max(sizes) == 1:
             return None
@@ -141,7 +144,7 @@ class StepLoader(ABC):
 
     @property
     def fingerprint(self) -> Fingerprint | None:
-        """What tells this data from other data. Waits until the data has been hashed."""
+        """The hashes that identify this data. Blocks until all of the data has been hashed."""
         return self._monitor.fingerprint(wait=True)
 
     def state_dict(self, position: Position) -> dict[str, Any]:
@@ -170,14 +173,15 @@ class StepLoader(ABC):
         return position
 
     def restore_edits(self, saved: Fingerprint | None) -> None:
-        """Make the changes again that hooks had made to the data when `saved` was taken."""
+        """Reapply the hooks' edits to the data that are recorded in the fingerprint `saved`."""
         if saved is not None and self._monitor.restore_edits(saved):
             self.close()
             self._reopen()
 
     def _read(self, position: Position, step: int) -> Batch:
-        """The step at `position`, on the host. Reading restarts unless this step comes next."""
-        next_read, self._next_read = self._next_read, None  # It stays None if the read fails.
+        """Read the step at `position` on the host. Reading restarts if it is not the next step."""
+        # Clear `_next_read` first, so that reading restarts after a failed read.
+        next_read, self._next_read = self._next_read, None
         size = self.micro_batch_size
         if next_read != (position, step, size):
             self._results = self._start_jobs(self._jobs(position, step))

@@ -65,11 +65,11 @@ class StepReader:
         return Batch(micro_batches, size, job.ends_epoch, end, indices, split.num_micro_batches)
 
     def _read_groups(self, job: Job) -> tuple[Split, list[Any]]:
-        """The split, and each micro-batch's samples. Leaves the generators seeded for a collate."""
+        """Return the split and each micro-batch's samples, and seed the RNGs for the collate."""
         batcher, indices, limit = self._batcher, job.indices, job.micro_batch_size
         self._begin(job)
         if batcher.length is not None and self.lengths is None:
-            # The split depends on all lengths in the step, so this rank reads all of its samples.
+            # Read the whole step on every rank, since the split depends on every sample's length.
             samples = self._read(job, range(len(indices)))
             split = batcher.split(len(indices), batcher.lengths_of(samples), limit)
             groups = [[samples[row] for row in rows] for rows in split.rows]
@@ -77,7 +77,8 @@ class StepReader:
             lengths = None if self.lengths is None else self.lengths[indices].astype(np.int64)
             split = batcher.split(len(indices), lengths, limit)
             groups = [self._read(job, rows) for rows in split.rows]
-        # After a batched read, reseeding would give the collate the same draws as that read.
+        # Seed the RNGs for the collate, unless a batched read has already used this step's seed:
+        # the collate would then repeat that read's random numbers.
         if batcher.collate_fn is not None and not self.reader.batched:
             batcher.seed_step(job.step)
         return split, groups
@@ -85,7 +86,7 @@ class StepReader:
     def read_rows(self, job: Job, rows: Rows) -> Any:
         """Some samples of a step, not collated."""
         self._begin(job)
-        # Cloned, since a worker that sends a view sends the whole tensor behind it.
+        # Clone the tensors, since sending a view from a worker sends its whole storage.
         return map_tensors(torch.clone, self._read(job, rows))
 
     def read_lengths(self, indices: Indices) -> Indices:
@@ -97,7 +98,7 @@ class StepReader:
         return np.concatenate(lengths)
 
     def read_with_fixed_seeds(self, indices: Sequence[int] | Indices | int) -> Any:
-        """Samples that depend on neither the run's seed nor its epoch."""
+        """Read samples under fixed seeds, independent of the run's seed and epoch."""
         indices, device = np.atleast_1d(indices), self._batcher.device
         self.reader.set_epoch(0, 0)
         seed_generators(device, SAMPLE)
@@ -113,7 +114,8 @@ class StepReader:
 
     def _read(self, job: Job, rows: Rows) -> Any:
         indices = _take(job.indices, rows)
-        # Seeded by its position in the epoch, a sample that comes twice is augmented differently.
+        # If the sampler can repeat a sample, seed by position in the epoch instead of by index, so
+        # that each repeat is augmented differently.
         keys = (job.offset + np.asarray(rows) if self._repeats else indices).tolist()
         device, seed = self._batcher.device, self._batcher.seed
         return self.reader.samples(
@@ -126,7 +128,7 @@ def _take(indices: Indices, rows: Rows) -> Indices:
 
 
 class MapStyleLoader(StepLoader):
-    """A position is just an epoch and an offset, so resuming reads no earlier sample."""
+    """Loads a map-style data set. Resuming jumps to an epoch and offset, and replays nothing."""
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
@@ -191,7 +193,8 @@ class MapStyleLoader(StepLoader):
         planned, now = self._batch_sampler.lengths, self._reader.lengths
         if planned is None:
             return False
-        if now is None:  # Reading every sample again would take too long.
+        # Spot-check 64 samples, since reading every sample again would take too long.
+        if now is None:
             indices = np.linspace(0, self._size - 1, 64, dtype=np.int64)
             planned = planned[indices]
             now = self._run_where_samples_are_read(self._reader.read_lengths, indices)
@@ -212,10 +215,11 @@ class MapStyleLoader(StepLoader):
         self._size = len(self._data)
         self._reader: StepReader = StepReader(self._data, self._batcher, self._sampler.repeats)
         self._runs_user_code = not self._reader.reader.collates
-        # With the lengths known, a rank need not read the samples that it does not train on.
+        # Get the lengths up front if possible, so that each rank reads only the samples it trains
+        # on.
         if self._batcher.length is not None and (config.batch_tokens or self.ranks.size > 1):
             self._reader.lengths = self._reader.reader.lengths(self._batcher.collate_fn)
-        # Indexing a tensor costs less than receiving the result from a worker.
+        # Use no workers for plain tensors, since indexing is cheaper than transfer from a worker.
         in_process = isinstance(self._reader.reader, TensorReader) and source.collate is None
         self._num_workers = 0 if in_process else config.num_workers
 
@@ -239,7 +243,7 @@ class MapStyleLoader(StepLoader):
         self.steps_per_epoch = self._batch_sampler.count(0, 0)
 
     def _jobs(self, position: Position, step: int) -> Iterator[Job]:
-        """Steps without end. Evaluation repeats epoch 0, so workers can prefetch the next pass."""
+        """Yield jobs forever. Evaluation repeats epoch 0, so workers can prefetch the next pass."""
         epoch, offset = position.epoch, position.offset
         while True:
             for start, indices, is_last in self._batch_sampler.steps(epoch, offset):
@@ -268,18 +272,23 @@ class MapStyleLoader(StepLoader):
             )
         position = Position(state["epoch"], state["offset"])
         if next(self._batch_sampler.steps(position.epoch, position.offset), None) is None:
-            # With a larger batch_size, drop_last may leave nothing of this epoch.
+            # Skip to the next epoch: with a larger batch_size, drop_last can leave no step in this
+            # one.
             position = Position(position.epoch + 1)
         return position, state["fingerprint"]
 
     def _hash_samples(self, quick_hash: Callable[[], Any] | None) -> Fingerprint:
-        count = 4 if self._runs_user_code else 16  # The user's own reads may be slow.
+        # Hash fewer samples if reading runs the user's code, which may be slow.
+        count = 4 if self._runs_user_code else 16
         indices = sorted({(self._size - 1) * number // (count - 1) for number in range(count)})
         work = functools.partial(hash_samples, self._reader.read_with_fixed_seeds, quick_hash)
         return {"size": self._size, **self._run_where_samples_are_read(work, indices)}
 
     def _run_where_samples_are_read(self, work: Callable[[Any], Any], argument: Any) -> Any:
-        """With workers, this process never reads: they would inherit the files that it opens."""
+        """Run `work(argument)` in a new worker if the loader uses workers, or else in this process.
+
+        Reading in this process could open files, whose handles later workers would inherit.
+        """
         if self._num_workers == 0:
             with fork_rng(self._device):
                 return work(argument)

@@ -15,14 +15,14 @@ from truestep.data.splitting import Split, split_by_length, split_evenly
 from truestep.data.tokens import TokenCollator
 from truestep.distributed.group import Group
 
-# The fixed cost of one more micro-batch, in tokens. A CPU must read all weights and gradients
-# again, and a GPU sits idle while the host launches the kernels.
+# The overhead of one extra micro-batch, measured in tokens. The overhead comes from rereading all
+# weights and gradients on a CPU, and from waiting for kernel launches on a GPU.
 _CPU_PASS_COST = 64
 _GPU_PASS_COST = 8192
 
 
 class MicroBatcher:
-    """Knows the collate and the ranks. The training process and each worker have a copy."""
+    """Splits and collates steps for one rank. The training process and each worker have a copy."""
 
     def __init__(
         self,
@@ -48,7 +48,7 @@ class MicroBatcher:
 
     @property
     def device(self) -> torch.device:
-        """The device whose generator to seed for data code. Workers never touch the GPU."""
+        """The device whose RNG to seed: always the CPU in a worker, which never uses the GPU."""
         return self._device if os.getpid() == self._training_pid else CPU
 
     def keep_whole(self) -> None:
@@ -63,13 +63,18 @@ class MicroBatcher:
         return np.array([self.length(sample) for sample in samples], dtype=np.int64)
 
     def split(self, size: int, lengths: Indices | None, limit: int, sharded: bool = False) -> Split:
-        """This rank's rows of `size` samples. With `sharded`, all of them belong to this rank."""
+        """Split `size` samples, and return this rank's micro-batches of at most `limit` samples.
+
+        With `sharded`, all the samples belong to this rank.
+        """
         rank, ranks = (0, 1) if sharded else (self.rank, self.num_ranks)
         if lengths is None:
             return split_evenly(size, rank, ranks, limit, self.min_micro_batches)
         cost = self._pass_cost
         if sharded and cost is not None:
-            cost = math.inf  # One more micro-batch here would make all other ranks run padding.
+            # Add no micro-batches to save padding, since every other rank would then have to run a
+            # dummy micro-batch.
+            cost = math.inf
         return split_by_length(lengths, rank, ranks, limit, self.min_micro_batches, cost)
 
     def seed_step(self, step: int) -> None:

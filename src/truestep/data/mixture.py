@@ -1,4 +1,4 @@
-"""A weighted mixture of data sets, and the streams that are built from other data."""
+"""A weighted mixture of data sets, and adapters that present other data as a stream."""
 
 import itertools
 import math
@@ -26,14 +26,14 @@ from truestep.errors import UsageError
 class Mixture:
     """Trains on several data sets in given proportions. Evaluation takes each sample once.
 
-    In each part, an epoch continues where the previous one stopped, so that the part's samples
-    are used equally often.
+    Each epoch continues reading each part where the previous epoch stopped, so that all samples of
+    a part are used equally often.
 
     Args:
         parts: Map-style data sets or streams.
         weights: Each part's share of the samples. They need not add up to 1.
-        size: Samples in an epoch. The default is the parts' total; with a stream among them,
-            the mixture has no end.
+        size: Samples in an epoch. The default is the parts' total length, or an endless epoch
+            if any part is a stream.
     """
 
     def __init__(
@@ -56,7 +56,7 @@ class Mixture:
         self.size = size
 
     def describe(self) -> str:
-        """Checkpoints store this text and resuming compares it, so its wording must stay."""
+        """Describe the mixture. Do not change the wording: resuming compares it with saved text."""
         text = "a mixture in shares of " + ", ".join(f"{weight:.6g}" for weight in self.weights)
         return f"{text}, {self.size} samples" if self.size else text
 
@@ -99,7 +99,7 @@ class MixtureSampler(SequentialSampler):
 
 
 class MixtureStream:
-    """Draws each sample's part by weight. A part that ends starts its next epoch."""
+    """A stream that picks a part by weight for each sample. An exhausted part starts over."""
 
     strict_parts = True
     """Whether `load_state_dict` refuses a part whose samples have changed."""
@@ -195,7 +195,7 @@ class MapStyleStream:
 
 
 def as_stream(data: Any, config: Config, shard: int, training: bool, name: str) -> Any:
-    """A stream, a map-style data set or a mixture of both as one stream."""
+    """Wrap a stream, a map-style data set or a `Mixture` of either kind as a single stream."""
 
     def convert(part: Any, *keys: int) -> Any:
         if not is_map_style(part):

@@ -1,4 +1,7 @@
-"""Notices when a data set differs from a checkpoint's or another rank's, or a hook changes it."""
+"""Checks that a data set matches the checkpoint and the other ranks, and tracks edits to it.
+
+The edits are those made by callback hooks during the run, which a resumed run must reapply.
+"""
 
 import copy
 import weakref
@@ -37,30 +40,34 @@ class DataMonitor:
     ) -> None:
         self._source = source
         self._ranks, self._name, self._training = ranks, name, training
-        # A weak reference, so that a loader that is dropped ends its workers at once.
+        # Hold the loader's method weakly, so that an unused loader is freed, and its workers
+        # stopped, without waiting for the garbage collector.
         self._hash_samples: Any = weakref.WeakMethod(hash_samples)
         self._hash: BackgroundHash | None = None
-        """Started when the first fingerprint is asked for."""
+        """The background hash of the data, started by the first call to `fingerprint`."""
         self._samples: Fingerprint = {}
         self._caches: set[str] = set()
         """Arrays and lists whose values changed when the first samples were read."""
         self._edited_in_place: set[str] = set()
-        """Those whose values changed later."""
+        """Arrays and lists whose values changed later in the run."""
         self._saved: Fingerprint | None = None
-        """The checkpoint's fingerprint, until all of it has been compared."""
+        """The checkpoint's fingerprint. Cleared once it has been compared in full."""
         self.edits = HookEdits(source.data, source.collate)
         self.has_read = False
         self.has_workers = False
         self.has_hooks = False
         """Whether `after_hooks` was ever called, which means that hooks may change the data."""
         self._between_epochs = True
-        """Changes count as a hook's only while this is set, since no samples are being read."""
+        """True while no samples are being read, so that any change must come from a hook."""
         self._just_restored = False
         self._unsaved: dict[str, str | None] = {}
-        """After a resume, what had changed that only a callback can restore, with its value."""
+        """After a resume: the changed attributes that only a callback can restore.
+
+        Maps each name to its saved `repr` or hash, or to None if neither is known.
+        """
 
     def fingerprint(self, wait: bool) -> Fingerprint:
-        """Its `contents` are None if they are still being hashed and `wait` is false."""
+        """Return the data's fingerprint. Without `wait`, `contents` is None until hashing ends."""
         background = self._hash or self._start()
         self._record_edits()
         contents, values = background.result(wait), self.edits.plain_values()
@@ -85,7 +92,7 @@ class DataMonitor:
         }
 
     def gather(self, wait: bool) -> list[Fingerprint]:
-        """Every rank's fingerprint. Refuses data that is not the checkpoint's or rank 0's."""
+        """Gather all ranks' fingerprints. Raises if data differs from the checkpoint or rank 0."""
         own, saved = self.fingerprint(wait), self._saved
         gathered = self._ranks.all_gather_object((own, difference(saved, own)))
         for rank, (other, change_since_saved) in enumerate(gathered):
@@ -107,13 +114,17 @@ class DataMonitor:
         return [fingerprint for fingerprint, _ in gathered]
 
     def compare_with(self, saved: Fingerprint | None) -> None:
-        """Refuse data that is not a checkpoint's. What is not hashed yet is compared later."""
+        """Raise if the data differs from the checkpoint's. Contents still being hashed are skipped.
+
+        A later `gather` compares those contents.
+        """
         self._saved = saved
         self.gather(wait=False)
 
     def restore_edits(self, saved: Fingerprint) -> bool:
         """Redo the edits that hooks had made. Returns whether there were any."""
-        self.fingerprint(wait=False)  # It must describe the data from before the edits.
+        # Take the fingerprint first, since it must describe the data before the edits.
+        self.fingerprint(wait=False)
         self._unsaved = saved.get("unsaved", {})
         self._caches |= set(saved.get("unstable", [])) - self._unsaved.keys()
         if "edited_samples" not in saved:
@@ -129,7 +140,8 @@ class DataMonitor:
         if self.has_read:
             return
         if self._just_restored:
-            self.edits.apply()  # `on_fit_start` has run again, and may have reset a value.
+            # Reapply the edits, since `on_fit_start` has run again and may have reset a value.
+            self.edits.apply()
         if not self._training and self._ranks.size > 1:
             self.gather(wait=True)
         if lost := self._lost_changes():
@@ -154,18 +166,25 @@ class DataMonitor:
         self.has_hooks = True
         just_restored, self._just_restored = self._just_restored, False
         if just_restored:
-            self.edits.apply()  # `on_fit_start` has run again, and may have reset a value.
-        # If a change is refused here, it must not get into the checkpoint that is saved next.
+            # Reapply the edits, since `on_fit_start` has run again and may have reset a value.
+            self.edits.apply()
+        # Clear `_between_epochs` during `reopen`, so that a change it refuses is not recorded as an
+        # edit in the next checkpoint.
         between_epochs, self._between_epochs = self._between_epochs, False
         reopen()
         self._between_epochs = between_epochs
         if not just_restored:
             self._record_edits(check_samples)
         elif not self._training and (missing := self._missing_edits()):
-            self._warn_not_restored(missing)  # A hook may yet run before the next validation.
+            # Only warn, since a hook may still redo the edit before the next validation.
+            self._warn_not_restored(missing)
 
     def _record_edits(self, check_samples: bool = False) -> None:
-        """`check_samples` reads some even if no attribute has changed, since a global may have."""
+        """Record the hooks' edits since the last snapshot.
+
+        With `check_samples`, rehash a few samples even if no attribute has changed, since a hook
+        may have changed a global variable.
+        """
         if self._hash is None:
             return
         if not self._between_epochs:
@@ -176,7 +195,8 @@ class DataMonitor:
             self._read_edited_samples(attributes_changed)
 
     def _note_mid_epoch_changes(self) -> None:
-        # A stream's attributes may be its position, and it has no sample hashes.
+        # Restore new mid-epoch changes only for map-style training data read without workers. A
+        # stream's attributes may just track its position, and it has no sample hashes to check.
         may_restore = self._training and bool(self._samples.get("samples")) and not self.has_workers
         for owner, key in self.edits.note_mid_epoch_changes(may_restore):
             if self.has_workers and self._training:
@@ -203,7 +223,7 @@ class DataMonitor:
         return [name for name, was in self._unsaved.items() if not was or values.get(name) != was]
 
     def _missing_edits(self) -> list[str]:
-        """After a resume, the names of what is not as the hooks had left it."""
+        """After a resume, name whatever differs from how the hooks had left the data."""
         if not self._was_edited:
             return []
         missing = self.edits.names(only_missing=True)
@@ -219,7 +239,8 @@ class DataMonitor:
         )
 
     def _start(self) -> BackgroundHash:
-        # An evaluation collate is not hashed. It may hold other splits too, to filter rankings.
+        # Do not hash an evaluation collate, since it may hold other splits, for example to filter
+        # known items out of rankings.
         collate = self._source.collate if self._training else None
         self._hash = background = BackgroundHash(self._source.data, collate)
         self._samples = self._read_samples(background.quick_hash)

@@ -16,13 +16,13 @@ from truestep.distributed.heartbeat import heartbeat
 
 
 class Reader:
-    """Reads samples, each under generators seeded for it, or else through `__getitems__`."""
+    """Reads samples one by one, seeding the RNGs for each, or in one `__getitems__` call."""
 
     collates = False
     """Whether `batch` gives the same result as `samples` followed by the default collate."""
 
     _latest: ClassVar[tuple[object, int, int] | None] = None
-    """The last `set_epoch` call by any reader, since two readers may share one data set."""
+    """The last `set_epoch` call. It is kept on the class, since readers may share a data set."""
 
     def __init__(self, data: Any, mapping: Indices | None, batched: bool = False) -> None:
         self.data = data
@@ -152,7 +152,8 @@ def open_reader(data: Any) -> Reader:
         from truestep.data.arrow import ArrowReader
 
         return ArrowReader(data, mapping)
-    # torch's own `__getitems__` is no quicker, and would bypass a subclass's `__getitem__`.
+    # Use `__getitems__` only if it is not torch's own, which is no faster and would bypass a
+    # subclass's `__getitem__`.
     fetch = getattr(type(data), "__getitems__", None)
     has_own_fetch = fetch is not None and not fetch.__module__.startswith("torch.")
     return Reader(data, mapping, batched=has_own_fetch)

@@ -18,7 +18,7 @@ from truestep.utils.messages import say, warn
 _NUM_HASHES = 4
 """How many samples are hashed after a snapshot, to check later that it restores the stream."""
 _SNAPSHOT_INTERVAL = 50
-"""After a snapshot, the next one waits for this many times as long as that one took."""
+"""The wait between snapshots, as a multiple of the time that the last snapshot took."""
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class StreamSnapshot:
     """Hashes of the samples that came next, to check that reopening gives the same ones."""
 
     def state_dict(self) -> dict[str, Any]:
-        """These keys are part of the checkpoint format, so they differ from the fields' names."""
+        """Serialize the snapshot. Do not rename the keys, since checkpoints store them."""
         hashes = list(self.sample_hashes)
         return {"epoch": self.epoch, "count": self.count, "state": self.state, "witnesses": hashes}
 
@@ -68,8 +68,8 @@ class StreamState:
 class ResumableIterator:
     """Yields a stream's samples, seeding the generators for each by its position.
 
-    A stream's own `state_dict` may be incomplete, so it is used only if it brings back the same
-    samples. Otherwise the epoch is replayed.
+    To resume, it uses the stream's own `state_dict` only if loading it reproduces the same samples,
+    since that state may be incomplete. Otherwise it replays the epoch from its start.
     """
 
     def __init__(self, stream: Any, name: str, seed_keys: tuple[int, ...], shard: int = 0) -> None:
@@ -87,7 +87,7 @@ class ResumableIterator:
         self._epoch_start: StreamSnapshot | None = None
         self._latest: StreamSnapshot | None = None
         self._pending: StreamSnapshot | None = None
-        """A snapshot that is still collecting its sample hashes."""
+        """A new snapshot that becomes `_latest` once enough following samples are hashed."""
         self._snapshot_due = 0.0
         self._rewind()
 
@@ -116,14 +116,16 @@ class ResumableIterator:
             target = replace(target, latest=None)
         has_state_to_carry = self._trusts_state and target.epoch_start is not None
         if has_state_to_carry and target.latest is None and target.epoch > 0:
-            start, first_epoch = None, 0  # The epochs are too short for a snapshot. Replay all.
+            # Replay from epoch 0, since the epochs were too short to complete a snapshot.
+            start, first_epoch = None, 0
         else:
             start, first_epoch = self._reopen(target, device), target.epoch
         self._epoch_start, self._latest = target.epoch_start, target.latest
         if start is None or (start.state is None and start.epoch < target.epoch):
             self._rewind()
             self.epoch, self.count, self._samples = first_epoch, 0, None
-        # A stream may carry state from one epoch into the next, so no epoch is skipped.
+        # Read through the epochs before the target instead of skipping them, since a stream may
+        # carry state from one epoch into the next.
         while self.epoch < target.epoch:
             for _ in self.read(device):
                 pass
@@ -137,7 +139,7 @@ class ResumableIterator:
             raise data_changed(self._name, how)
 
     def copy_changed_attributes(self) -> None:
-        """Pass on what a hook has set on the user's stream to the copy that is being read."""
+        """Copy attributes that hooks set on the user's stream to the copy that is being read."""
         if self._stream is not self._original:
             for name, value in getattr(self._original, "__dict__", {}).items():
                 if name not in self._copied or self._copied[name] is not value:
@@ -152,13 +154,16 @@ class ResumableIterator:
             hashes = self._open_and_hash(snapshot, device)
             if _same_samples(hashes, snapshot.sample_hashes):
                 return snapshot
-        if not self._strict:  # A hook has changed the samples, but the state still applies.
+        # Without `strict`, accept different samples: a hook may have changed them, but the saved
+        # position is still valid.
+        if not self._strict:
             if latest is not None and latest.epoch < target.epoch:
                 self._open_and_hash(latest, device)
                 return latest
             return epoch_start
         if self._stateful or not isinstance(self._stream, Iterator):
-            # If a second reading gives the same samples as the first, the data has changed.
+            # Read again to tell changed data from a nondeterministic stream. If both reads agree
+            # with each other, the data has changed.
             if _same_samples(hashes, self._open_and_hash(epoch_start, device)):
                 raise data_changed(self._name, "its samples are different")
             self._open_and_hash(latest or epoch_start, device)
@@ -176,13 +181,14 @@ class ResumableIterator:
         return tuple(sample_hash(sample) for _, sample in pairs)
 
     def _rewind(self) -> None:
-        """A stream with state remembers its position, so read a new copy of the unread original."""
+        """Switch to a new copy of a stateful stream's unread original, to reset its position."""
         self._stream = self._original
         if self._stateful:
             self._stream = copy.copy(self._original)
             self._copied = dict(getattr(self._original, "__dict__", {}))
             if hasattr(self._stream, "__dict__"):
-                # Hugging Face's `__setstate__` makes a copy share the original's `__dict__`.
+                # Give the copy its own `__dict__`, since Hugging Face's `__setstate__` makes it
+                # share the original's.
                 self._stream.__dict__ = dict(vars(self._stream))
 
     def _open(self, snapshot: StreamSnapshot, device: torch.device) -> Iterator[Any]:
@@ -191,13 +197,14 @@ class ResumableIterator:
         self._opened = True
         self.epoch, self.count = snapshot.epoch, snapshot.count
         self.copy_changed_attributes()
-        if hasattr(self._stream, "strict_parts"):  # A mixture seeks in each of its parts.
+        # Pass `strict` on to a mixture, which seeks in each of its parts.
+        if hasattr(self._stream, "strict_parts"):
             self._stream.strict_parts = self._strict
         return self._seeded_samples(snapshot.state, device)
 
     def _seeded_samples(self, state: Any, device: torch.device) -> Iterator[Any]:
-        # A stream may shuffle itself before it yields its first sample. That must give the same
-        # order on every rank, and wherever in the epoch it is opened, so only the epoch seeds it.
+        # Seed by the epoch, without the rank or position. A stream may shuffle before its first
+        # sample, and must get the same order on every rank and wherever it is reopened.
         seed_generators(device, STREAM, *self._seed_keys, self.epoch)
         if hasattr(self._stream, "set_epoch"):
             self._stream.set_epoch(self.epoch)
@@ -233,16 +240,18 @@ class ResumableIterator:
 
 
 def _has_shuffle_buffer(stream: Any) -> bool:
-    """Whether a Hugging Face `shuffle` is part of the stream. Its state leaves out the buffer.
+    """Whether the stream has a Hugging Face shuffle buffer, which its `state_dict` leaves out.
 
-    Comparing a few samples cannot tell, since they may come from another part of the stream.
+    Comparing a few samples after a resume could miss the lost buffer, since those samples may come
+    from an unshuffled part of the stream.
     """
     pending, seen = [stream], set()
     while pending:
         value = pending.pop()
         if type(value).__name__ == "BufferShuffledExamplesIterable":
             return True
-        is_ours = type(value).__module__.startswith("truestep.")  # A mixture checks each part.
+        # Skip truestep's own streams, since a mixture runs this check on each part separately.
+        is_ours = type(value).__module__.startswith("truestep.")
         if id(value) in seen or is_ours:
             continue
         seen.add(id(value))

@@ -1,7 +1,7 @@
-"""Which sample comes at each position of an epoch.
+"""Samplers, which map each position in an epoch to a sample index.
 
-Saved runs must find the same order again, so this uses its own integer arithmetic. A library's
-generator may change its draws between versions.
+They use their own integer arithmetic for randomness, since a resumed run must get the same order
+and a library's RNG may change between versions.
 """
 
 import functools
@@ -78,14 +78,14 @@ def _round_tables(key: int, size: int) -> tuple[int, Indices]:
 def permute_endlessly(key: int, size: int, positions: Indices) -> Indices:
     """Like `permute`, with a new permutation after every `size` positions."""
     passes, positions = np.divmod(positions, size)
-    # Each pass adds its own random shift between two fixed permutations. That handles positions
-    # from many passes in one vectorized call.
+    # Permute, shift by a random amount for each pass, and permute again. Unlike a separate key per
+    # pass, this handles positions from many passes in one vectorized call.
     shifts = (uniform(derive(key, 0), passes) * size).astype(np.int64)
     return permute(key, size, (permute(derive(key, 1), size, positions) + shifts) % size)
 
 
 class SequentialSampler:
-    """The data's own order. Also the base class: any position can be looked up directly."""
+    """Keeps the data in order. Also the base of all samplers, which allow random access."""
 
     repeats = False
     """Whether a sample can come more than once in an epoch."""
@@ -100,7 +100,7 @@ class SequentialSampler:
         return positions
 
     def describe(self) -> str:
-        """Checkpoints store this text and resuming compares it, so its wording must stay."""
+        """Describe the sampler. Keep the wording, since resuming compares it with saved text."""
         return "each sample once"
 
     def key(self, epoch: int) -> int:
@@ -115,7 +115,7 @@ class RandomSampler(SequentialSampler):
 
 
 class WeightedSampler(SequentialSampler):
-    """`size` draws an epoch from `population` samples. Without weights, all are equally likely."""
+    """Draws `size` samples per epoch out of `population`, by weight or else uniformly."""
 
     repeats = True
 
@@ -149,6 +149,6 @@ class WeightedSampler(SequentialSampler):
         text = f"{self.size} draws {'with' if self._replace else 'without'} replacement"
         if self._weights is None:
             return text
-        # Half precision, so that weights computed on another machine give the same hash.
+        # Round to fp16, so that weights computed on another machine give the same hash.
         shares = (self._weights / self._weights.max()).astype(np.float16)
         return f"{text}, by weights {xxh3_64_hexdigest(shares.tobytes())[:8]}"

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from xxhash import xxh3_64_intdigest, xxh3_128_intdigest
 
-# The first key of every seed in this package. The trainer's own keys start with the run's seed,
-# which is never negative, so the two never collide.
+# These tags are the first key of the data package's seeds. They are negative, so they cannot
+# collide with the trainer's keys, which start with the run's non-negative seed.
 ORDER, SAMPLE, BATCH, STREAM = -1, -2, -3, -4
 
 CPU = torch.device("cpu")
@@ -18,14 +18,15 @@ _64_BITS = 2**64 - 1
 
 
 def derive(*keys: int) -> int:
-    """64 bits that depend on every key, and are the same on any machine."""
+    """Hash the keys into a 64-bit integer that is the same on every machine."""
     return xxh3_64_intdigest(b"%d," * len(keys) % keys)
 
 
 def seed_generators(device: torch.device, *keys: int) -> None:
     """Reseed torch's CPU generator, the device's, NumPy's and `random` from the keys."""
     bits = xxh3_128_intdigest(b"%d," * len(keys) % keys)
-    # All three are Mersenne Twisters, so each gets other bits, or they would draw the same numbers.
+    # Seed torch, NumPy and `random` with different bits. All three use a Mersenne Twister, so equal
+    # seeds could make them draw the same numbers.
     torch.default_generator.manual_seed(bits & _64_BITS)
     np.random.seed(bits >> 96)
     random.seed(bits)
@@ -52,7 +53,7 @@ def fork_rng(device: torch.device) -> Iterator[None]:
 
 
 def next_draws() -> tuple[float, ...]:
-    """A draw from each CPU generator: a cheaper way to compare their states than `get_state`."""
+    """Draw one number from each CPU generator, to compare states more cheaply than `get_state`."""
     return (
         torch.rand((), dtype=torch.float64, device="cpu").item(),
         np.random.rand(),

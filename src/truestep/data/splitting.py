@@ -1,4 +1,4 @@
-"""How a step's samples are split over ranks and micro-batches. Any split has the same gradient."""
+"""Splits a step's samples over ranks and micro-batches. Every split gives the same gradient."""
 
 import functools
 import heapq
@@ -16,7 +16,7 @@ from truestep.data.sampler import Indices
 Rows = Sequence[int]
 
 _ATTENTION_WIDTH = 1024
-"""The row width at which masked attention costs as much as the rest of a small transformer."""
+"""The row width, in tokens, at which attention costs as much as the rest of a small transformer."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,12 +26,12 @@ class Split:
     rows: Sequence[Rows]
     """For each micro-batch, the positions of its samples in the step."""
     num_micro_batches: int
-    """How many every rank runs."""
+    """The number of micro-batches that every rank runs."""
     is_padding: bool = False
-    """This rank has no sample of the step, so `rows` borrows some of rank 0's for padding."""
+    """True if this rank gets no samples. `rows` then repeats some of rank 0's as a dummy batch."""
 
     def micro_batches(self, collated: list[Any]) -> list[MicroBatch]:
-        """`collated` has a batch for each entry of `rows`."""
+        """Make a `MicroBatch` of each batch in `collated`, which has one per entry of `rows`."""
         return [
             MicroBatch(batch, len(rows), self.is_padding, rows)
             for batch, rows in zip(collated, self.rows, strict=True)
@@ -60,8 +60,8 @@ def split_by_length(
 ) -> Split:
     """Balance tokens over ranks, then cut micro-batches that need little padding.
 
-    One more micro-batch is made wherever it saves more than `pass_cost` tokens of padding.
-    None means that samples are packed and need no padding, so none is added.
+    An extra micro-batch is added wherever it saves more than `pass_cost` tokens of padding. Pass
+    None for packed samples, which need no padding and so get no extra micro-batches.
     """
     shares = balance(lengths, ranks, math.ceil(len(lengths) / ranks))
     count = max(min_count, math.ceil(len(shares[0]) / limit))
@@ -70,8 +70,8 @@ def split_by_length(
         groups = balance(lengths[share], count, limit)
         pieces = [share[group] for group in groups if len(group)]
     else:
-        # All ranks must run as many micro-batches. Their samples have similar lengths, so
-        # they take the number that is best for rank 0.
+        # Use the number of micro-batches that is best for rank 0, since all ranks must run the same
+        # number and their samples have similar lengths.
         cuts = _cut(lengths[shares[0]], count, limit, pass_cost)
         count = max(count, len(cuts) - 1)
         if rank > 0:
@@ -101,9 +101,10 @@ def balance(lengths: Indices, groups: int, limit: int) -> list[Indices]:
 
 
 def pack_rows(lengths: list[int]) -> tuple[list[tuple[int, int]], int, int]:
-    """Each sample's row and first column, the number of rows, and their width.
+    """Pack samples into rows. Returns each one's (row, column), the row count and the width.
 
-    One row wastes nothing on padding, but attention's cost grows with the square of its width.
+    Tries several row counts and picks the cheapest. A single row needs no padding, but the cost of
+    attention grows with the square of the width.
     """
     sizes = np.array(lengths, dtype=np.int64)
 

@@ -31,7 +31,7 @@ class StreamJob:
     hook_edits: bytes | None = None
     """For a worker that is already running: the attributes that hooks have set, pickled."""
     stops_at_epoch_end: bool = False
-    """Whether to leave the next epoch unread, since a hook may change the stream before it."""
+    """Whether to stop prefetching at the epoch's end, since a hook may then edit the stream."""
 
 
 @dataclass(slots=True)
@@ -46,7 +46,7 @@ class StreamBatch(Batch):
 
 @dataclass
 class StreamReader:
-    """Reads one step ahead, so that it can tell which step ends the epoch."""
+    """Reads a stream step by step, looking one step ahead to detect the end of the epoch."""
 
     iterator: ResumableIterator
     batcher: MicroBatcher
@@ -57,7 +57,7 @@ class StreamReader:
     training: bool
     edits: HookEdits
     hides_worker: bool = True
-    """Some streams, such as Hugging Face's, change their order if they see a worker."""
+    """Whether to hide `get_worker_info()`, which changes the order of Hugging Face streams."""
     _next_start: tuple[int, int] | None = None
     """The epoch and sample count at which the next step starts. None after an error."""
     _ended_epoch: bool = False
@@ -77,7 +77,8 @@ class StreamReader:
         is_checked = self._num_read <= 4 or self._num_read % 100 == 0
         if samples and is_checked and self.batcher.num_ranks > 1:
             batch.sample_hash = sample_hash([samples[0], samples[-1]])
-        if job.keep_samples:  # Copied, since a collate may change its samples in place.
+        # Keep a copy, since a collate may change its samples in place.
+        if job.keep_samples:
             batch.kept_samples = map_tensors(torch.clone, samples)
         self.collate(batch, samples, job.micro_batch_size)
         return batch
@@ -108,12 +109,12 @@ class StreamReader:
         except (AttributeError, AssertionError):
             if target is None:
                 raise
-            # This stream may be written for workers alone, and need `get_worker_info()`.
+            # Retry with `get_worker_info()` visible, since the stream may require it.
             self.hides_worker = False
             return self._next_step(job)
 
     def _steps_from(self, start: StreamState, strict: bool) -> Iterator[_Step]:
-        """Steps without end. Evaluation repeats epoch 0, so a worker can prefetch the next pass."""
+        """Yield steps forever. Evaluation repeats epoch 0, so its next pass can be prefetched."""
         self.iterator.seek(start, self.batcher.device, strict)
         while True:
             steps = self._rest_of_epoch()

@@ -23,8 +23,9 @@ Sample = Mapping[str, Any]
 class TokenCollator:
     """Collates dicts that hold `input_ids`, and makes the trainer split steps by length.
 
-    Every field that is a sequence of numbers is padded to its own longest, so `labels` may be
-    per token, a sequence of another length, or one number. Text and objects stay lists.
+    Each field that is a sequence of numbers is padded to that field's longest sequence in the
+    batch. So `labels` may have one value per token, have another length, or be a single number.
+    Text and objects are returned as lists.
 
     Args:
         pad: The token that pads fields named `*input_ids`, or a tokenizer that has one.
@@ -32,10 +33,10 @@ class TokenCollator:
             padding and an `attention_mask`. For causal models that keep such samples apart.
         causal: Give samples that have no `labels` their `input_ids` as labels. `pack` implies it.
         pad_values: Padding by field. The default is -100 for `labels` and 0 for the rest.
-        multiple: Round widths up to a multiple of this, so that `compile` meets fewer shapes.
+        multiple: Round widths up to a multiple of this, so that `compile` sees fewer shapes.
         side: Where padding goes. Generation needs `"left"`.
-        pass_cost: The tokens of padding that a further micro-batch must save. The default
-            suits a transformer on the training device.
+        pass_cost: Split off an extra micro-batch only if that saves more than this many padding
+            tokens. The default suits a transformer on the training device.
     """
 
     _one_row = False
@@ -76,13 +77,13 @@ class TokenCollator:
         return self._packed(columns, lengths) if self.pack else self._padded(columns, lengths)
 
     def unpacked(self) -> Self:
-        """This collator with one row for each sample, as predictions need."""
+        """A copy of this collator that gives each sample its own row, as predictions need."""
         clone = copy.copy(self)
         clone.pack, clone.causal = False, self.causal or self.pack
         return clone
 
     def in_one_row(self) -> Self:
-        """This collator with all samples of a micro-batch packed into a single row."""
+        """A copy of this collator that packs all samples of a micro-batch into a single row."""
         clone = copy.copy(self)
         clone._one_row = True
         return clone
@@ -124,9 +125,9 @@ class TokenCollator:
                 raise UsageError("pack=True needs one label for each token. Turn it off.")
             else:
                 batch[name] = _stack(name, column)
-        # The token before a sample's first belongs to another sample, and must not predict it.
+        # Ignore each sample's first label, since it would be predicted from the previous sample.
         batch["labels"][batch["position_ids"] == 0] = self.pad_values["labels"]
-        # Hugging Face models look for restarts in position_ids only when they keep no cache.
+        # Turn the KV cache off, or Hugging Face models would not detect packing from position_ids.
         batch["use_cache"] = False
         return batch
 

@@ -7,7 +7,8 @@ import torch
 from truestep.data.batches import MicroBatch, map_tensors, pin
 from truestep.data.seeding import CPU
 
-# For a smaller tensor, switching to a side stream takes longer than the copy that it would hide.
+# Copy tensors of at least this size on a side stream. For smaller ones, switching streams takes
+# more time than the overlap saves.
 _OVERLAP_FROM_BYTES = 1 << 20
 
 
@@ -43,6 +44,6 @@ def move_and_pad(micro_batches: list[MicroBatch], count: int, device: torch.devi
             micro.batch = moved.to(device) if opaque and hasattr(moved, "to") else moved
     while len(micro_batches) < count:
         last = micro_batches[-1]
-        # Copied, since a loss function may pop a key or change a tensor in place.
+        # Clone the batch, since a loss function may pop a key or change a tensor in place.
         batch = map_tensors(torch.clone, last.batch)
         micro_batches.append(MicroBatch(batch, last.size, is_padding=True, rows=last.rows))

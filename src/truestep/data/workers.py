@@ -43,7 +43,8 @@ class _Jobs(Dataset[Any]):
         return self.work(job)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Jobs, (self.work,)  # A spawned worker needs no jobs, and they cannot be pickled.
+        # Pickle without the jobs: they cannot be pickled, and a spawned worker does not need them.
+        return _Jobs, (self.work,)
 
 
 class Workers:
@@ -53,7 +54,8 @@ class Workers:
         self, work: Callable[[Any], Any], data: Any, count: int, options: dict[str, Any]
     ) -> None:
         shared, closed = multiprocessing.RawValue(_Shared), threading.Event()
-        # Finalize also runs when this object is collected, and before exit joins child processes.
+        # Use Finalize, so that the workers are also told to stop when this object is collected, and
+        # at exit before Python joins child processes.
         self._mark_closed = multiprocessing.util.Finalize(
             self, _mark_closed, (shared, closed), exitpriority=0
         )
@@ -68,7 +70,8 @@ class Workers:
             collate_fn=_identity,
             num_workers=count,
             persistent_workers=True,
-            generator=torch.Generator(),  # Without one, it draws from the global generator.
+            # Give the DataLoader its own generator, or it would advance the global one.
+            generator=torch.Generator(),
             **{**options, "worker_init_fn": init_worker},
         )
 
@@ -77,10 +80,12 @@ class Workers:
         self._jobs.jobs = jobs
         with ExitStack() as undo:
             if multiprocessing.get_start_method(allow_none=True) is None:
-                # Starting a process fixes the start method. The user may still want to set it.
+                # Unset the start method afterwards: starting a process locks it in, and the user
+                # may still want to set it.
                 undo.callback(multiprocessing.set_start_method, None, force=True)
-            # A new worker inherits blocked signals, which protects it until `_init_worker` runs.
-            # A fork server would pass them on to every later process, and Windows has no mask.
+            # Block the stop signals while workers start. They inherit the mask, which protects them
+            # until `_init_worker` runs. Skip this on Windows, which has no mask, and for a fork
+            # server, which would pass the mask on to every later process.
             method = (self._loader.multiprocessing_context or multiprocessing).get_start_method()
             if method != "forkserver" and hasattr(signal, "pthread_sigmask"):
                 mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
@@ -123,13 +128,13 @@ def _relay_heartbeats(shared: _Shared, closed: threading.Event) -> None:
 def _init_worker(
     shared: _Shared, data: Any, worker_init_fn: Callable[[int], None] | None, worker_id: int
 ) -> None:
-    # A terminal or a scheduler signals every process of a job. The training process then
-    # finishes its step and saves, which it cannot do if its workers have died.
+    # Ignore stop signals, which a terminal or scheduler sends to every process of a job. The
+    # training process needs its workers alive to finish its step and save.
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     threading.Thread(target=_watch_parent, args=(os.getppid(), shared), daemon=True).start()
-    # A spawned worker aborts if Python shuts down while its queue is still sending a tensor.
-    # So exit at once, as a forked worker does.
+    # Skip Python's normal shutdown, as a forked worker does. A spawned worker would abort if its
+    # queue were still sending a tensor during shutdown.
     atexit.register(os._exit, 0)
     # User code expects `get_worker_info().dataset` to be the user's own data set.
     object.__setattr__(get_worker_info(), "dataset", data)
@@ -138,11 +143,11 @@ def _init_worker(
 
 
 def _watch_parent(parent_pid: int, shared: _Shared) -> None:
-    """Report heartbeats, and end this worker, even in mid-read, once its parent is done with it."""
+    """Report heartbeats, and exit, even in mid-read, once the parent dies or closes the workers."""
     parent: Any = multiprocessing.parent_process()
     reported = heartbeat_count()
-    # Both tests of the parent are needed. `getppid` misses its death under a fork server, and
-    # `is_alive` misses it while other forked workers hold the parent's end of a pipe.
+    # Check the parent in two ways. `getppid` misses its death under a fork server, and `is_alive`
+    # misses it while other forked workers hold the parent's end of a pipe.
     while os.getppid() == parent_pid and parent.is_alive() and not shared.closed:
         time.sleep(_POLL_SECONDS)
         if heartbeat_count() != reported:

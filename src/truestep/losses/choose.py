@@ -15,7 +15,7 @@ from truestep.losses.trials import is_hugging_face
 
 
 def choose_loss(loss: Any, model: nn.Module, device: torch.device) -> LossFunction:
-    """The user's loss function, checked, or else the model's own."""
+    """Validate and return the user's loss. With none given, use a Hugging Face model's own."""
     if loss is None:
         return ModelLoss(model) if is_hugging_face(model) else missing_loss
     if is_criterion(loss):
@@ -31,7 +31,7 @@ def choose_loss(loss: Any, model: nn.Module, device: torch.device) -> LossFuncti
 
 
 def loss_modules(loss: Any) -> list[nn.Module]:
-    """The modules that a loss is or holds. They are the user's own objects, never copies."""
+    """The `nn.Module`s in a loss, or the loss itself if it is one. These are never copies."""
     if isinstance(loss, nn.Module):
         return [loss]
     if isinstance(loss, Supervised):

@@ -18,8 +18,8 @@ Metric = Number | tuple[Number, Number]
 class Loss:
     """A micro-batch's loss, summed over its targets.
 
-    The step's gradient is the summed `total` over the summed `count`, across micro-batches and
-    ranks. Where every count is 0, the total is not divided: that is how a sum is expressed.
+    A step minimizes sum(`total`) / sum(`count`), with both sums taken over all micro-batches and
+    ranks. If every count is 0, the total is not divided, so use `count=0` for a summed loss.
 
     A metric is a sum over the same targets, or a `(sum, count)` pair. During evaluation,
     `outputs` are passed to the `update` of each metric of the `Validation`.
@@ -40,7 +40,7 @@ LossFunction = Callable[[Any, Any], Loss | Tensor]
 
 
 def without_outputs(function: LossFunction) -> LossFunction:
-    """The function without its `outputs` in training, so that a compiler need not produce them."""
+    """Wrap a loss to drop its `outputs` in training, so that `torch.compile` can skip them."""
 
     def loss(*arguments: Any) -> Loss | Tensor:
         result = function(*arguments)
@@ -48,14 +48,14 @@ def without_outputs(function: LossFunction) -> LossFunction:
             return Loss(result.total, result.count, result.metrics)
         return result
 
-    # Dynamo limits the recompiles of each code object, so each loss gets one of its own.
+    # Give each wrapper its own code object, since Dynamo's recompile limit is per code object.
     loss.__code__ = loss.__code__.replace()
     loss.perplexity = getattr(function, "perplexity", False)  # type: ignore[attr-defined]
     return loss
 
 
 def as_loss(result: object, samples: int) -> Loss:
-    """Check what a loss function returned. A bare scalar is a mean over the samples."""
+    """Validate a loss function's result. A bare scalar counts as a mean over the samples."""
     if isinstance(result, Loss):
         result.total = _total(result.total)
         result.count = _number("Loss.count", result.count)

@@ -19,7 +19,8 @@ def linear_cross_entropy(
 ) -> Tensor:
     """`F.cross_entropy(F.linear(hidden, weight, bias), targets, reduction="sum")`, in chunks.
 
-    `hidden` has a row for each target. Leave out the rows that have none beforehand.
+    `hidden` must have one row per target. Remove ignored positions first: there is no
+    `ignore_index`.
     """
     device = hidden.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
@@ -31,7 +32,7 @@ def linear_cross_entropy(
 
 
 def _overflow_scale(inputs: Tensor) -> Tensor:
-    """A power of two for each column that keeps any sum over its rows within fp16's range.
+    """A power-of-two scale for each column, so that sums over the rows cannot overflow fp16.
 
     The weight's gradient is such a sum, and it is computed before any loss scale is applied.
     """
@@ -65,7 +66,8 @@ class _LinearCrossEntropy(torch.autograd.Function):
         classes = len(weight)
         if dtype != sum_dtype and (extra := -classes % _ALIGNMENT):
             bias = weight.new_zeros(classes) if bias is None else bias
-            bias = F.pad(bias, (0, extra), value=-math.inf)  # so the added classes get no weight
+            # A bias of -inf gives the padding classes zero probability.
+            bias = F.pad(bias, (0, extra), value=-math.inf)
             weight = F.pad(weight, (0, 0, 0, extra))
         total = hidden.new_zeros((), dtype=sum_dtype)
         rows = max(1, (_CHUNK_ON_CPU if hidden.is_cpu else _CHUNK_ON_ACCELERATOR) // len(weight))
@@ -79,7 +81,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
             total -= target_log_probs.sum()
             if not needs_grad:
                 continue
-            # softmax - one_hot, written over the logits to save memory
+            # The gradient is softmax - one_hot. Write it over the logits to save memory.
             grad_logits = torch.exp(log_probs, out=logits)
             grad_logits.scatter_(1, chunk_targets, target_log_probs.expm1().to(dtype))
             if grad_hidden is not None:
@@ -99,5 +101,6 @@ class _LinearCrossEntropy(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
         gradients = ctx.gradients
-        del ctx.gradients  # so that autograd can keep them without a copy
+        # Drop this reference, so that autograd can take over the gradients without copying them.
+        del ctx.gradients
         return *(None if g is None else g.mul_(upstream[0]) for g in gradients), None, None, None

@@ -68,7 +68,7 @@ class DeferredLogits(ReductionTracker):
         return value
 
     def _without_logits(self, func: Any, args: Any, kwargs: Any) -> Any:
-        """The call's result if it can be had without computing the logits, or else None."""
+        """Return the call's result without computing the logits, or None if it needs them."""
         logits = args[0]
         hidden, compute = self._deferred[logits]
         if func in _READS_NO_VALUES:
@@ -99,7 +99,7 @@ class DeferredLogits(ReductionTracker):
 
 
 def _for_later(compute: Callable[[], Tensor], hidden: Tensor) -> Callable[[], Tensor]:
-    """`compute`, run at most once, under the present settings of autograd and autocast."""
+    """Wrap `compute` to run lazily, at most once, under the current grad and autocast modes."""
     device, needs_grad = hidden.device.type, torch.is_grad_enabled()
     dtype, enabled = torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
 

@@ -1,4 +1,4 @@
-"""Weights a bare `F.cross_entropy` by its targets, for a step that is split."""
+"""Weights a bare `F.cross_entropy` loss by its number of targets when a step is split."""
 
 from typing import Any
 
@@ -11,10 +11,11 @@ from truestep.utils.torch_compat import nll_mean_divisor
 
 
 def with_exact_count(loss_fn: LossFunction) -> LossFunction:
-    """A bare scalar counts as a mean over the samples, which the split check tries on one batch.
+    """Wrap `loss_fn` so that a bare `cross_entropy` or `nll_loss` mean gets its true count.
 
-    Ignored labels may appear only in later batches. But if the scalar comes straight from
-    `nll_loss`, as `cross_entropy`'s does, its autograd node knows what it was divided by.
+    A bare scalar otherwise counts as a mean over samples, which is wrong if labels are ignored. The
+    split check tests only one batch, so it misses ignored labels that appear later. The true count
+    is read from the scalar's autograd node, which stores the divisor.
     """
     if isinstance(loss_fn, Supervised):
         return loss_fn

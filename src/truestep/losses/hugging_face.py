@@ -24,7 +24,7 @@ _ADVICE = (
 
 
 class ModelLoss:
-    """Calls the model with its labels, and watches what its loss is divided by.
+    """Runs a Hugging Face model's built-in loss, and tracks the count that it was divided by.
 
     Attributes:
         split_error: Once a call has shown that the losses of micro-batches do not add up to the
@@ -38,17 +38,19 @@ class ModelLoss:
         self.perplexity = generates or type(base).__name__.endswith("ForMaskedLM")
         self._is_causal = generates and not base.config.is_encoder_decoder
         takes_cache = generates and "use_cache" in inspect.signature(base.forward).parameters
-        # A cache wastes memory, and with one transformers lets packed samples see each other.
+        # Turn the KV cache off: it wastes memory, and makes transformers let packed samples attend
+        # to each other.
         self._options = {"use_cache": False} if takes_cache else {}
         self.split_error: str | None = None
         self._first_shares: dict[int, list[float]] = {}
 
     @functools.cached_property
     def keeps_whole(self) -> bool:
-        """Whether splitting a batch by length could change the loss, so that it must stay whole."""
+        """Whether batches must not be split by length, because that could change the loss."""
         from transformers.utils import find_labels
 
-        if len(find_labels(type(self._base))) > 1:  # such as an answer's start and its end
+        # Do not split for models with several label fields, such as an answer's start and end.
+        if len(find_labels(type(self._base))) > 1:
             return True
         weight = next(self._model.parameters())
         if weight.is_meta:
@@ -59,7 +61,8 @@ class ModelLoss:
                 if self.perplexity and self._has_several_terms(clone.train(), tokens):
                     return True
                 return not self._base.can_generate() and _reads_padding(clone.eval(), tokens)
-        except Exception:  # It needs more than tokens. The trainer still checks a real batch.
+        except Exception:
+            # The model may need more inputs than tokens. The trainer still checks a real batch.
             return False
 
     def _has_several_terms(self, model: nn.Module, tokens: Tensor) -> bool:
@@ -109,8 +112,8 @@ class ModelLoss:
                 head.forward = tracker.head_forward
                 stack.callback(delattr, head, "forward")
 
-            # Tracking slows every torch call and cannot be compiled, so it starts only once the
-            # backbone or the head has run.
+            # Start tracking only after the backbone or the head has run, since tracking slows every
+            # torch call and cannot be compiled.
             stack.callback(tracker.stop)
             triggers = [module for module in (head, backbone) if module not in (None, self._base)]
             for module in triggers:
@@ -120,7 +123,7 @@ class ModelLoss:
             return model(**inputs), tracker
 
     def _guess_count(self, inputs: dict[str, Any]) -> Number | None:
-        """For a loss from a fused kernel or the like: its labels that are not ignored."""
+        """Estimate the count from the labels, for an untracked loss such as a fused kernel's."""
         labels = inputs.get("shift_labels", inputs.get("labels"))
         if not isinstance(labels, Tensor):
             return None
@@ -131,7 +134,10 @@ class ModelLoss:
         return (labels != IGNORED).count_nonzero()
 
     def _check_terms_add_up(self, terms: tuple[Term, ...]) -> None:
-        """Several means add up over micro-batches only if their counts keep the same ratio."""
+        """Set `split_error` if the loss's terms would not add up correctly over micro-batches.
+
+        A mean can be combined only with other means, whose counts must keep a constant ratio.
+        """
         counts = [term.count for term in terms if term.kind == "mean"]
         if len(terms) == 1 or not counts:
             return
@@ -155,7 +161,7 @@ class ModelLoss:
 
 
 def _reads_padding(model: Any, tokens: Tensor) -> bool:
-    """Whether an encoder's logits have a gradient for padding, as ConvBERT's and FNet's do."""
+    """Whether an encoder's logits depend on padding tokens, as ConvBERT's and FNet's do."""
     base, length, embedded = transformers_model(model), tokens.shape[1], []
 
     def keep_embeddings(_: nn.Module, __: Any, output: Tensor) -> Tensor:
@@ -166,14 +172,18 @@ def _reads_padding(model: Any, tokens: Tensor) -> bool:
     padded = nn.functional.pad(tokens, (0, 2), value=base.config.pad_token_id or 0)
     mask = nn.functional.pad(torch.ones_like(tokens), (0, 2))
     logits = model(input_ids=padded, attention_mask=mask).logits
-    if logits.ndim == 3:  # one for each position
+    # If there are logits for each token, leave out those at the padding positions.
+    if logits.ndim == 3:
         logits = logits[:, :length]
     (gradient,) = torch.autograd.grad(logits, embedded[0], torch.randn_like(logits))
     return bool(gradient[:, length:].any())
 
 
 def _is_plain_linear(head: Any) -> bool:
-    """Tensor parallelism, FSDP and ZeRO-3 work through hooks that need the head's real output."""
+    """Whether the head is an unmodified `nn.Linear` with no hooks, so its logits can be deferred.
+
+    Tensor parallelism, FSDP and ZeRO-3 add hooks that need the head's real output.
+    """
     return (
         type(head) is nn.Linear
         and type(head.weight) is nn.Parameter

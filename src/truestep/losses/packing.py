@@ -1,4 +1,4 @@
-"""Whether samples that are packed into one row get the results that they have alone."""
+"""Checks that a model gives samples packed into one row the same results as unpacked ones."""
 
 from typing import Any
 
@@ -14,7 +14,10 @@ _MIDDLE = slice(3, 6)
 
 
 def mixes_packed_samples(model: nn.Module) -> bool:
-    """True for a Hugging Face model, unless a trial proves that it keeps packed samples apart."""
+    """Whether packed samples may affect each other in this model.
+
+    True for a Hugging Face model unless a trial run proves otherwise. False for any other model.
+    """
     if not is_hugging_face(model):
         return False
     base = transformers_model(model)
@@ -31,7 +34,7 @@ def mixes_packed_samples(model: nn.Module) -> bool:
 
 
 def _has_other_mixers(base: Any) -> bool:
-    """Whether a layer other than plain attention mixes tokens, perhaps beyond a trial's length."""
+    """Whether a layer other than plain attention mixes tokens, which a short trial could miss."""
     layer_types = getattr(base.config.get_text_config(), "layer_types", None) or ()
     if not set(layer_types) <= {"full_attention", "sliding_attention"}:
         return True
@@ -39,7 +42,7 @@ def _has_other_mixers(base: Any) -> bool:
 
 
 def _keeps_samples_apart(model: Any) -> bool:
-    """Pack three samples into a row, and test by exact comparisons that the middle one is alone."""
+    """Pack three samples into a row, and check that the middle one is exactly unaffected."""
     embedding = transformers_model(model).get_input_embeddings()
     device = next(embedding.parameters()).device
     options = {"use_cache": False, "output_hidden_states": True, "return_dict": True}
@@ -59,13 +62,13 @@ def _keeps_samples_apart(model: Any) -> bool:
     if not torch.equal(packed.hidden_states[0][:, _MIDDLE], alone.hidden_states[0]):
         return False
 
-    # The middle sample's logits must have a gradient of exactly zero for its neighbors.
+    # The gradient of the middle sample's logits with respect to its neighbors must be exactly 0.
     logits = packed.logits[:, _MIDDLE]
     (gradient,) = torch.autograd.grad(logits, embedded, torch.randn_like(logits))
     if gradient[:, : _MIDDLE.start].any() or gradient[:, _MIDDLE.stop :].any():
         return False
 
-    # Some layers look up token ids directly, which leaves no gradient. So change the neighbors'
-    # ids, while the hook above holds their embeddings fixed.
+    # Also change the neighbors' token ids, while the hook above holds their embeddings fixed. This
+    # catches layers that look up ids directly, which the gradient test cannot see.
     changed = run(_OTHER_SAMPLE + _SAMPLE + _OTHER_SAMPLE, position_ids=positions)
     return torch.equal(changed.logits[:, _MIDDLE], logits)

@@ -1,4 +1,4 @@
-"""Finds out what a scalar loss is the mean of, by watching the torch calls that compute it."""
+"""Finds the count that a scalar loss was averaged over, by tracing the torch calls behind it."""
 
 import inspect
 from collections.abc import Callable
@@ -28,7 +28,7 @@ CRITERIA: dict[Callable[..., Tensor], type[nn.Module]] = {
     F.multilabel_soft_margin_loss: nn.MultiLabelSoftMarginLoss,
     F.multi_margin_loss: nn.MultiMarginLoss,
 }
-"""torch's loss functions of outputs and targets, each with its module."""
+"""Maps torch's functional losses of outputs and targets to their `nn.Module` classes."""
 
 _PARAMETERS = {f: list(inspect.signature(f).parameters) for f in (*CRITERIA, F.ctc_loss)}
 _KEEP_THE_VALUE = {"to", "float", "double", "type_as", "clone", "contiguous", "squeeze", "neg"}
@@ -40,14 +40,14 @@ class Term:
 
     kind: Literal["mean", "criterion sum", "sum", "unknown"]
     count: Number = 0
-    """For a mean, what it was divided by. For a sum, its value, since it may become a divisor."""
+    """A mean's divisor. For a sum, the sum's own value, in case it is later used as a divisor."""
 
 
 _UNKNOWN = (Term("unknown"),)
 
 
 class ReductionTracker(TorchFunctionMode):
-    """Records, for each scalar computed while it is active, the means and sums that it adds up.
+    """While active, records which means and sums (its `Term`s) each computed scalar consists of.
 
     A tensor that depends on no sample, such as a penalty on the weights, has no terms.
     """
@@ -59,7 +59,7 @@ class ReductionTracker(TorchFunctionMode):
 
     @disable_dynamo
     def start(self, *_: Any) -> None:
-        """Like entering a `with` block, but usable as a forward hook, and more than once."""
+        """Start tracking. Unlike `__enter__`, this can be a forward hook and be called twice."""
         if not self._is_started:
             self._is_started = True
             self.__enter__()  # type: ignore[no-untyped-call]
@@ -81,19 +81,22 @@ class ReductionTracker(TorchFunctionMode):
             kwargs = {**kwargs, "weight": _weight_of_running_l1_loss()}
         divides_by_sum = name == "div" and len(args) == 2 and self._is_one(args[1], "sum")
         if divides_by_sum and self._is_one(args[0], "sum", "criterion sum"):
-            # A masked mean. With an empty mask, 0/0 would make every gradient NaN.
+            # Treat sum / sum as a masked mean. Replace a zero divisor with 1, since an empty mask
+            # would make every gradient NaN.
             result = func(args[0], args[1].masked_fill(args[1] == 0, 1), **kwargs)
             self._terms[result] = (Term("mean", self._terms[args[1]][0].count),)
             return result
         result = func(*args, **kwargs)
-        if name == "unbind":  # a Python loop over the samples
+        # `unbind` suggests a Python loop over the samples, whose reduction cannot be tracked.
+        if name == "unbind":
             self._terms.update(dict.fromkeys(result, _UNKNOWN))
         elif name == "setitem":
             self._terms.pop(args[0], None)
         elif isinstance(result, Tensor):
             terms = self._terms_after(func, name, args, kwargs, result)
             if terms is None:
-                self._terms.pop(result, None)  # an in-place call may have changed it
+                # Forget any earlier terms, since an in-place call may have changed this tensor.
+                self._terms.pop(result, None)
             else:
                 self._terms[result] = terms
         return result
@@ -120,12 +123,16 @@ class ReductionTracker(TorchFunctionMode):
         return None
 
     def _arithmetic(self, name: str, args: Any) -> tuple[Term, ...]:
-        """Terms survive being added together and being scaled, and no other operation."""
+        """The terms of an operation on tracked values.
+
+        Casting, adding, and scaling a mean preserve the terms. Most other operations give
+        "unknown".
+        """
         if not args:
             return _UNKNOWN
         if name in _KEEP_THE_VALUE:
             return self._terms_of(args[0]) or _UNKNOWN
-        # Code clamps a sum so as not to divide by 0. It is still the count of the targets.
+        # Treat a clamped sum as the sum itself, since the clamp only guards against division by 0.
         if name in ("clamp", "clamp_min") and self._is_one(args[0], "sum"):
             return self._terms[args[0]]
         if len(args) != 2:
@@ -146,7 +153,8 @@ class ReductionTracker(TorchFunctionMode):
 
     def _as_addend(self, value: Any) -> tuple[Term, ...]:
         terms = self._terms_of(value)
-        if terms is None:  # computed before the tracker started, or by an unfamiliar function
+        # The value was computed before tracking started, or by an unrecognized function.
+        if terms is None:
             return _UNKNOWN if value.requires_grad else ()
         return terms
 

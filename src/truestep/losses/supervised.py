@@ -103,7 +103,10 @@ class Supervised:
 
 
 class _WithReduction:
-    """Stands in for a criterion as `self` in its `forward`, so that the user's is not changed."""
+    """A proxy that overrides a criterion's `reduction` without modifying the user's object.
+
+    It is passed as `self` to the criterion's `forward`.
+    """
 
     def __init__(self, criterion: nn.Module, reduction: str) -> None:
         self._criterion, self.reduction = criterion, reduction
@@ -129,7 +132,10 @@ def _as_module(criterion: Any) -> Any:
 
 
 def _is_annotated_to_return_loss(criterion: Any) -> bool:
-    """Such a criterion returns its own count. It needs no tracking, so it can be compiled."""
+    """Whether the criterion is annotated to return a `Loss`, which holds its own count.
+
+    Such a criterion needs no tracking, so it can be compiled.
+    """
     function = getattr(criterion, "forward", criterion)
     return getattr(function, "__annotations__", {}).get("return") in (Loss, "Loss", "ts.Loss")
 

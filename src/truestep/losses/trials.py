@@ -1,4 +1,4 @@
-"""Recognizing a Hugging Face model, and trying it out without changing it."""
+"""Helpers to recognize a Hugging Face model, and to run trials on a copy of it."""
 
 import copy
 import random
@@ -31,7 +31,7 @@ def transformers_model(model: nn.Module) -> Any:
 
 
 def uses_flash_attention(model: nn.Module) -> bool:
-    """FlashAttention keeps packed samples apart only if the batch has a single row."""
+    """Whether the model uses FlashAttention, which separates packed samples only in one row."""
     base = transformers_model(model)
     return is_hugging_face(model) and "flash" in attention_implementation(base.config)
 
@@ -58,9 +58,13 @@ def trial_copy(model: nn.Module) -> Iterator[Any]:
 
 
 def _trial_weight(weight: nn.Parameter) -> Tensor:
-    """A new object over the same memory, since quantized layers edit their weights' attributes."""
+    """Return a new parameter for the trial copy. It shares memory unless zeros are randomized.
+
+    A new object is needed because quantized layers modify their weights' attributes.
+    """
     values = weight.detach()
-    if nn.Parameter in type(weight).__bases__:  # such as those of bitsandbytes
+    # Keep the class and attributes of Parameter subclasses, such as those of bitsandbytes.
+    if nn.Parameter in type(weight).__bases__:
         clone = values.as_subclass(type(weight))
         vars(clone).update(vars(weight), quant_state=copy.copy(vars(weight).get("quant_state")))
         return clone
@@ -77,14 +81,15 @@ def _use_portable_attention(config: Any) -> None:
 
         AttentionInterface.register(_FLASH_STAND_IN, _attend_like_flash_attention)
         set_attention_implementation(config, _FLASH_STAND_IN)
-    elif attention == "flex_attention":  # Eager attention builds the same masks, with no compiling.
+    # Use eager attention, which builds the same masks and needs no compilation.
+    elif attention == "flex_attention":
         set_attention_implementation(config, "eager")
 
 
 def _attend_like_flash_attention(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *_: Any, **options: Any
 ) -> tuple[Tensor, None]:
-    """Like FlashAttention, this ignores masks and finds samples where `position_ids` restart."""
+    """Imitate FlashAttention: ignore masks, and start a new sample where `position_ids` is 0."""
     length, positions = query.shape[2], options.get("position_ids")
     mask = torch.ones(length, length, dtype=torch.bool, device=query.device).tril()
     if positions is not None and len(positions) == 1:

@@ -25,7 +25,8 @@ from truestep.utils.messages import warn
 
 USAGE_ERROR = 2
 
-# How long the other ranks may outlive the first that fails, or the first that saves and stops.
+# How long the remaining ranks may run before they are killed: after one rank has failed, and after
+# one has saved and exited because the run was stopped.
 _SECONDS_AFTER_FAILURE = 8
 _SECONDS_AFTER_STOP = 600
 _PR_SET_PDEATHSIG = 1
@@ -33,7 +34,7 @@ _PR_SET_PDEATHSIG = 1
 
 @dataclass
 class Agent:
-    """Runs `python *argv` as each of this host's ranks. Each host of a job has one."""
+    """Runs `python *argv` once for each rank of this host. Each host has one agent."""
 
     argv: Sequence[str]
     nproc: int
@@ -64,7 +65,7 @@ class Agent:
             if code == 0 or on_purpose:
                 break
         if code == 0 or code in EXIT_CODES.values():
-            # Node 0 holds the store, so it stays until the other hosts' ranks have finished too.
+            # Node 0 waits for the other hosts to finish, since it hosts the store that they use.
             with contextlib.suppress(dist.DistError):
                 self.store.set(f"agents/done/{self.node_rank}", "")
                 if self.node_rank == 0:
@@ -81,7 +82,7 @@ class Agent:
             die_with_parent = partial(ctypes.CDLL(None).prctl, _PR_SET_PDEATHSIG, signal.SIGKILL)
         for local_rank in range(self.nproc):
             rank = sum(counts[: self.node_rank]) + local_rank
-            variables = {  # as torchrun sets them
+            variables = {  # the same environment variables as torchrun sets
                 "RANK": rank,
                 "WORLD_SIZE": sum(counts),
                 "LOCAL_RANK": local_rank,
@@ -107,12 +108,15 @@ class Agent:
             process.send_signal(number)
 
     def _wait(self) -> tuple[int, bool]:
-        """The job's exit code, and whether it is final: after a stop or a usage error, it is."""
+        """Wait for the ranks. Returns the job's exit code, and whether to skip any restart.
+
+        A job is not restarted after a stop signal, `max_time` or a usage error.
+        """
         exit_code, deadline = 0, math.inf
         while True:
             codes = {rank: process.poll() for rank, process in self._processes.items()}
             failed = {rank: code for rank, code in codes.items() if code}
-            # Ranks that only lost a peer exit with 1, so any other code says more about the cause.
+            # Prefer an exit code other than 1, since ranks that only lost a peer also exit with 1.
             rank, code = max(failed.items(), key=lambda item: item[1] != 1, default=(0, 0))
             if exit_code in (0, 1) and code != exit_code:
                 exit_code = code if code > 0 else 128 - code

@@ -16,13 +16,13 @@ from truestep.utils.torch_compat import disable_dynamo
 
 T = TypeVar("T")
 
-# Globals and not context variables, because a GPU's backward pass runs on another thread.
+# These are globals, not context variables, since a GPU's backward pass runs on another thread.
 _active_groups: list[Group] = []
 _default_group: Group | None = None
 
 
 def batch_group(device: str = "auto") -> Group:
-    """The data-parallel ranks of the trainer that is running, or else of the last one used."""
+    """The data-parallel group of the running trainer, or else of the last trainer used."""
     if MicroBatchScope.current is not None:
         return MicroBatchScope.current.group
     if _active_groups:
@@ -38,7 +38,10 @@ def set_batch_group(group: Group) -> None:
 
 @contextmanager
 def use_batch_group(group: Group) -> Iterator[None]:
-    """Use this group inside the block. After nested blocks, the outermost one's is the default."""
+    """Use this group for collectives inside the block.
+
+    The group of the outermost block then stays on as the default.
+    """
     _active_groups.append(group)
     try:
         yield
@@ -47,10 +50,11 @@ def use_batch_group(group: Group) -> Iterator[None]:
 
 
 class MicroBatchScope:
-    """Entered around one micro-batch's forward pass, and again around its backward pass.
+    """A context manager around one micro-batch's forward pass, and again around its backward pass.
 
-    It gives collectives their group, and says whether the micro-batch is padding. It also records
-    tensors whose backward communicates. Every rank must run that, even if its loss ignores them.
+    It holds the group for collectives, and whether the micro-batch is padding. It also tracks the
+    tensors whose backward runs a collective. Every rank must backpropagate through those tensors,
+    even if its loss does not use them, or the other ranks would hang.
     """
 
     current: "MicroBatchScope | None" = None
@@ -71,14 +75,15 @@ class MicroBatchScope:
         MicroBatchScope.current = self._outer
 
     def attach(self, loss: Tensor) -> Tensor:
-        """The same loss, whose backward pass also reaches all that `require_backward` was given."""
-        self.backward_collectives = 0  # the loss may have run some with torch.autograd.grad
+        """Return the loss, linked so that backward also visits the `require_backward` tensors."""
+        # Reset the count, since the loss function may have called `torch.autograd.grad`.
+        self.backward_collectives = 0
         anchor, self.anchor = self.anchor, None
         return loss if anchor is None else _depend_on(loss, [anchor])
 
 
 def require_backward(values: Iterable[Any]) -> None:
-    """Make the running micro-batch's backward pass reach these tensors. No gradient changes."""
+    """Make this micro-batch's backward pass visit these tensors, without changing any gradient."""
     scope = MicroBatchScope.current
     tensors = [value for value in values if isinstance(value, Tensor) and value.requires_grad]
     if scope is not None and tensors and torch.is_grad_enabled():
@@ -87,13 +92,16 @@ def require_backward(values: Iterable[Any]) -> None:
 
 
 def forget_required_backward() -> None:
-    """Call it when the loss runs `torch.autograd.grad`, which may free those tensors' graph."""
+    """Drop the tensors that `require_backward` has recorded.
+
+    Call this when the loss function runs `torch.autograd.grad`, which may free their graph.
+    """
     if MicroBatchScope.current is not None:
         MicroBatchScope.current.anchor = None
 
 
 def is_padding() -> bool:
-    """Whether a micro-batch is running that only keeps this rank in step with the others."""
+    """Whether the current micro-batch is padding, run only to keep the ranks in step."""
     scope = MicroBatchScope.current
     return scope is not None and scope.is_padding
 
@@ -110,7 +118,9 @@ def all_gather(tensor: Tensor, *, return_offset: Literal[False] = False) -> Tens
 def all_gather(tensor: Tensor, *, return_offset: Literal[True]) -> tuple[Tensor, int]: ...
 @disable_dynamo
 def all_gather(tensor: Tensor, *, return_offset: bool = False) -> Tensor | tuple[Tensor, int]:
-    """Every data-parallel rank's rows, in rank order. Gradients flow back to the rows' rank.
+    """Concatenate `tensor` from all data-parallel ranks along dimension 0, in rank order.
+
+    Each row's gradient flows back to the rank that the row came from.
 
     Ranks may hold different numbers of rows. With `return_offset`, also returns the index of this
     rank's first row in the result. All ranks must call this together.
@@ -121,7 +131,7 @@ def all_gather(tensor: Tensor, *, return_offset: bool = False) -> Tensor | tuple
         shared = rows[:0] if is_padding() else rows
         counts = _row_counts(shared, group)
         gathered, offset = gather_rows(shared, counts, group), sum(counts[: group.rank])
-        if is_padding():  # the other ranks must not see these rows, but this rank's loss needs them
+        if is_padding():  # Padding rows are not sent, so add them for this rank's own loss.
             gathered = torch.cat([gathered[:offset], rows, gathered[offset:]])
     return (gathered, offset) if return_offset else gathered
 
@@ -169,7 +179,10 @@ def _all_reduce(tensor: Tensor, group: Group) -> Tensor:
 
 
 class _AllReduce(torch.autograd.Function):
-    """A sum over ranks. The step's loss is also a sum over ranks, so the backward is a sum too."""
+    """A differentiable sum over the ranks.
+
+    The backward pass sums the gradients too, since the step's loss is a sum over the ranks.
+    """
 
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, group: Group) -> Tensor:
@@ -183,7 +196,7 @@ class _AllReduce(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, None]:
         forget_required_backward()
-        # One extra element counts the ranks whose loss used the result.
+        # Append a 1 if this rank has a gradient. If these sum to 0, no rank used the result.
         if gradient is None:
             flat = torch.zeros(ctx.shape.numel() + 1, dtype=ctx.dtype, device=ctx.device)
         else:

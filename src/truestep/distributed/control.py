@@ -1,7 +1,10 @@
-"""How one rank's signal, request, timer or error reaches all ranks at the same step.
+"""Passes one rank's signal, request, timer or error to all ranks at the same step.
 
-Each of those is a flag. The flags are summed over the ranks once a step, and a flag that is set on
-any rank is then set on all of them.
+Each such event has a named flag. The flags are summed over the ranks once a step, so a flag that
+any rank sets becomes set on all of them.
+
+`STOP` is only for `request_stop`. Each stop signal has its own flag, such as "SIGTERM", and so does
+"max_time". These flags also stop the run, but mark it as interrupted and choose its exit code.
 """
 
 import signal
@@ -29,7 +32,7 @@ EXIT_CODES["max_time"] = 75  # EX_TEMPFAIL, which asks a scheduler to try again
 
 
 class Due(NamedTuple):
-    """What the cadences call for after a step."""
+    """What is due after a step: logging, validation on the named sets, and saving."""
 
     log: bool
     validate: list[str]
@@ -37,12 +40,16 @@ class Due(NamedTuple):
 
 
 class ControlFlags:
-    """Enter it for the length of a `fit`: that clears the flags and catches the signals."""
+    """The flags that the ranks exchange at each step.
+
+    Use it as a context manager around `fit`. Entering clears the flags and starts to catch signals.
+    """
 
     def __init__(self, world: Group, config: Config, validations: Mapping[str, Cadence]) -> None:
         self._world, self._config, self._validations = world, config, validations
         self._requests: set[str] = set()
-        control_group(world)  # all ranks must create it together, before any can fail alone
+        # Create the control group before any rank can fail, since creating it needs every rank.
+        control_group(world)
         self._reset()
         self._names = [STOP, SAVE, OUT_OF_MEMORY, FAILED, *(EXIT_CODES | self._triggers)]
 
@@ -51,7 +58,7 @@ class ControlFlags:
         self._agreed: set[str] = set()
         self.should_stop = False
         self.interrupted_by: str | None = None
-        """The name of the signal, or `"max_time"`, once all ranks know of it."""
+        """The stop signal's name or `"max_time"`, once all ranks know of it. Otherwise None."""
         self.start_timers()
 
     def start_timers(self) -> None:
@@ -64,7 +71,7 @@ class ControlFlags:
             self._triggers["max_time"] = Trigger(config.max_time)
         for name, every in self._validations.items():
             self._triggers[f"validate {name}"] = Trigger(every, config.valid.after)
-        # Clocks differ between ranks, so only rank 0 looks at its own.
+        # Only rank 0 checks the timers, since clocks differ between ranks.
         timers = {name: each for name, each in self._triggers.items() if each.timed}
         self._timers = timers if self._world.rank == 0 else {}
 
@@ -86,7 +93,7 @@ class ControlFlags:
         return tuple(int(name in flags) for name in self._names)
 
     def update(self, sums: Iterable[float]) -> None:
-        """Take in the summed flags. Raises `PeerFailure` if a rank has failed."""
+        """Set each flag whose sum is not zero. Raises `PeerFailure` if a rank has failed."""
         self._agree({name for name, total in zip(self._names, sums, strict=True) if total})
 
     def sync(self) -> None:
@@ -106,21 +113,21 @@ class ControlFlags:
         return True
 
     def pop(self, flag: str) -> bool:
-        """Whether all ranks know this flag to be set. That clears it."""
+        """Return whether an exchange has set this flag on all ranks, and clear the flag."""
         if flag not in self._agreed:
             return False
         self._agreed.remove(flag)
         return True
 
     def due(self, step: int, batch: "Batch") -> Due:
-        if self._world.size == 1:  # several ranks have exchanged their flags during the step
+        if self._world.size == 1:  # With several ranks, the step has already exchanged the flags.
             self.sync()
         log, save = self._is_due("log", step, batch), self._is_due("checkpoint", step, batch)
         sets = [name for name in self._validations if self._is_due(f"validate {name}", step, batch)]
         return Due(log, sets, save)
 
     def restart_timer(self, name: str) -> None:
-        """Start a full period now, even if the last one ran out during the work that it timed."""
+        """Restart the timer, and ignore an expiry during the save or validation that just ran."""
         self.pop(name)
         self._triggers[name].restart()
 
@@ -129,7 +136,8 @@ class ControlFlags:
 
     def _pop_local(self) -> set[str]:
         flags = set(self._requests)
-        self._requests -= flags  # not `clear`, since another thread may have added one
+        # Remove only the copied requests, since another thread may have just added one.
+        self._requests -= flags
         if self.signals.received:
             flags.add(signal.Signals(self.signals.received).name)
         now = time.monotonic()
@@ -151,7 +159,7 @@ class ControlFlags:
 
 
 def control_group(world: Group) -> Group:
-    """The same ranks in a group of their own, whose messages cannot meet another collective's."""
+    """A separate group of all ranks, so that control messages never mix with other collectives."""
     return split(world, [list(range(world.size))], name="control")
 
 

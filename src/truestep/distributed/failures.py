@@ -23,11 +23,11 @@ _store: dist.Store | None = None
 
 
 class PeerFailure(TrainingError):
-    """Raised on the other ranks when one has failed. The message says which, and with what."""
+    """Raised on the other ranks when one fails. The message gives its rank and error, if known."""
 
 
 def install_excepthook(store: dist.Store) -> None:
-    """Print only the traceback that tells the cause, and one line for each other rank."""
+    """Print a traceback only for the error that caused the failure, and one line on other ranks."""
     global _store
     _store = store
     show = sys.excepthook
@@ -47,7 +47,7 @@ def install_excepthook(store: dist.Store) -> None:
 
 
 def first_to_report(error: BaseException) -> bool:
-    """True on just one of the ranks that end with this same error."""
+    """Whether this rank is the first to report this error message, and so should print it."""
     if _store is not None:
         with contextlib.suppress(dist.DistError):
             return _store.add(f"reported/{error}", 1) == 1
@@ -60,31 +60,31 @@ def lost_a_peer(error: BaseException) -> bool:
         return True
     if error.__context__ is not None and not lost_a_peer(error.__context__):
         return False  # this rank had already failed by itself
-    # gloo raises a plain RuntimeError, so only the message can tell.
+    # Match on the message, since gloo raises a plain RuntimeError for a lost connection.
     from_backend = isinstance(error, RuntimeError) and re.search("gloo|NCCL", str(error))
     return bool(from_backend and _LOST_PEER.search(str(error)))
 
 
 def limit_exit_time() -> None:
-    """Exit soon, even if a thread or a destructor waits for ranks that will never answer."""
+    """Force an exit after `_EXIT_SECONDS`, in case a thread or destructor waits for a dead rank."""
     faulthandler.dump_traceback_later(
         _EXIT_SECONDS, exit=True, file=os.open(os.devnull, os.O_WRONLY)
     )
 
 
 def write_stderr(text: str) -> None:
-    """Write without `sys.stderr`'s lock, which a stuck thread may hold. It may be closed."""
+    """Write to stderr, if it is open, bypassing the lock that a stuck thread may hold."""
     if sys.__stderr__ is not None:
         with contextlib.suppress(OSError):
             os.write(2, text.encode())
 
 
 def exit_now(message: str | None = None) -> NoReturn:
-    """End this process and its loader workers from any thread, whatever the main one is doing."""
+    """Kill this process and its DataLoader workers. Works even if the main thread is stuck."""
     limit_exit_time()
     if message:
         write_stderr(f"error: {message}\n")
-    with contextlib.suppress(Exception):  # it may be closed, or None
+    with contextlib.suppress(Exception):  # stdout may be closed, or None
         sys.stdout.flush()
     for child in multiprocessing.active_children():
         child.kill()

@@ -1,8 +1,8 @@
 """A small process that ends a rank which hangs in C code while holding the GIL.
 
-Such a hang stops the watchdog's thread too. `faulthandler.dump_traceback_later` would catch it,
-but would also end a job that was only suspended. This file runs as a script, so it imports
-nothing but the standard library.
+Such a hang blocks the watchdog's thread too. `faulthandler.dump_traceback_later` would catch the
+hang, but would also kill a job that was only suspended. This file runs as a script, so it imports
+only the standard library.
 """
 
 import contextlib
@@ -20,18 +20,18 @@ _SUPPORTED = hasattr(faulthandler, "register") and hasattr(signal, "pthread_sigm
 
 
 class GilMonitor:
-    """Prints this process's stacks and kills it, unless each `ping` is followed by another."""
+    """Prints this process's stacks and kills the process if the next `ping` is overdue."""
 
     def __init__(self, rank: int) -> None:
         self._rank = rank
         self._process: subprocess.Popen[bytes] | None = None
 
     def ping(self, seconds: float) -> None:
-        """Show that Python code still runs, and promise the next ping within `seconds`."""
+        """Report that Python code still runs, and set the next ping's deadline, in seconds."""
         if self._process is None and seconds < math.inf and _SUPPORTED:
             faulthandler.register(signal.SIGVTALRM, file=2)
             command = [sys.executable, "-I", "-S", __file__, str(os.getpid()), str(self._rank)]
-            # The child inherits the blocked signals, and so survives a signal to the whole job.
+            # Start the child with signals blocked, so that it survives a signal to the whole job.
             mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
             try:
                 self._process = subprocess.Popen(
@@ -59,7 +59,7 @@ def _is_suspended(pid: int) -> bool:
 def _watch(pid: int, rank: int) -> None:
     timeout, silence = math.inf, 0.0
     while silence < timeout:
-        # Time is the sum of these waits, so that time spent suspended does not count.
+        # Add up the waits instead of reading a clock, so that suspended time does not count.
         wait = min(1.0, timeout / 8)
         readable, _, _ = select.select([0], [], [], wait)
         received = os.read(0, 1 << 20) if readable else None

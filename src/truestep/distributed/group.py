@@ -14,7 +14,10 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Group:
-    """A group's size, and this process's rank in it. A single process has no process groups."""
+    """A group's size, and this process's rank in it.
+
+    In a single process, `process_group` and `cpu_group` are None.
+    """
 
     rank: int = 0
     size: int = 1

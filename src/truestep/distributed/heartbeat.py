@@ -1,4 +1,4 @@
-"""A count of this process's progress, which the watchdog reads."""
+"""A counter that goes up whenever this process makes progress. The watchdog reads it."""
 
 import threading
 
@@ -6,7 +6,7 @@ _count = 0
 
 
 def heartbeat() -> None:
-    """Tell the watchdog that work is moving on. Any thread may call this, at any time."""
+    """Tell the watchdog that work is progressing. Any thread may call this, at any time."""
     global _count
     _count += 1
 
@@ -18,7 +18,7 @@ def heartbeat_count() -> int:
 class BackgroundThread(threading.Thread):
     """A thread whose `report_progress` counts only while the training thread waits in `join`.
 
-    Otherwise a checkpoint that is being written would hide a training step that hangs.
+    If it always counted, progress in writing a checkpoint would hide a training step that hangs.
     """
 
     awaited = False
@@ -32,7 +32,7 @@ class BackgroundThread(threading.Thread):
 
 
 def report_progress() -> None:
-    """`heartbeat`, for code that may also run on a `BackgroundThread`."""
+    """Call `heartbeat`, unless this is a `BackgroundThread` that no thread is waiting for."""
     thread = threading.current_thread()
     if not isinstance(thread, BackgroundThread) or thread.awaited:
         heartbeat()

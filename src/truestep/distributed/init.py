@@ -16,7 +16,7 @@ from truestep.distributed.placement import mark_as_joined, meeting_point, placem
 from truestep.errors import TrainingError, UsageError
 from truestep.utils.messages import warn
 
-# In effect no limit, since a rank may compile for hours. The watchdog ends real hangs.
+# Collectives in effect never time out, since a rank may compile for hours. The watchdog ends hangs.
 COLLECTIVE_TIMEOUT = timedelta(days=7)
 
 # For each of our groups, the backend for device tensors and the one for Python objects.
@@ -25,9 +25,10 @@ _worlds: dict[tuple[dist.ProcessGroup | None, torch.device], Group] = {}
 
 
 def connect(device: str, stall: float | None = 0.0) -> tuple[Group, torch.device]:
-    """All the job's ranks, and this one's device. Starts the process group if nobody has.
+    """Return the group of all ranks and this rank's device. Starts the process group if needed.
 
-    Ranks wait an hour for each other, or `stall` seconds if that is longer. None means no limit.
+    Ranks wait up to an hour for each other to connect, or `stall` seconds if that is longer. With
+    `stall=None` they wait indefinitely.
     """
     size = dist.get_world_size() if dist.is_initialized() else placement().size
     chosen = _choose_device(device, size)
@@ -45,9 +46,10 @@ def connect(device: str, stall: float | None = 0.0) -> tuple[Group, torch.device
 
 
 def split(world: Group, groups: list[list[int]], name: str = "") -> Group:
-    """This rank's group among `groups`. All ranks call this with the same arguments.
+    """Create a group for each list of ranks, and return the group that has this rank.
 
-    Groups are cached. Another `name` gives new ones, whose collectives may run concurrently.
+    All ranks must pass the same arguments. Groups are cached. A different `name` gives separate
+    groups, whose collectives may run concurrently.
     """
     if world.size == 1:
         return world
@@ -69,7 +71,8 @@ def _new_group(members: list[list[int]], backend: str) -> Any:
 def _choose_device(name: str, size: int) -> torch.device:
     if name == "auto":
         found = torch.accelerator.current_accelerator(check_available=True)
-        # MPS has no backend for collectives.
+        # Use the CPU if there is no accelerator. Several ranks cannot use MPS: it lacks
+        # collectives.
         name = "cpu" if found is None or (found.type == "mps" and size > 1) else found.type
     try:
         device = torch.device(name)
@@ -98,7 +101,8 @@ def _choose_device(name: str, size: int) -> torch.device:
             f"This process needs {device.type}:{index}, but sees only {count} such device(s). "
             "Start no more ranks on a host than it has devices, or set device='cpu'."
         )
-    if size > 1:  # NCCL needs it. A single process selects its device for each call only.
+    # Set the current device, as NCCL requires. A single process sets it only during trainer calls.
+    if size > 1:
         torch.accelerator.set_device_index(index)
     return torch.device(device.type, index)
 
@@ -127,7 +131,7 @@ def _join(device: torch.device, timeout: timedelta) -> None:
 def _start_process_group(device: torch.device, timeout: timedelta) -> None:
     place = placement()
     host, port = meeting_point()
-    # Under srun and mpirun, other libraries look for torchrun's variables too.
+    # Set torchrun's variables under srun and mpirun too, since other libraries read them.
     os.environ.update(RANK=str(place.rank), WORLD_SIZE=str(place.size))
     os.environ.update(LOCAL_RANK=str(place.local_rank), MASTER_ADDR=host, MASTER_PORT=str(port))
     try:
@@ -137,7 +141,7 @@ def _start_process_group(device: torch.device, timeout: timedelta) -> None:
             f"Rank {place.rank} of {place.size} could not meet the others at {host}:{port}. Check "
             f"that all have started, and that MASTER_PORT is free and can be reached. ({error})"
         ) from None
-    # A new prefix for each restart, since the launcher's store still has the dead ranks' addresses.
+    # Use a new key prefix after each restart, since the store still has the old ranks' addresses.
     store = dist.PrefixStore(f"truestep/{restart_count()}", store)
     _meet(store, place.rank, place.size, timeout)
     backend = _backend_for(device)
@@ -167,7 +171,7 @@ def _meet(store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
             f"{stalls.name_ranks(absent)} did not create a Trainer within {timeout}. Every rank "
             "must. If the work before it can rightly take this long, raise guard.stall."
         ) from None
-    # Left to itself, gloo binds to whatever the host's name resolves to, often 127.0.1.1.
+    # Choose gloo's interface. Its default is the host name's address, which is often 127.0.1.1.
     addresses = [each.decode() for each in store.multi_get(keys)]
     if interface := network.choose_interface(addresses, rank):
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
@@ -178,7 +182,7 @@ def _backend_for(device: torch.device) -> str:
 
 
 def _create_world(device: torch.device) -> Group:
-    """New groups of all ranks, because a default group that the user made has a short timeout."""
+    """Create new groups of all ranks, since the user's default group may have a short timeout."""
     default_group, rank, size = dist.group.WORLD, dist.get_rank(), dist.get_world_size()
     if dist.get_backend() == "fake":
         _backends[default_group] = ("fake", "fake")
@@ -202,7 +206,7 @@ def _share_a_gpu(world: Group, device: torch.device) -> bool:
 
 
 def _share_threads(world: Group) -> None:
-    """Divide the cores between the ranks that share them. torch would give each rank all."""
+    """Divide the CPU cores among the ranks that share them. By default each rank uses them all."""
     cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set()
     here = (socket.gethostname(), cores)
     ranks_here = world.all_gather_object(here).count(here)

@@ -1,4 +1,4 @@
-"""Starts ranks: for a function, from a script or a notebook, and for a command line."""
+"""Starts ranks that run a command line, or a function from a script or a notebook."""
 
 import mmap
 import os
@@ -34,15 +34,16 @@ def inside_launcher() -> bool:
 def launch(fn: Callable[..., T], *args: Any, nproc: int, max_restarts: int = 0) -> T:
     """Call `fn(*args)` on `nproc` new ranks of this host, and return rank 0's result.
 
-    `fn` may be a closure or come from a notebook's cell. The ranks work on copies of it and of
-    `args`. After a failure they start again, up to `max_restarts` times, and the last failure's
-    exception is raised here. Under another launcher this just calls `fn`.
+    `fn` may be a closure or be defined in a notebook. Each rank gets a copy of `fn` and `args`.
+    After a failure all ranks restart, up to `max_restarts` times. If the last attempt fails too,
+    its exception is raised here. Under another launcher, such as torchrun, this just calls `fn`.
     """
     _check_counts(nproc, max_restarts)
     if inside_launcher() or (nproc == 1 and max_restarts == 0):
         return fn(*args)
     with ExitStack() as stack:
-        # One file for the call, and one for each rank's outcome. Only the ranks can open them.
+        # Create one file for the pickled call, and one for each rank's result or exception. The
+        # files have no path, so only the ranks, which inherit the descriptors, can open them.
         files = [stack.enter_context(tempfile.TemporaryFile()) for _ in range(1 + nproc)]
         _write_call(files[0], fn, args)
         handles = [file.fileno() for file in files]
@@ -133,13 +134,13 @@ def _read(file: IO[bytes]) -> Outcome | None:
 
 
 def _serve(handles: list[int]) -> None:
-    """Run in each rank of `launch`: read the call, make it, and write its outcome."""
+    """The entry point of each rank of `launch`: load the function, call it, write its outcome."""
     rank = placement().rank
     with open(handles[1 + rank], "wb") as reply:  # noqa: PTH123
         reply.seek(0)
         reply.truncate()  # drops the outcome from before a restart
         try:
-            # Mapped rather than read, because all ranks share this descriptor's file offset.
+            # Use mmap instead of `read`, since all ranks share this descriptor's file offset.
             with mmap.mmap(handles[0], 0, access=mmap.ACCESS_READ) as call:
                 fn, args = pickle.loads(call)
             with ignore_closed_output():

@@ -11,7 +11,7 @@ LOOPBACK = "127.0.0.1"
 
 
 def loopback_store() -> dist.TCPStore:
-    """A store on a free port that no other host can reach. By default it listens everywhere."""
+    """A store on a free loopback port. A default `TCPStore` would listen on every interface."""
     listener = socket.create_server((LOOPBACK, 0))
     port = listener.getsockname()[1]
     return dist.TCPStore(LOOPBACK, port, is_master=True, master_listen_fd=listener.detach())
@@ -41,7 +41,8 @@ def interface_of(address: str) -> str:
 def choose_interface(addresses: list[str], rank: int) -> str:
     """This rank's interface, given the address from which each rank reaches the master."""
     remote = [each for each in addresses if each and not ipaddress.ip_address(each).is_loopback]
-    # On the master's own host its name often resolves to 127.0.1.1, which other hosts cannot reach.
+    # If this rank has only a loopback address, use the interface that leads to a remote rank. On
+    # the master's host, its name often resolves to 127.0.1.1, which other hosts cannot reach.
     if remote and addresses[rank] not in remote:
         return interface_of(address_towards(remote[0]))
     return interface_of(addresses[rank])

@@ -14,11 +14,11 @@ from truestep.distributed.failures import lost_a_peer
 @dataclass(frozen=True)
 class Outcome:
     pickled: bytes
-    """The result or the exception. Tensors travel by value."""
+    """The pickled result or exception. Tensors are copied, not put in shared memory."""
     trace: str | None = None
-    """The traceback, if it is an exception."""
+    """The traceback if the call raised an exception, or else None."""
     lost_a_peer: bool = False
-    """Whether the exception only follows from another rank's failure."""
+    """Whether the exception is only a consequence of another rank's failure."""
 
     @classmethod
     def returned(cls, result: Any) -> Self:

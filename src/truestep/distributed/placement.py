@@ -10,7 +10,7 @@ import psutil
 
 from truestep.errors import UsageError
 
-# Set by a rank once it has joined its job, so that its child processes do not join again.
+# A rank sets this variable on joining its job, so that its child processes do not join too.
 _JOINED = "TRUESTEP_JOINED"
 
 
@@ -22,16 +22,20 @@ class Placement:
 
 
 def placement() -> Placement:
-    """Launchers are tried from the innermost outwards: torchrun may itself run under srun."""
+    """Read this process's rank, world size and local rank from the launcher's variables.
+
+    The innermost launcher is checked first, since torchrun may itself run under srun.
+    """
     if _is_child_of_a_rank():
         return Placement()
     if _has("RANK", "WORLD_SIZE"):  # torchrun, accelerate, deepspeed
         return _read("RANK", "WORLD_SIZE", "LOCAL_RANK")
     if _has("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"):
         return _read("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK")
-    # Only srun sets a step's task count. SLURM_NTASKS is also there under sbatch and salloc.
+    # Detect srun by SLURM_STEP_NUM_TASKS, since sbatch and salloc also set SLURM_NTASKS.
     in_slurm_step = _has("SLURM_PROCID", "SLURM_STEP_NUM_TASKS")
-    # srun sets PMI's rank and size too, but only MPICH's mpirun sets the local rank.
+    # srun also sets PMI_RANK and PMI_SIZE. So inside a SLURM step, use them only together with
+    # MPI_LOCALRANKID, which only MPICH's mpirun sets.
     if _has("PMI_RANK", "PMI_SIZE") and (_has("MPI_LOCALRANKID") or not in_slurm_step):
         return _read("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID")
     if in_slurm_step and not _in_slurm_shell():
@@ -48,9 +52,10 @@ def _read(*names: str) -> Placement:
 
 
 def _in_slurm_shell() -> bool:
-    """Whether this was started from the shell of `srun --pty`, or from a batch script.
+    """Whether this process was started from the shell of `srun --pty`, or from a batch script.
 
-    Such a process inherits a rank's SLURM variables, so this looks at the process SLURM started.
+    Such a process inherits SLURM's variables without being a rank. To tell, inspect the process
+    that SLURM itself started.
     """
     if os.environ["SLURM_PROCID"] != "0":
         return False
@@ -68,7 +73,7 @@ def mark_as_joined() -> None:
 
 
 def _is_child_of_a_rank() -> bool:
-    """Whether the launcher's variables were meant for an ancestor, which has already used them."""
+    """Whether this process only inherited the launcher's variables from a rank that has joined."""
     pid, _, variables = os.environ.get(_JOINED, "").partition(" ")
     return variables == _job_variables() and pid != str(os.getpid())
 
@@ -88,7 +93,8 @@ def meeting_point() -> tuple[str, int]:
     host, port = os.environ.get("MASTER_ADDR"), os.environ.get("MASTER_PORT")
     if nodes := os.environ.get("SLURM_STEP_NODELIST"):
         host = host or first_host(nodes)
-        # Jobs and steps that share a host need different ports, below the ephemeral range.
+        # Derive the port from the job and step ids, since several jobs or steps may share a host.
+        # Keep it below the range of ephemeral ports.
         step = int(os.environ["SLURM_JOB_ID"]) * 16 + int(os.environ.get("SLURM_STEP_ID", 0))
         port = port or str(15000 + step % 15000)
     if not host:
@@ -106,20 +112,21 @@ def first_host(nodes: str) -> str:
 
 
 def restart_count() -> int:
-    """How often the elastic agent has restarted this job."""
+    """How many times the elastic agent has restarted this job."""
     return int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))
 
 
 def job_id() -> str | None:
     """A name for this job that stays the same over elastic restarts and requeues."""
-    command = f"{zlib.crc32(repr(sys.argv).encode()):08x}"  # one job may run several commands
-    # An interactive allocation holds many unrelated runs, so only a batch job counts.
+    # Include a hash of the command line, since one job may run several commands.
+    command = f"{zlib.crc32(repr(sys.argv).encode()):08x}"
+    # Use SLURM's job id only for a batch job, since an interactive job holds many unrelated runs.
     if "SLURM_JOB_ID" in os.environ and not _is_interactive():
         return f"slurm-{os.environ['SLURM_JOB_ID']}-{command}"
     run_id = os.environ.get("TORCHELASTIC_RUN_ID", "none")
     if run_id != "none":
         return f"{run_id}-{command}"
-    # torchrun's default rendezvous has no id, but each agent makes one temporary folder.
+    # torchrun's default rendezvous has no id, so use the name of the agent's temporary folder.
     if error_file := os.environ.get("TORCHELASTIC_ERROR_FILE"):
         found = re.search(r"none_(\w+)/attempt_", error_file)
         return f"torchrun-{found[1]}" if found else None

@@ -1,4 +1,4 @@
-"""One description of a sharded tensor, which all engines and the checkpoints share."""
+"""The representation of a sharded tensor that all engines and checkpoints use."""
 
 import math
 import sys
@@ -37,7 +37,7 @@ class LocalShards:
 
     @classmethod
     def of_flat(cls, flat: Tensor, start: int, shape: tuple[int, ...]) -> "LocalShards":
-        """The shards of a ZeRO partition: `flat` is the flattened tensor from index `start`."""
+        """The shards of a ZeRO partition. `flat` is the flattened tensor's slice from `start`."""
         return cls(shape, flat.dtype, list(_flat_shards(flat.detach(), start, shape)))
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "LocalShards":
@@ -50,7 +50,7 @@ class LocalShards:
         if isinstance(source, Tensor) and not is_dtensor(source):
             whole = source.detach()
             for offset, shard in self.shards:
-                # A sparse tensor cannot be sliced, even as a whole.
+                # Copy a whole tensor without slicing, since sparse tensors cannot be sliced.
                 shard.copy_(whole if shard.shape == whole.shape else whole[region(offset, shard)])
         else:
             for shard, theirs in zip(self.tensors, LocalShards.of(source).tensors, strict=True):
@@ -71,7 +71,7 @@ def region(offset: Offset, shard: Tensor) -> tuple[slice, ...]:
 
 
 def is_dtensor(value: object) -> bool:
-    # Importing DTensor takes half a second, and until it is imported no DTensor can exist.
+    # Avoid importing DTensor, which takes half a second. If it is not imported, no DTensor exists.
     module = sys.modules.get("torch.distributed.tensor")
     return module is not None and isinstance(value, module.DTensor)
 

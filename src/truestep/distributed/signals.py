@@ -13,13 +13,14 @@ from truestep.distributed.failures import write_stderr
 from truestep.utils.messages import is_main_process
 
 _ALWAYS_HANDLED = ("SIGTERM", "SIGUSR1", "SIGINT")
-# Left alone if the program handles or ignores them, as it ignores SIGHUP under `nohup`.
+# Catch these signals only if the program neither handles nor ignores them (`nohup` ignores SIGHUP).
 _HANDLED_IF_FREE = ("SIGHUP", "SIGUSR2", "SIGXCPU")
 STOP_SIGNALS = tuple(
     signal.Signals[name] for name in _ALWAYS_HANDLED + _HANDLED_IF_FREE if hasattr(signal, name)
 )
 
-# One Ctrl-C can arrive twice: from the terminal, and again from a launcher that forwards it.
+# A second SIGINT within this time counts as the same Ctrl-C, since one can arrive twice: from the
+# terminal, and again from a launcher that forwards it.
 ECHO_SECONDS = 0.5
 
 _LIBC = ctypes.CDLL(None) if os.name == "posix" else None
@@ -27,7 +28,7 @@ _LIBC = ctypes.CDLL(None) if os.name == "posix" else None
 
 @contextmanager
 def handling(number: int, handler: Callable[[int, Any], None], if_free: bool) -> Iterator[None]:
-    """Handle a signal in this block. With `if_free`, only if it has its default action."""
+    """Install a signal handler for this block. With `if_free`, replace only the default action."""
     # `signal.signal` cannot see or restore a handler that C code has set, such as
     # `faulthandler.register`'s. So the earlier handler is saved and restored through libc.
     action = (ctypes.c_void_p * 32)()  # room for a `struct sigaction`, whose handler comes first
@@ -47,7 +48,7 @@ def handling(number: int, handler: Callable[[int, Any], None], if_free: bool) ->
 
 
 def handling_stop_signals(handler: Callable[[int, Any], None]) -> ExitStack:
-    """Handle the stop signals until the result is closed. Does nothing outside the main thread."""
+    """Handle the stop signals until the returned stack is closed. Works only in the main thread."""
     handlers = ExitStack()
     for number in STOP_SIGNALS:
         handlers.enter_context(handling(number, handler, if_free=number.name in _HANDLED_IF_FREE))
@@ -55,7 +56,10 @@ def handling_stop_signals(handler: Callable[[int, Any], None]) -> ExitStack:
 
 
 class StopSignals:
-    """While entered, a stop signal only sets `received`. A second Ctrl-C interrupts."""
+    """A context manager in which a stop signal only stores its number in `received`.
+
+    A second Ctrl-C raises `KeyboardInterrupt`.
+    """
 
     def __init__(self) -> None:
         self.received = 0
@@ -78,7 +82,7 @@ class StopSignals:
 
     def _handle(self, number: int, _: object) -> None:
         if os.getpid() != self._pid:
-            # A forked child inherits this handler, but `Process.terminate` must still end it.
+            # This is a forked child. Let SIGTERM kill it, so that `Process.terminate` still works.
             if number == signal.SIGTERM:
                 signal.signal(number, signal.SIG_DFL)
                 signal.raise_signal(number)

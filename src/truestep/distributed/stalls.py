@@ -9,9 +9,9 @@ from dataclasses import dataclass, field, replace
 from truestep.utils.torch_compat import COMPILER_FRAMES, collective_counts
 
 LATE_SECONDS = 3600.0
-"""How long ranks wait for one that is still busy with the user's own code, outside any call."""
+"""How long ranks wait for a rank that is still in the user's code, outside any trainer call."""
 
-# Patterns for `module:function`.
+# Matches the `module:function` of a stack frame that is compiling or is stopped in a debugger.
 _COMPILING_OR_DEBUGGING = re.compile(
     f"{COMPILER_FRAMES}"
     r"|torch\.utils\.cpp_extension:"
@@ -26,16 +26,16 @@ class Status:
     """What one rank tells the others about itself."""
 
     in_call: bool = True  # False while the user's own code runs, between the trainer's calls
-    ticks: int = 0  # changes for as long as the rank's watchdog thread runs
-    heartbeats: int = 0  # changes for as long as the rank makes progress
-    may_be_slow: bool = False  # it is compiling, in a debugger or in a `patient` block
-    waiting: bool = False  # its innermost Python call is in a communication library
-    collectives: dict[str, int] = field(default_factory=dict)  # started so far, by process group
+    ticks: int = 0  # goes up while the rank's watchdog thread is alive
+    heartbeats: int = 0  # goes up while the rank makes progress
+    may_be_slow: bool = False  # compiling, in a debugger, or in a `Watchdog.patient` block
+    waiting: bool = False  # the innermost Python frame is in a communication library
+    collectives: dict[str, int] = field(default_factory=dict)  # number started, per process group
     stack: str = ""
 
 
 def observe(status: Status, thread: int, slow_phases: list[str]) -> Status:
-    """`status`, completed with what `thread` is doing now."""
+    """Return a copy of `status`, filled in with what `thread` is doing now."""
     frames = sys._current_frames()
     if thread not in frames:
         return status
@@ -55,7 +55,7 @@ def observe(status: Status, thread: int, slow_phases: list[str]) -> Status:
 
 
 class StallDetector:
-    """Follows the ranks' statuses from the moment this rank stops making progress."""
+    """Tracks all ranks' statuses to detect a stall, once this rank stops making progress."""
 
     def __init__(self, rank: int, size: int, timeout: float) -> None:
         self.statuses = dict.fromkeys(range(size), Status())  # filled in as the ranks answer
@@ -65,12 +65,15 @@ class StallDetector:
         self._last_change: dict[object, tuple[object, float]] = {}
 
     def check_is_due(self, seconds_passed: float) -> bool:
-        """Advance the clock. Checks are rare, because each reads the status of every rank."""
+        """Advance the clock, and return whether a check is due.
+
+        Checks are infrequent, because each one reads the status of every rank.
+        """
         self._now += seconds_passed
         return self._now >= self._last_check + self._timeout / 8
 
     def check(self, own: Status) -> str | None:
-        """The error message, if the job has stalled."""
+        """Return an error message if the job has stalled, or else None."""
         self._last_check = self._now
         statuses = self.statuses | {self._rank: own}
         report = self._silent_ranks(statuses) or self._stuck_ranks(statuses)
@@ -80,7 +83,7 @@ class StallDetector:
         return report
 
     def _unchanged_for(self, key: object, value: object) -> float:
-        """For how many seconds `value` has been the one passed with this key."""
+        """Record `value` under `key`, and return for how many seconds it has not changed."""
         if key not in self._last_change or self._last_change[key][0] != value:
             self._last_change[key] = (value, self._now)
         return self._now - self._last_change[key][1]
@@ -99,20 +102,24 @@ class StallDetector:
     def _stuck_ranks(self, statuses: dict[int, Status]) -> str | None:
         inside = [status for status in statuses.values() if status.in_call]
         outside = [status for status in statuses.values() if not status.in_call]
-        # A rank that compiles or is `patient` restarts the clock. Not while it waits for a rank
-        # that is running, though, since that one may be stuck.
+        # Restart the stall timer if a running rank may be slow, as when it compiles. Ranks that
+        # wait in a collective count only if none is running, since a running one may be stuck.
         running = [status for status in inside + outside if not status.waiting]
         if any(status.may_be_slow for status in running or inside):
             self._last_change.pop("progress", None)
         seconds = self._unchanged_for("progress", ([each.heartbeats for each in inside], outside))
-        # A rank sends its stack once it stops progressing, unless it has frozen or been cut off.
+        # Report only once every rank in a trainer call has sent its stack, as it does when it stops
+        # progressing. A rank that is frozen or cut off sends none, but `_silent_ranks` finds it.
         if seconds < self._timeout or not all(status.stack for status in inside):
             return None
         return _stall_report(statuses, seconds, self._timeout)
 
 
 def _stall_report(statuses: dict[int, Status], seconds: float, timeout: float) -> str | None:
-    """Name the ranks that the others wait for. None if those are only late, and still have time."""
+    """Build the error message, which names the ranks that the others are waiting for.
+
+    Returns None if those ranks are in the user's code and `LATE_SECONDS` have not yet passed.
+    """
     running = [rank for rank in statuses if not _is_waiting(statuses[rank], statuses.values())]
     stuck = [rank for rank in running if statuses[rank].in_call]
     late = [rank for rank in running if not statuses[rank].in_call]
@@ -142,8 +149,8 @@ def _stall_report(statuses: dict[int, Status], seconds: float, timeout: float) -
 def _is_waiting(status: Status, everyone: Iterable[Status]) -> bool:
     if status.waiting or not status.in_call:
         return status.waiting
-    # A wait in the backward pass or for a GPU does not show in the Python stack. It shows in that
-    # this rank has started a collective which another rank has not.
+    # Count this rank as waiting if it has started a collective that another rank has not. The
+    # Python stack does not show a wait in the backward pass, or a wait for the GPU.
     for other in everyone:
         for group, count in other.collectives.items():
             if status.collectives.get(group, 0) > count:

@@ -15,15 +15,18 @@ from truestep.distributed.stalls import Status
 
 
 class StatusStore:
-    """Requests run in a background thread, because the store never answers over a cut link."""
+    """Publishes this rank's status and failures, and reads those of the other ranks.
+
+    Requests run in a background thread, since they block forever if the network is down.
+    """
 
     def __init__(self, world: Group) -> None:
-        self.lost = False  # the process that held the store has gone
+        self.lost = False  # True once the process that hosts the store has gone
         self._rank = world.rank
         self._published: Status | None = None
         self._failures: dict[str, str] = {}
-        # A connection of our own, because the main thread holds the group's while it waits for a
-        # key. A prefix of our own, because the store may outlive a restart of the ranks.
+        # Open a separate connection, since the main thread blocks the group's while it waits for a
+        # key. Use a unique key prefix, since the store may outlive a restart of the ranks.
         group: Any = world.cpu_group
         prefix = f"watchdog/{world.broadcast(uuid.uuid4().hex)}"
         self._store = dist.PrefixStore(prefix, group.get_group_store().clone())
@@ -47,7 +50,7 @@ class StatusStore:
         self._request(read)
 
     def announce_failure(self, call: str, reason: str) -> bool:
-        """Tell the ranks in this call why it cannot go on. False if another rank already has."""
+        """Publish why this trainer call failed. Returns False if another rank did so first."""
 
         def announce() -> None:
             self._failures[call] = self._store.compare_set(f"failed/{call}", "", reason).decode()
@@ -57,7 +60,7 @@ class StatusStore:
         return self._failures.get(call, reason) == reason
 
     def poll_failure(self, call: str) -> str | None:
-        """Look for a failure of this call, and return the reason that earlier polls found."""
+        """Queue a check for a failure of this call. Returns the reason if one is already known."""
 
         def poll() -> None:
             if self._store.check([f"failed/{call}"]):
@@ -67,7 +70,7 @@ class StatusStore:
         return self._failures.get(call)
 
     def flush(self) -> None:
-        """Wait for the requests made so far, but not for long."""
+        """Wait up to 2 seconds for the queued requests to finish."""
         done = threading.Event()
         if self._request(done.set):
             done.wait(2)
@@ -87,6 +90,6 @@ class StatusStore:
 
 def start_daemon(target: Callable[[], None], name: str) -> None:
     thread = threading.Thread(target=target, name=name, daemon=True)
-    # Without these, debugpy pauses the thread at a breakpoint, and the rank looks frozen.
+    # Stop debugpy from pausing this thread at a breakpoint, which would make the rank look frozen.
     vars(thread).update(pydev_do_not_trace=True, is_pydev_daemon_thread=True)
     thread.start()

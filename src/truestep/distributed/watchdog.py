@@ -1,4 +1,4 @@
-"""Ends a call that has stopped making progress, and says which rank is at fault."""
+"""Ends a trainer call that has stopped making progress, and says which rank is at fault."""
 
 import atexit
 import functools
@@ -29,15 +29,16 @@ from truestep.utils.credentials import scrub
 
 # How long a rank gets to raise an error by itself, before its process is ended.
 _GRACE_SECONDS = 5.0
-# Interrupts a blocked main thread, so that it can raise. Windows has no such signal.
+# The signal that interrupts a blocked main thread so that it can raise. None on Windows.
 _INTERRUPT = getattr(signal, "SIGURG", None)
 
 
 class Watchdog:
-    """`with watchdog:` ends a call that makes no progress for `timeout` seconds, or loses a rank.
+    """`with watchdog:` ends its block after `timeout` seconds without progress, or a lost rank.
 
-    All ranks create it and enter it, as often and as deeply nested as they like. A single process
-    gets a `TrainingError`. Several ranks, or one that is stuck in C code, print the error and exit.
+    All ranks must create it and enter it. It can be reused and nested. On a stall, a single process
+    raises `TrainingError`. With several ranks, or if stuck in C code, the process prints the error
+    and exits.
     """
 
     def __init__(self, world: Group, timeout: float | None) -> None:
@@ -54,7 +55,7 @@ class Watchdog:
 
     @contextmanager
     def patient(self, why: str) -> Iterator[None]:
-        """Let this rank take any time in this block, and let the other ranks wait for it."""
+        """Suspend the stall timeout for this block, on this rank and on ranks that wait for it."""
         monitor = self._monitor
         monitor.slow_phases.append(why)
         monitor.ping_gil_monitor()
@@ -95,13 +96,15 @@ class _Call:
 class _Monitor:
     """The thread that watches the open calls, shared by all watchdogs of a process.
 
-    In a single process it ends soon after the last call. On a rank it stays, to tell the other
-    ranks whether this one is working or blocked between calls.
+    In a single process, the thread ends soon after the last call. With several ranks it keeps
+    running, to tell the other ranks whether this rank is working or blocked between calls.
     """
 
     def __init__(self, world: Group) -> None:
-        self.watchdog_numbers = itertools.count()  # All ranks create theirs in the same order.
-        self.slow_phases: list[str] = []  # the `patient` blocks that are open
+        # These numbers match across ranks, since all ranks create their watchdogs in the same
+        # order.
+        self.watchdog_numbers = itertools.count()
+        self.slow_phases: list[str] = []  # the reasons given for the open `patient` blocks
         self._world = world
         self._launcher = os.getppid() if under_elastic_agent() else None
         has_peers = world.size > 1 and dist.get_backend(world.cpu_group) != "fake"
@@ -111,7 +114,7 @@ class _Monitor:
         self.calls: list[_Call] = []
         self._running = self._closed = self._entry_published = False
         self._status = Status()
-        self._detector: StallDetector | None = None  # exists while there is no progress
+        self._detector: StallDetector | None = None  # reset to None whenever there is progress
         atexit.register(self._close, os.getpid())
 
     def enter(self, call: _Call) -> None:
@@ -122,13 +125,14 @@ class _Monitor:
             if not self._running:
                 start_daemon(self._run, "truestep-watchdog")
                 self._running = True
-            # Tell the others now, in case this rank freezes before the next tick. Only once
-            # between ticks, so that a loop of short calls does not flood the store.
+            # Publish now that this rank is in a call, in case it freezes before the next tick. Do
+            # so at most once per tick, so that a loop of short calls does not flood the store.
             if self._store and not self.calls and not self._entry_published:
                 self._entry_published = True
                 self._store.publish(Status(ticks=self._status.ticks), wait=True)
             self.ping_gil_monitor(call)
-            self.calls.append(call)  # last, so that a Ctrl-C above leaves no call open
+            # Add the call last, so that a Ctrl-C in the lines above leaves no call open.
+            self.calls.append(call)
 
     def leave(self, error: BaseException | None) -> None:
         call = [each for each in self.calls[:] if each.thread == threading.get_ident()][-1]
@@ -141,7 +145,8 @@ class _Monitor:
                 if isinstance(error, Exception | KeyboardInterrupt):
                     reason = f"rank {self._world.rank} failed with {scrub(repr(error)):.300}"
                     self._store.announce_failure(call.id, reason)
-                # Sent now, or this rank would look frozen if the caller's next line holds the GIL.
+                # Publish now that the call is over. Otherwise this rank would look frozen if the
+                # caller's next line holds the GIL.
                 self._store.publish(Status(in_call=False), wait=True)
 
     def ping_gil_monitor(self, entering: _Call | None = None) -> None:
@@ -151,7 +156,7 @@ class _Monitor:
             self._gil_monitor.ping(max(timeout, _GRACE_SECONDS))
 
     def _close(self, owner: int) -> None:
-        """Stop at exit, because a thread that is still using the store would abort the process."""
+        """Stop monitoring at exit, since a thread still using the store would abort the process."""
         if os.getpid() == owner:
             with self._lock:
                 self._closed = True
@@ -160,7 +165,7 @@ class _Monitor:
                     self._store.flush()
 
     def _run(self) -> None:
-        # Time is the sum of these sleeps, so that time spent suspended does not count.
+        # Add up the sleeps instead of reading a clock, so that suspended time does not count.
         period = 0.0
         while True:
             time.sleep(period)
@@ -195,7 +200,7 @@ class _Monitor:
             self._detector = StallDetector(self._world.rank, self._world.size, call.timeout)
         elif self._detector.check_is_due(seconds):
             if self._store is None or self._store.lost:
-                self._detector.statuses.clear()  # there is only this rank to judge
+                self._detector.statuses.clear()  # Without a store, check only this rank.
             self._status = observe(self._status, call.thread, self.slow_phases)
             if report := self._detector.check(self._status):
                 self._end(call, report, self._detector)
@@ -205,7 +210,7 @@ class _Monitor:
             self._store.publish(self._status)
 
     def _check_for_failure(self, call: _Call, seconds: float) -> None:
-        """Exit if the launcher has gone, or if another rank has failed and this one lingers."""
+        """Exit if the launcher has gone, or `_GRACE_SECONDS` after another rank has failed."""
         stops = f"Rank {self._world.rank} stops because"
         if self._launcher not in (None, os.getppid()):
             exit_now(f"{stops} its launcher has gone.")
@@ -214,7 +219,7 @@ class _Monitor:
         reason = self._store.poll_failure(call.id)
         if self._store.lost and observe(Status(), call.thread, []).waiting:
             reason = reason or "the process that held the job's store has gone"
-        # A rank that is raising an error of its own leaves by itself, after its clean-up.
+        # Pause the countdown while this rank handles an exception: it exits after its own clean-up.
         if reason and not _is_handling_an_exception(call.thread):
             call.seconds_since_failure += seconds
         if call.seconds_since_failure >= _GRACE_SECONDS:
@@ -230,7 +235,8 @@ class _Monitor:
             time.sleep(min(2.0, call.timeout / 4))
             exit_now()
         in_main_thread = call.thread == threading.main_thread().ident
-        # A second report without progress means that the program swallowed the first error.
+        # Exit if the thread cannot be interrupted, or if this is a second report with no progress
+        # in between, which means that the program swallowed the first error.
         if not _INTERRUPT or not in_main_thread or detector.reports > 1:
             exit_now(report)
         call.error = report
@@ -249,5 +255,5 @@ def _is_handling_an_exception(thread: int) -> bool:
 
 @functools.cache
 def _monitor_of(world: Group, pid: int) -> _Monitor:
-    """The process id is part of the key, because a forked child inherits no threads."""
+    """This process's monitor. It is cached by `pid`, since a forked child inherits no threads."""
     return _Monitor(world)

@@ -56,10 +56,10 @@ class Cadence:
 
 
 class Trigger:
-    """Tells when a cadence is due: `every` so often, but not before `after`.
+    """Decides when periodic work is due: at the interval `every`, but not before `after`.
 
     Steps and epochs are the same on every rank, but clocks are not. So one rank calls
-    `pop_expired`, and all ranks then pass its answer to `is_due`.
+    `pop_expired`, and all ranks then pass that result to `is_due`.
     """
 
     def __init__(self, every: Cadence, after: Cadence | None = None) -> None:
@@ -71,14 +71,14 @@ class Trigger:
         self._deadline = time.monotonic() + max(waits, default=math.inf)
 
     def pop_expired(self, now: float) -> bool:
-        """True once, when the timer has run out."""
+        """Return whether the timer has run out. If it has, stop it, so that it fires only once."""
         if now < self._deadline:
             return False
         self._deadline = math.inf
         return True
 
     def is_due(self, step: int, batch: "Batch", timer_expired: bool) -> bool:
-        """Whether it is due after this step."""
+        """Whether the periodic work is due after this step."""
         every, after, epoch = self._every, self._after, batch.position.epoch
         if timer_expired:
             self._awaits_start_time = False
@@ -94,7 +94,7 @@ class Trigger:
         return timer_expired
 
     def restart(self) -> None:
-        """Count time from now, so that slow work is followed by a full period of training."""
+        """Restart the timer, so that a slow save or validation is followed by a full interval."""
         if not self._awaits_start_time:
             wait = self._every.amount if self._every.unit == "second" else math.inf
             self._deadline = time.monotonic() + wait

@@ -1,4 +1,4 @@
-"""What truestep raises. The command line shows these as one message, without a traceback."""
+"""truestep's exceptions. The command line shows each as one message, without a traceback."""
 
 import importlib
 import inspect
@@ -10,7 +10,7 @@ from truestep.utils.credentials import scrub
 
 
 class TruestepError(Exception):
-    """A failure whose message names the cause and the cure."""
+    """The base class of truestep's errors. The message says what went wrong and how to fix it."""
 
     def __str__(self) -> str:
         return scrub(super().__str__())
@@ -21,7 +21,7 @@ class UsageError(TruestepError, ValueError):
 
 
 class CheckpointError(TruestepError, RuntimeError):
-    """A run's folder that cannot be read, written or trusted."""
+    """A run's folder cannot be read or written, or its contents cannot be trusted."""
 
 
 class TrainingError(TruestepError, RuntimeError):
@@ -29,9 +29,10 @@ class TrainingError(TruestepError, RuntimeError):
 
 
 class Interrupted(SystemExit):
-    """A run that a signal or its time limit stopped after a save.
+    """Raised when a signal or the time limit has stopped a run, after the run was saved.
 
-    It exits non-zero, so neither a scheduler nor the script's next line takes it for success.
+    The exit code is not zero, so a job scheduler does not take the run for finished. Being a
+    `SystemExit`, it also keeps the rest of the script from running.
     """
 
     def __init__(self, code: int, step: int) -> None:
@@ -43,7 +44,7 @@ class Interrupted(SystemExit):
 
 
 def nearest(name: str, known: Iterable[str]) -> str:
-    """A sentence that offers the closest of the known names, or else lists them."""
+    """A sentence that suggests the known name closest to `name`, or else lists all known names."""
     known = list(known)
     if close := get_close_matches(name, known, n=1):
         return f"Did you mean {close[0]!r}?"

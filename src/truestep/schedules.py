@@ -1,8 +1,9 @@
 """Learning-rate schedules with warm-up: `Trainer(scheduler=ts.schedules.cosine(warmup=100))`.
 
-`warmup` and `decay` count steps, or are a fraction of the run if below 1. `floor` is a fraction of
-each parameter group's own rate. Each schedule is a `LambdaLR`, whose rate depends only on the
-step. So it resumes exactly, and stretches if the step limit is raised.
+`warmup` and `decay` are numbers of steps, or fractions of the run's steps if below 1. `floor` is
+the lowest learning rate of the decay, as a fraction of each parameter group's initial rate. Each
+schedule is a `LambdaLR` that depends only on the step. So it resumes exactly, and stretches if the
+step limit is raised.
 """
 
 import math
@@ -21,12 +22,12 @@ _Curve = Callable[[int], float]
 
 
 def constant(warmup: float = 0) -> Schedule:
-    """Warm up, then hold the rate."""
+    """Warm up, then keep the learning rate constant."""
     return _schedule(warmup, 0.0, lambda start, total: lambda step: 1.0)
 
 
 def linear(warmup: float = 0, floor: float = 0.0) -> Schedule:
-    """Warm up, then fall in a straight line to the floor at the last step."""
+    """Warm up, then decay linearly to `floor` at the last step."""
 
     def curve(start: int, total: int | None) -> _Curve:
         return _linear_decay(start, _require_total(total, "linear"))
@@ -35,7 +36,7 @@ def linear(warmup: float = 0, floor: float = 0.0) -> Schedule:
 
 
 def cosine(warmup: float = 0, floor: float = 0.0) -> Schedule:
-    """Warm up, then fall along half a cosine to the floor at the last step."""
+    """Warm up, then decay along half a cosine to `floor` at the last step."""
 
     def curve(start: int, total: int | None) -> _Curve:
         remaining = _linear_decay(start, _require_total(total, "cosine"))
@@ -45,14 +46,18 @@ def cosine(warmup: float = 0, floor: float = 0.0) -> Schedule:
 
 
 def inverse_sqrt(warmup: float = 4000, floor: float = 0.0) -> Schedule:
-    """Warm up, then fall as `sqrt(warmup / step)`. The run's length need not be known."""
+    """Warm up, then decay as `sqrt(warmup / step)`. The run's length need not be known."""
     if warmup == 0:
         raise UsageError("inverse_sqrt needs a warmup above 0, which also sets how fast it falls.")
     return _schedule(warmup, floor, lambda start, total: lambda step: math.sqrt(start / step))
 
 
 def warmup_stable_decay(warmup: float = 0, decay: float = 0.2, floor: float = 0.0) -> Schedule:
-    """Warm up, hold the rate, and fall in a straight line to the floor over the last `decay`."""
+    """Warm up, hold the learning rate, then decay linearly to `floor` at the last step.
+
+    `decay` is the length of the last phase: a number of steps, or a fraction of the run if below 1.
+    The default, 0.2, decays over the last 20% of the steps.
+    """
     _check_duration("decay", decay)
 
     def curve(start: int, total: int | None) -> _Curve:
@@ -63,7 +68,11 @@ def warmup_stable_decay(warmup: float = 0, decay: float = 0.2, floor: float = 0.
 
 
 def _schedule(warmup: float, floor: float, curve: Callable[[int, int | None], _Curve]) -> Schedule:
-    """`curve(start, total)` gives the decay from step `start` on: 1 at the peak, 0 at the floor."""
+    """Build a schedule that warms up linearly and then follows `curve`.
+
+    `curve(warmup_steps, total_steps)` returns a function of the step, whose value is 1 at the peak
+    learning rate and 0 at the floor.
+    """
     _check_duration("warmup", warmup)
     if not isinstance(floor, int | float) or not 0 <= floor <= 1:
         raise UsageError(f"floor is a fraction of the learning rate, from 0 to 1, not {floor!r}.")
@@ -112,7 +121,7 @@ def _check_duration(name: str, duration: float) -> None:
 def _to_steps(name: str, duration: float, total: int | None) -> int:
     if duration == 0 or duration >= 1:
         return int(duration)
-    # As floats, 0.07 of 100 steps would round up to 8.
+    # Use exact fractions, since in floating point 0.07 of 100 steps would round up to 8.
     return math.ceil(Fraction(str(duration)) * _require_total(total, f"{name}={duration}"))
 
 

@@ -28,9 +28,9 @@ T = TypeVar("T")
 class RankPool:
     """`pool(n, fn, *args)` calls `fn(*args)` on each rank of a gloo world, and lists the results.
 
-    The ranks take the caller's folder, environment and output streams for each call. One rank's
-    exception is raised in the caller, with its traceback as a note. After any failure the
-    world's processes are replaced, so that the next call starts clean.
+    Each call runs with the caller's working directory, environment, stdout and stderr. If a rank
+    raises, the exception is raised in the caller, with the rank's traceback as a note. After any
+    failure the ranks' processes are replaced, so that the next call starts clean.
     """
 
     def __init__(self, timeout: float = 120) -> None:
@@ -59,9 +59,9 @@ class RankPool:
 
 
 def warm_context() -> ForkServerContext:
-    """Starts processes by forking a server that has already imported what training needs."""
+    """A forkserver context that preloads torch and truestep, so that processes start quickly."""
     context = multiprocessing.get_context("forkserver")
-    # Every optimizer imports dynamo, which takes as long as torch itself.
+    # Preload dynamo too: every optimizer imports it, and that takes as long as importing torch.
     context.set_forkserver_preload([__name__, DYNAMO_MODULE, "truestep.trainer"])
     return context
 
@@ -73,7 +73,7 @@ class _World:
         self._pipes, self._processes = [], []
         for rank in range(size):
             ours, theirs = context.Pipe()
-            # Not a daemon, since those may not start loader workers.
+            # The rank is not a daemon process, since a daemon cannot start DataLoader workers.
             process = context.Process(target=_serve, args=(theirs, rank, size, self._store.port))
             process.start()
             theirs.close()
@@ -88,7 +88,8 @@ class _World:
         outcomes: dict[int, Outcome] = {}
         deadline = time.monotonic() + timeout
         while pending := [rank for rank in range(len(self._pipes)) if rank not in outcomes]:
-            # A dead rank's loader workers keep its pipe open, so its exit is watched too.
+            # Also watch for each rank's exit, since a dead rank's loader workers keep its pipe
+            # open.
             events: list[Any] = [self._pipes[rank] for rank in pending]
             events += [self._processes[rank].sentinel for rank in pending]
             ready = wait(events, max(0, deadline - time.monotonic()))
@@ -99,7 +100,8 @@ class _World:
                 if self._pipes[rank] in ready or self._processes[rank].sentinel in ready:
                     outcome = outcomes[rank] = self._receive(rank)
                     if outcome.trace is not None and not outcome.lost_a_peer:
-                        outcome.unwrap(rank)  # at once, since the others may wait for this rank
+                        # Raise now, since the other ranks may be blocked waiting for this one.
+                        outcome.unwrap(rank)
         return [outcomes[rank].unwrap(rank) for rank in sorted(outcomes)]
 
     def _receive(self, rank: int) -> Outcome:
@@ -126,7 +128,8 @@ class _World:
 
 
 def _serve(pipe: Connection, rank: int, size: int, port: int) -> None:
-    os.setpgid(0, 0)  # so that closing the pool ends this rank's children too
+    # Start an OS process group, so that closing the pool also kills this rank's children.
+    os.setpgid(0, 0)
     faulthandler.register(signal.SIGUSR2, file=2)
     multiprocessing.set_start_method(None, force=True)  # back to the platform's default
     torch.set_num_threads(1)

@@ -1,4 +1,4 @@
-"""Describes the optimizers and schedulers that a script built, to find what a later one changed."""
+"""Describes a script's optimizers and schedulers, to detect changed settings on resume."""
 
 import io
 import math
@@ -21,7 +21,7 @@ Change = tuple[str, Any, Any]
 """A setting's name, its saved value and its new one."""
 
 FROM_SCRIPT = {"$from_script": None}
-"""Stands in a checkpoint for a function, which is not saved."""
+"""The placeholder that a checkpoint stores for a function. On resume the script supplies it."""
 
 # The steps at which a schedule's function is sampled: the first 500, then one in every 2%.
 _SAMPLED_STEPS = [*range(500), *(round(500 * 1.02**power) for power in range(500))]
@@ -34,7 +34,7 @@ def is_scheduler(value: object) -> bool:
 
 
 def describe(value: Any) -> Any:
-    """A copy in plain numbers, text, lists and dicts, which can be saved and compared."""
+    """Convert `value` to plain numbers, strings, lists and dicts, for saving and comparing."""
     if isinstance(value, torch.Tensor | np.ndarray | np.generic):
         return describe(value.tolist())
     if isinstance(value, float) and math.isnan(value):
@@ -71,11 +71,13 @@ def find_changes(was: Mapping[str, Any], now: Mapping[str, Any]) -> list[Change]
     """Compare the settings of the parameter groups and schedulers that two scripts built."""
     changes: list[Change] = []
     for key in sorted(was["groups"].keys() & now["groups"].keys()):
-        if "attributes" in key:  # An optimizer's attributes may hold the rank or the world size.
+        # Skip the optimizer's attributes, which may depend on the rank or the world size.
+        if "attributes" in key:
             continue
         old, new = _settings(was["groups"][key]), _settings(now["groups"][key])
         for name in changed_settings(old, new):
-            is_new_default = name in now["defaults"] and name not in old  # after a library upgrade
+            # A library upgrade may add a setting with a default. Do not report that as a change.
+            is_new_default = name in now["defaults"] and name not in old
             change = (f"the optimizer's {name}", old.get(name), new.get(name))
             if not is_new_default and change not in changes:
                 changes.append(change)
@@ -93,7 +95,7 @@ def find_changes(was: Mapping[str, Any], now: Mapping[str, Any]) -> list[Change]
 
 
 def find_moved_parameters(was: Mapping[str, Any], now: Mapping[str, Any]) -> list[Change]:
-    """The first parameter that is in another group than it was, or joined or left an optimizer."""
+    """Report the first parameter that changed its group, or joined or left an optimizer."""
     before, after = was.get("group_of", {}), now["group_of"]
     moved = [name for name in after if name in before and before[name] != after[name]]
     return [(f"the parameter group of {name}", before[name], after[name]) for name in moved[:1]]
@@ -106,7 +108,7 @@ def changed_settings(was: Mapping[str, Any], now: Mapping[str, Any]) -> list[str
 
 
 def _settings(group: Mapping[str, Any]) -> dict[str, Any]:
-    """A scheduler overwrites `lr`, and keeps the rate that the user set in `initial_lr`."""
+    """A group's settings, with `lr` taken from `initial_lr`, since a scheduler overwrites `lr`."""
     settings: dict[str, Any] = describe(group)
     if "initial_lr" in settings:
         settings["lr"] = settings.pop("initial_lr")
@@ -114,7 +116,7 @@ def _settings(group: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _without_rates(state: Any) -> Any:
-    """Drop a scheduler's copies of the groups' rates, so that a new rate is one change, not two."""
+    """Drop the learning rates from scheduler state, so that a new rate is reported only once."""
     if isinstance(state, list):
         return [_without_rates(each) for each in state]
     if isinstance(state, dict):
@@ -133,11 +135,12 @@ class _SmallBuffer(io.BytesIO):
 
 
 def _hash_values(function: Any) -> str | None:
-    """A hash of a function's values over the steps. None if it cannot be copied, or is random.
+    """Hash a function's values at `_SAMPLED_STEPS`. None if it cannot be copied, or is random.
 
     Only copies are called, since the function may keep state.
     """
-    if isinstance(function, FunctionType):  # or pickle would refer to the original by its name
+    # Make a new function object, since pickle would store the original only by its name.
+    if isinstance(function, FunctionType):
         code, defaults = function.__code__, function.__defaults__
         function = FunctionType(code, function.__globals__, None, defaults, function.__closure__)
     hashes, pickled = set(), _SmallBuffer()
@@ -145,7 +148,7 @@ def _hash_values(function: Any) -> str | None:
         cloudpickle.dump(function, pickled)
         for _ in range(2):
             duplicate, values = pickle.loads(pickled.getvalue()), []
-            with suppress(Exception):  # it need not be defined past the run's last step
+            with suppress(Exception):  # The function may raise for steps past the end of the run.
                 for step in _SAMPLED_STEPS:
                     values.append(f"{float(duplicate(step)):.8g}")
             hashes.add(xxhash.xxh3_64_hexdigest(" ".join(values).encode()))

@@ -1,7 +1,8 @@
 """Converts optimizer and scheduler state to what a checkpoint can hold without pickle, and back.
 
-A value that needs more than a tensor or a container becomes a dict with one key, such as
-`{"$parameter": "fc.weight"}`. Any other value passes through, for the save to store or refuse.
+A value that a plain tensor or container cannot represent becomes a dict with one key, such as
+`{"$parameter": "fc.weight"}`. Other values are left unchanged, and the checkpoint writer either
+stores or rejects them.
 """
 
 import copy
@@ -29,7 +30,10 @@ def is_wrapper_subclass(value: object) -> bool:
 
 
 class Encoder:
-    """Use one for each save or load: it remembers tensors, so that shared ones stay shared."""
+    """Encodes and decodes state. Create a new one for each save or load.
+
+    It caches the tensors that it decodes, so that a tensor which was shared is shared again.
+    """
 
     def __init__(self, names: Mapping[Tensor, str]) -> None:
         self._names = names
@@ -39,13 +43,14 @@ class Encoder:
         self._decoded: dict[int, Tensor] = {}
 
     def encode(self, value: Any, parameter: Tensor | None = None) -> Any:
-        """`parameter` is the one that this state belongs to, if any. Tensors are not copied."""
+        """Encode `value` without copying tensors. `parameter` is the state's owner, if any."""
         if isinstance(value, Tensor):
             return self._encode_tensor(value, parameter)
         if isinstance(value, Mapping):
             items: dict[Any, Any] = {}
             for key, each in value.items():
-                # A dict may be keyed by parameters or their `id`, which another process changes.
+                # Replace a key that is a parameter or its `id` with the parameter's name, since
+                # only the name is the same in another process.
                 if isinstance(key, Tensor) and key in self._names:
                     items["$parameter", self._names[key]] = self.encode(each, key)
                 elif isinstance(key, int) and (name := self._names_by_id.get(key)):
@@ -55,7 +60,7 @@ class Encoder:
             return _same_container(value, items)
         if isinstance(value, list | tuple | deque):
             return _same_container(value, [self.encode(each, parameter) for each in value])
-        if isinstance(value, torch.device):  # no index, since each rank has another GPU
+        if isinstance(value, torch.device):  # Drop the index, since each rank has its own GPU.
             return {"$device": value.type}
         if isinstance(value, torch.Generator):
             return {"$generator": value.get_state()}
@@ -78,14 +83,17 @@ class Encoder:
             return value
         if value.is_cpu and self._device.type != "cpu":
             return {"$cpu": value}
-        # Strides decide the order of a matrix product's sums, and so its rounding.
+        # Record an unusual memory layout, since strides affect how a matrix product is rounded.
         strided = value.layout == torch.strided and not value.is_contiguous()
         if strided and (parameter is None or value.stride() != parameter.stride()):
             return {"$permuted": [value, value.dim_order()]}
         return value
 
     def decode(self, saved: Any, parameter: Tensor | None = None) -> Any:
-        """Returns a copy on the parameters' device, sharded like a parameter of its shape."""
+        """Decode `saved` into a copy on the parameters' device.
+
+        A tensor that has the shape of a sharded parameter is sharded like that parameter.
+        """
         if isinstance(saved, LazyTensor | Tensor):
             if id(saved) not in self._decoded:
                 self._decoded[id(saved)] = self._decode_tensor(saved, parameter)
@@ -134,7 +142,7 @@ class Encoder:
             return saved.detach().to(device, copy=True)
         if not saved.shape:
             return saved.read().to(device)
-        if parameter is None:  # Shard it like the first sharded parameter that has its shape.
+        if parameter is None:  # Shard the tensor like the first sharded parameter of its shape.
             alike = (p for p in self._names if is_dtensor(p) and p.shape == saved.shape)
             parameter = next(alike, None)
         if parameter is None or saved.shape != parameter.shape or is_wrapper_subclass(parameter):
@@ -185,7 +193,7 @@ def _decode_generator(state: Tensor, device: torch.device) -> torch.Generator:
 
 
 def _find_subclass(module: str, name: str) -> Any:
-    """Look among the imported tensor classes only, so that a checkpoint cannot run code."""
+    """Find a tensor subclass without importing anything, so that a checkpoint cannot run code."""
     kind = getattr(sys.modules.get(module), "__dict__", {}).get(name)
     if not (isinstance(kind, type) and issubclass(kind, Tensor)):
         raise UsageError(

@@ -32,7 +32,7 @@ def is_dense(tensor: Tensor) -> bool:
 
 
 def gradients_suit_kernel(optimizer: Optimizer) -> bool:
-    """The kernels ignore strides, so each gradient must be laid out in memory as its parameter."""
+    """Whether each gradient has its parameter's memory layout. Fused kernels ignore strides."""
     for group in optimizer.param_groups:
         for p in group["params"]:
             grad = p.grad
@@ -83,15 +83,17 @@ def _prepare_state(optimizer: Optimizer, group: dict[str, Any]) -> None:
         state = optimizer.state[p]
         if "step" in state and state["step"].device != p.device:
             state["step"] = state["step"].to(p.device)
-        # Fused SGD creates momentum for all parameters or none, and a skip leaves it uninitialized.
+        # Create missing momentum buffers here. Fused SGD creates them for all parameters or for
+        # none, and leaves them uninitialized if the step is skipped.
         if has_momentum and state.get("momentum_buffer") is None:
             state["momentum_buffer"] = torch.zeros_like(p)
 
 
 def call_adam_kernel(optimizer: Any, grad_scale: Tensor | None, found_inf: Tensor) -> bool:
-    """Bypass `Adam.step`, whose Python costs as much as the kernel does on a small model.
+    """Call the fused Adam kernel directly, to avoid the Python overhead of `Adam.step`.
 
-    Returns False, having done nothing, where `step` is needed, as it is to create the state.
+    On a small model, that overhead takes as long as the kernel. Returns False and does nothing if
+    `optimizer.step` is needed instead, for example to create the state.
     """
     if type(optimizer) not in (Adam, AdamW):
         return False

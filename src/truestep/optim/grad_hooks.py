@@ -1,4 +1,4 @@
-"""The user's gradient hooks on parameters, when a step's gradient is accumulated in parts.
+"""Runs the user's parameter gradient hooks once per step under gradient accumulation.
 
 A hook that clamps each micro-batch's gradient would give another result than one that clamps the
 whole batch's. So the hooks are suspended during the backward passes, and then called once.
@@ -30,7 +30,7 @@ def is_user_hook(hook: Any) -> bool:
 
 
 def find_grad_hooks(params: Iterable[Tensor], sharded: bool) -> list[GradHook]:
-    """The user's hooks. Raises if there are any on a sharded model."""
+    """Find the user's gradient hooks on these parameters. Raises if a sharded model has any."""
     hooks = [
         GradHook(param, registry, key, hook)
         for param in params
@@ -49,7 +49,7 @@ def find_grad_hooks(params: Iterable[Tensor], sharded: bool) -> list[GradHook]:
 
 
 def suspended(hooks: list[GradHook]) -> AbstractContextManager[None]:
-    return _removed(hooks) if hooks else nullcontext()  # quicker in the usual case
+    return _removed(hooks) if hooks else nullcontext()  # `nullcontext` has less overhead
 
 
 @contextmanager

@@ -11,23 +11,28 @@ _MAX_SCALE = 2.0**64
 
 
 class GradScaler:
-    """Like torch's, but an overflow repeats the batch at a lower scale instead of dropping it."""
+    """Like torch's `GradScaler`, but an overflow retries the batch instead of dropping it."""
 
     def __init__(self, settings: LossScaleConfig, batch_size: int) -> None:
         self._settings = settings
         self.scale = settings.initial
-        """What the mean loss is multiplied by."""
+        """The factor by which the mean loss is multiplied. An overflow halves it."""
         self._steps_without_overflow = 0
-        # A step's target count is known only after its forward passes, so use the last step's.
+        # Estimate the number of targets (such as tokens) in a step from the previous step, since
+        # the true count is known only after the forward passes. Start with the batch size.
         self._count = float(batch_size)
 
     @property
     def scale_for_sum(self) -> float:
-        """`scale / count`, with the count rounded to a power of two so that scaling is exact."""
+        """The factor for a summed loss: `scale` divided by the estimated number of targets.
+
+        The estimate is rounded to a power of two, so that scaling adds no rounding error.
+        """
         return math.ldexp(self.scale, -round(math.log2(self._count)))
 
     def on_overflow(self, step: int, count: float) -> None:
-        if count > 2 * self._count:  # the estimate of the count was at fault, not the scale
+        # If the target count was far above its estimate, correct the estimate and keep the scale.
+        if count > 2 * self._count:
             self._count = count
             return
         if self.scale <= self._settings.floor:

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-# Smaller tensors are concatenated, because a call for each would cost more than the copy.
+# Tensors with at most this many elements are concatenated, since that is faster than a call each.
 _SMALL = 4096
-# One fp32 dot product loses accuracy over many millions of terms.
+# Longer tensors are split, since an fp32 dot product loses accuracy over many millions of terms.
 _MAX_DOT_LENGTH = 2**20
 
 
@@ -17,7 +17,7 @@ def elements(gradient: Tensor) -> Tensor:
 
 
 def norm(tensors: list[Tensor]) -> Tensor:
-    """The 2-norm of all their elements together."""
+    """The 2-norm over all elements of all the tensors."""
     if not tensors[0].is_cpu:
         return torch.linalg.vector_norm(torch.stack(torch._foreach_norm(tensors)))  # type: ignore[no-any-return]
     # On a CPU, BLAS's dot product is several times as fast as torch's norm.

@@ -33,9 +33,9 @@ _NOT_SETTINGS = ("params", "param_names", "fused", "foreach", "capturable", "dif
 class LRSchedulers:
     """The schedulers of all optimizers.
 
-    A checkpoint records what the script built. If a resumed script builds the same, the saved
-    state is loaded. If it does not, loading would silently undo the change, so the new schedulers
-    are stepped forward to the saved step instead.
+    A checkpoint records the optimizer and scheduler settings that the script started with. If the
+    resuming script has the same settings, the saved state is loaded. If not, the new schedulers are
+    stepped forward to the saved step, since loading would silently undo the change.
     """
 
     def __init__(
@@ -65,7 +65,10 @@ class LRSchedulers:
         }
 
     def step(self) -> list[Any]:
-        """Step the schedulers, and return each group's learning rate from before that."""
+        """Step the schedulers. Returns each group's learning rate from before this scheduler step.
+
+        These are the rates that the optimizer has just used, not the rates for its next update.
+        """
         rates = [group.get("lr") for each in self._optimizers for group in each.param_groups]
         self._steps += 1
         if self._per_step:
@@ -82,7 +85,7 @@ class LRSchedulers:
             scheduler.step(score)
 
     def state_dict(self) -> dict[str, Any]:
-        """A copy, which later steps leave as it is."""
+        """Return a copy of the state, which later steps do not modify."""
         added: dict[str, dict[str, bool]] = {}
         for key, group in self._groups().items():
             if key not in self._as_built["groups"]:
@@ -100,7 +103,10 @@ class LRSchedulers:
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> list[Change]:
-        """Returns the settings that the script has changed since. Those keep their new values."""
+        """Load the state, and return the settings that the script has changed since the save.
+
+        A changed setting keeps the script's new value.
+        """
         was, now = state["as_built"], self._as_built
         if was["kinds"] != now["kinds"]:
             raise UsageError(
@@ -129,7 +135,11 @@ class LRSchedulers:
         return describe(_snapshot(value, self._names))
 
     def _groups(self) -> dict[str, dict[str, Any]]:
-        """The live parameter groups, keyed "0.0", "0.1" and so on, and each optimizer's `vars`."""
+        """The live parameter groups, keyed by "optimizer index.group index", such as "0.1".
+
+        Each optimizer's `vars` are included too, keyed by "optimizer index.attributes.wrapper
+        depth".
+        """
         groups = {}
         for position, optimizer in enumerate(self._optimizers):
             for index, group in enumerate(optimizer.param_groups):
@@ -179,10 +189,11 @@ class LRSchedulers:
                 groups[key][name] = restore_into(live.get(name), value)
             if "attributes" not in key:
                 for name in present.keys() - saved[key].keys() - built.keys():
-                    del groups[key][name]  # the optimizer added it after this state was taken
+                    # Remove a key that the optimizer added after this state was saved.
+                    del groups[key][name]
 
     def _replay(self, steps: int) -> None:
-        """Step the schedulers up to `steps`, with each validation score at the step it had."""
+        """Step the schedulers up to `steps`, replaying each validation score at its own step."""
         for optimizer in self._optimizers:
             setattr(optimizer, OPTIMIZER_STEPPED, True)
         for until, score in [*self._scores, (steps, None)]:
@@ -196,10 +207,10 @@ class LRSchedulers:
 def _as_first_built(
     now: Mapping[str, Any], was: Mapping[str, Any], saved: Mapping[str, Any]
 ) -> dict[str, Any]:
-    """What the script built, when it reuses an optimizer that an earlier trainer has stepped.
+    """Work out the initial settings of an optimizer that an earlier trainer has already stepped.
 
-    Training has moved that optimizer's settings. So a setting that still has its saved value
-    counts as having its original one, and only other values count as changes.
+    Training has changed that optimizer's settings, such as `lr`. So a setting that equals its value
+    in the checkpoint is treated as unedited, and any other value as an edit by the script.
     """
     groups = {}
     for key, group in now["groups"].items():
@@ -224,7 +235,8 @@ def _counters(attributes: Mapping[str, Any]) -> dict[str, Any]:
         if all(isinstance(each, int | float) for each in items):
             counters[name] = value
     counters.pop(OPTIMIZER_STEPPED, None)
-    if "name2qmap" in attributes:  # bitsandbytes, which must initialize again in a new process
+    # Leave out bitsandbytes' `initialized` flag, since it must initialize again in a new process.
+    if "name2qmap" in attributes:
         del counters["initialized"]
     return counters
 
@@ -250,7 +262,7 @@ def _snapshot(value: Any, names: Mapping[Tensor, str], in_object: bool = False) 
 
 
 def _rebuild(saved: Any, live: Any) -> Any:
-    """Undo `_snapshot`, with the functions and objects that `live` has in the same places."""
+    """Undo `_snapshot`, taking functions and objects from the matching places in `live`."""
     match saved:
         case {"$from_script": _}:
             return live
@@ -272,7 +284,7 @@ def _rebuild(saved: Any, live: Any) -> Any:
 
 
 def _build(source: Any, optimizers: list[Optimizer], total_steps: int | None) -> list[Any]:
-    """A function is called for each optimizer. Ready schedulers are taken as they are."""
+    """Build the schedulers: call `source` for each optimizer, or use it as is if already built."""
     if source is None or not optimizers:
         return []
     if isinstance(source, type) or not callable(source):

@@ -23,7 +23,7 @@ _OPTIMIZER_API = ("param_groups", "step", "state_dict", "load_state_dict")
 
 
 def build_optimizers(source: OptimizerSource, model: nn.Module) -> list[Optimizer]:
-    """Call the user's function, or take ready optimizers, and check them against the model."""
+    """Get the optimizers from `source`, calling it if it is a function, and validate them."""
     if isinstance(source, type):
         raise UsageError(f"optimizer is the class {source.__name__}. Write {EXAMPLE}.")
     made = source(model) if callable(source) else source
@@ -54,7 +54,7 @@ def build_optimizers(source: OptimizerSource, model: nn.Module) -> list[Optimize
 
 
 def is_optimizer(value: object) -> bool:
-    """Wrappers often have an optimizer's methods without subclassing `Optimizer`."""
+    """Check for an optimizer's methods, since wrappers often do not subclass `Optimizer`."""
     return all(hasattr(value, name) for name in _OPTIMIZER_API)
 
 
@@ -73,7 +73,7 @@ def parameters_of(optimizer: Optimizer) -> Iterable[Tensor]:
 
 
 def may_draw_random_numbers(optimizer: Optimizer) -> bool:
-    """torch's own optimizers draw none. Any other code in the step might."""
+    """Whether `step` might use the RNG. Only torch's own optimizers without hooks never do."""
     return not type(optimizer).__module__.startswith("torch.optim.") or has_step_hooks(optimizer)
 
 
@@ -95,8 +95,8 @@ def place_state(optimizer: Optimizer) -> None:
 class OptimizerStepper:
     """Steps one optimizer, using torch's fused kernel where that computes the same update.
 
-    A fused kernel divides the gradients and skips a step by itself, on the device. For any other
-    optimizer the gradients are divided here, and reading `found_inf` waits for the device.
+    A fused kernel unscales the gradients and skips a non-finite step on the device. Without one,
+    the gradients are unscaled here, and reading `found_inf` synchronizes with the device.
     """
 
     def __init__(self, optimizer: Optimizer, clip_value: float | None) -> None:
@@ -113,7 +113,8 @@ class OptimizerStepper:
     ) -> None:
         """Step on the gradients divided by `grad_scale`, unless `found_inf` is 1."""
         optimizer: Any = self.optimizer
-        # Otherwise a scheduler warns, after a skipped first step, that it was stepped too early.
+        # Mark the optimizer as stepped even if this step is skipped. Otherwise a skipped first step
+        # makes the scheduler warn that it was called before `optimizer.step`.
         setattr(optimizer, OPTIMIZER_STEPPED, True)
         if len(optimizer.param_groups) > self._num_groups:
             self._num_groups = len(optimizer.param_groups)
@@ -121,7 +122,7 @@ class OptimizerStepper:
 
         if self.fused and gradients_suit_kernel(optimizer):
             has_hooks = has_step_hooks(optimizer)
-            if has_hooks or self._clip_value is not None:  # both need the true gradients
+            if has_hooks or self._clip_value is not None:  # Both need unscaled gradients.
                 self._divide_and_clip(grad_scale)
                 grad_scale = 1.0
             fused_step(optimizer, grad_scale, found_inf, has_hooks)
@@ -134,7 +135,7 @@ class OptimizerStepper:
 
     def _evaluate(self, closure: Callable[[], Tensor]) -> Tensor:
         loss = closure()
-        self._divide_and_clip(1.0)  # the closure has divided its gradients, but not clamped them
+        self._divide_and_clip(1.0)  # Only clip: the closure has already unscaled the gradients.
         return loss
 
     def _divide_and_clip(self, grad_scale: Tensor | float) -> None:

@@ -1,4 +1,4 @@
-"""Decides which gradients are spikes, and what follows when too many updates are skipped."""
+"""Detects spikes in the gradient norm, and rolls back or fails after too many skipped updates."""
 
 import math
 from collections.abc import Mapping
@@ -28,14 +28,15 @@ class SkipPolicy:
             return False
         limit = self._settings.spike * self._average_norm
         spike = self._norms_seen >= _SPIKE_WARMUP_STEPS and norm > limit > 0
-        # A spike enters the average capped at the limit, so a lasting rise soon becomes normal.
+        # Add a spike to the average too, capped at the limit, so that a lasting rise in the norm
+        # soon stops counting as a spike.
         self._norms_seen += 1
         change = (limit if spike else norm) - self._average_norm
         self._average_norm += change / min(self._norms_seen, _SPIKE_AVERAGE_STEPS)
         return spike
 
     def update(self, step: int, skip_reason: str | None) -> None:
-        """Count a finished step. Raises if it is one skip too many, and no rollback is left."""
+        """Record a step. Raises if too many in a row were skipped and no rollback is left."""
         self._skipped_in_a_row = self._skipped_in_a_row + 1 if skip_reason else 0
         if self.should_roll_back and not self.may_roll_back:
             raise DivergenceError(
@@ -50,7 +51,10 @@ class SkipPolicy:
 
     @property
     def may_roll_back(self) -> bool:
-        """While this holds, a save could replace the checkpoint that a rollback will need."""
+        """Whether the last update was skipped and a rollback is still allowed.
+
+        Do not save while this is true: a save could replace the checkpoint that the rollback needs.
+        """
         return self._skipped_in_a_row > 0 and self._rollbacks < self._settings.rollbacks
 
     def on_rollback(self) -> None:

@@ -1,8 +1,8 @@
 """Optimizer state by parameter name, so that it loads under any sharding.
 
-It is taken with the optimizer's own `state_dict` and given back to its `load_state_dict`. What
-belongs to no parameter is kept under ".0", ".1" and so on, one key for each optimizer. The
-parameter groups' settings are saved by `LRSchedulers`.
+The state is read with the optimizer's own `state_dict` and restored with its `load_state_dict`.
+State that belongs to no parameter is stored under ".0", ".1" and so on, one key for each optimizer.
+The parameter groups' settings are saved by `LRSchedulers`.
 """
 
 from collections import deque
@@ -21,16 +21,16 @@ from truestep.optim.optimizers import is_kept_on_cpu, parameters_of, unwrap
 def optimizer_state_dict(
     optimizers: Sequence[Optimizer], names: Mapping[Tensor, str]
 ) -> dict[str, dict[str, Any]]:
-    """Each parameter's state, as its optimizer names and shapes it. The tensors are live."""
+    """Each parameter's optimizer state, keyed by the parameter's name. Tensors are not copied."""
     encoder, saved = Encoder(names), {}
     for position, optimizer in enumerate(optimizers):
         own_names = [names[p] for p in parameters_of(optimizer) if p in names]
-        if not own_names:  # they are all on other pipeline stages
+        if not own_names:  # All of this optimizer's parameters are on other pipeline stages.
             continue
         state_dict = dict(optimizer.state_dict())
         indexed = _indexed_parameters(optimizer, state_dict)
-        # If the format is not torch's, all attributes with tensors are saved beside it, in case
-        # it leaves some out. A tensor that is in both is still stored only once.
+        # If `state_dict` has a custom format, also save every attribute that holds tensors, in case
+        # `state_dict` omits some. A tensor that appears in both places is stored only once.
         attributes = _omitted_state(optimizer, state_dict if indexed else {}, names)
         extra: dict[str, Any] = {"state_dict": state_dict, "attributes": attributes}
         if indexed:
@@ -44,7 +44,7 @@ def optimizer_state_dict(
         if not indexed or any(isinstance(each, Tensor) for each in _stateful(attributes)):
             extra["names"] = own_names
         if any(extra.values()):
-            # Each pipeline stage has its own, so the first parameter's name tells them apart.
+            # Key this state by the first parameter's name, since each pipeline stage saves its own.
             saved[f".{position}"] = {own_names[0]: encoder.encode(extra)}
     return saved
 
@@ -77,11 +77,11 @@ def _load(
     state_dict = {**optimizer.state_dict(), **extra.get("state_dict", {})}
     indexed = _indexed_parameters(optimizer, state_dict)
     if indexed:
-        # Adagrad creates its state when it is built, so a new parameter must keep that.
+        # Keep Adagrad's initial state for parameters with none saved: only `__init__` creates it.
         initial = state_dict["state"] if isinstance(optimizer, Adagrad) else {}
         state_dict["state"] = initial | extra.get("state", {})
         for each in unwrap(optimizer):
-            vars(each).get("state", {}).clear()  # frees its memory for the new state
+            vars(each).get("state", {}).clear()  # Free the old state before loading the new one.
     for index, (parameter, group) in indexed.items():
         if parameter in states:
             state_dict["state"][index] = _decode_state(encoder, states[parameter], parameter, group)
@@ -97,7 +97,8 @@ def _load(
         owner = unwrap(optimizer)[depth]
         for name, value in attributes.items():
             setattr(owner, name, restore_into(vars(owner).get(name), value))
-    if not indexed:  # checkpoints of release 0.1 hold `optimizer.state`, whatever the format
+    # Checkpoints of release 0.1 hold per-parameter state even for a custom format. Load that too.
+    if not indexed:
         for parameter, state in states.items():
             optimizer.state[parameter] = encoder.decode(state, parameter)
 
@@ -118,7 +119,10 @@ def _indexed_parameters(
 
 
 def _encode_state(encoder: Encoder, state: Mapping[str, Any], parameter: Tensor) -> dict[str, Any]:
-    """A step counter's device is not recorded, since it depends on `fused` and `capturable`."""
+    """Encode one parameter's state.
+
+    A step counter's device is not recorded, since it depends on `fused` and `capturable`.
+    """
     return {
         key: value if is_kept_on_cpu(key, {}) else encoder.encode(value, parameter)
         for key, value in state.items()
@@ -140,7 +144,8 @@ def _decode_state(
 def _prevent_casts(optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
     """Key the state by parameter instead of by index, so that torch loads it unchanged.
 
-    State keyed by index is cast to its parameter's dtype, which an unbroken run never does.
+    torch casts state that is keyed by index to the parameter's dtype. A resumed run would then
+    differ from an uninterrupted one.
     """
     parameters = {i: p for i, (p, _) in _indexed_parameters(optimizer, state_dict).items()}
     state_dict["state"] = {parameters.get(key, key): x for key, x in state_dict["state"].items()}
@@ -150,7 +155,8 @@ def _prevent_casts(optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
 def _keeping_containers(optimizer: Optimizer) -> Iterator[None]:
     """Keep the same `state` and `param_groups` objects, which `load_state_dict` would replace.
 
-    Wrappers and scripts refer to them. The groups also keep their present settings.
+    Wrappers and scripts may hold references to these objects. The groups also keep their current
+    settings.
     """
     before = dict(vars(optimizer))
     settings = [dict(group) for group in before.get("param_groups", [])]
@@ -163,7 +169,8 @@ def _keeping_containers(optimizer: Optimizer) -> Iterator[None]:
     if "param_groups" in before:
         groups = zip(before["param_groups"], settings, optimizer.param_groups, strict=True)
         for group, kept, loaded in groups:
-            for name, value in loaded.items():  # the optimizer may turn a saved number to a tensor
+            # Keep a loaded value that the optimizer has converted from a number to a tensor.
+            for name, value in loaded.items():
                 if isinstance(value, Tensor) and not isinstance(kept.get(name), Tensor):
                     kept[name] = value
             group.update(kept)
@@ -173,9 +180,10 @@ def _keeping_containers(optimizer: Optimizer) -> Iterator[None]:
 def _omitted_state(
     optimizer: Optimizer, state_dict: Mapping[str, Any], names: Mapping[Tensor, str]
 ) -> dict[int, dict[str, Any]]:
-    """Attributes with tensors or generators that `state_dict` leaves out, by depth of wrapping.
+    """Find the attributes that hold tensors or generators and that `state_dict` leaves out.
 
-    Many wrappers save either their own state or the wrapped optimizer's, and not both.
+    The result is keyed by the index in `unwrap(optimizer)`. Many wrappers save either their own
+    state or the wrapped optimizer's, but not both.
     """
     covered = set(map(id, _stateful([state_dict, optimizer.param_groups, list(names)])))
     omitted: dict[int, dict[str, Any]] = {}
@@ -198,7 +206,10 @@ def _stateful(value: Any) -> Iterator[Any]:
 
 
 def restore_into(live: Any, saved: Any) -> Any:
-    """Returns `saved`, reusing `live`'s dicts and tensors, since other code may refer to them."""
+    """Return the saved value, copied into `live`'s dicts and tensors where possible.
+
+    Restoring in place matters, since other code may hold references to those dicts and tensors.
+    """
     if isinstance(live, Tensor) and live is not saved:
         if isinstance(saved, int | float):
             return live.fill_(saved)

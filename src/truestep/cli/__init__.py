@@ -18,7 +18,8 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     """Run a command. A `TruestepError` is shown as one message, with no traceback."""
     sys.excepthook = lambda _, error, __: _show(traceback.format_exception(error))
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(encoding="utf-8")  # On Windows, a pipe's default is a code page.
+        # Write UTF-8 everywhere. On Windows, a pipe would default to a legacy code page.
+        sys.stdout.reconfigure(encoding="utf-8")
     with ignore_closed_output():
         try:
             app(arguments, prog_name="truestep")
@@ -27,7 +28,8 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
                 cause = traceback.format_exception(error.__cause__) if error.__cause__ else []
                 message = "\n".join([str(error), *getattr(error, "__notes__", ())])
                 _show([*cause, f"error: {message}"])
-            # --max-restarts tries again after 1, such as after a stall, but not after 2.
+            # Exit with 1 for a training failure such as a stall, which --max-restarts retries.
+            # Exit with 2 for any other error, which is not retried.
             sys.exit(1 if isinstance(error, TrainingError) else 2)
     sys.exit(0)
 
@@ -37,15 +39,17 @@ def _show(parts: list[str]) -> None:
 
 
 def _should_report(error: TruestepError) -> bool:
-    """When several ranks have the same error, only one of them prints it."""
+    """Whether this rank should print the error. An error that ranks share is printed only once."""
     distributed = sys.modules.get("torch.distributed")
     if distributed is not None and distributed.is_initialized():
         from truestep.distributed.failures import first_to_report, lost_a_peer
 
         if lost_a_peer(error):
-            raise error  # The ranks' excepthook reports it, after the rank at fault.
+            # Leave this error to the excepthook, which lets the rank that failed report first.
+            raise error
         return first_to_report(error)
     if os.environ.get("LOCAL_RANK", "0") != "0":
-        # No process group yet. If rank 0 fails too, the launcher ends this rank during the wait.
+        # With no process group to coordinate through, wait so that rank 0 can report first.
+        # If rank 0 has failed too, the launcher stops this rank before it prints a duplicate.
         time.sleep(10)
     return True

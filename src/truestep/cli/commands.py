@@ -1,4 +1,4 @@
-"""The commands' arguments and help. Their imports are deferred, so that --help needs no torch."""
+"""The commands' arguments and help. Each command imports lazily, so --help does not load torch."""
 
 from pathlib import Path
 from typing import Annotated

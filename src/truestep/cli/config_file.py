@@ -63,7 +63,7 @@ def escape(value: Any) -> Any:
 
 
 def leaves(value: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Any]]:
-    """Each plain value inside nested dicts and lists, with the keys that lead to it."""
+    """Yield (path, value) for each leaf of nested dicts and lists. A path is a tuple of keys."""
     if not isinstance(value, dict | list):
         yield path, value
     for key, inner in _children(value).items():
@@ -81,14 +81,15 @@ def parse_override(override: str) -> tuple[tuple[str, ...], Any]:
     path, text = tuple(form[1].split(".")), form[2]
     if len(path) > MAX_LEVELS:
         raise UsageError(f"{override:.60}: nested more than {MAX_LEVELS} levels deep.")
-    # Unless it is quoted or bracketed, text such as `ROMEO: #1` or `*.txt` is not read as YAML.
+    # Parse the value as YAML only if it is quoted, bracketed or a single word or number.
+    # Anything else, such as `ROMEO: #1` or `*.txt`, stays a plain string.
     if text.startswith(("[", "{", "'", '"')) or re.fullmatch(r"([\w.+-]*\w|~)?", text):
         return path, parse_yaml(text, override[:60])
     return path, text
 
 
 def _with_value(values: Any, path: tuple[str, ...], new: Any, depth: int = 0) -> Any:
-    """A copy with `new` at `path`. Changing it in place would change its YAML aliases too."""
+    """Return a copy with `new` at `path`. An in-place edit would also change any YAML aliases."""
     if depth == len(path):
         return new
     parent, key = dotted(path[:depth]), path[depth]
@@ -104,7 +105,10 @@ def _with_value(values: Any, path: tuple[str, ...], new: Any, depth: int = 0) ->
 
 
 def _follow_references(root: dict[str, Any]) -> dict[str, str]:
-    """Check the limits on references, and return the secret variables that the config reads."""
+    """Follow every `${...}`, and refuse a config that loops or expands too far.
+
+    Returns the secret environment variables that the config reads, as {name: value}.
+    """
     secrets: dict[str, str] = {}
     references = size = 0
     pending = [(path, value, path) for path, value in leaves(root)]

@@ -24,21 +24,21 @@ from truestep.recipes import BUILT_IN
 from truestep.recipes.base import Job, OpenSpec, Purpose, Spec
 from truestep.utils.filesystems import locate
 
-# A config.yaml that has any of these beside it was saved by a run.
+# A folder that contains any of these files is a saved run.
 _RUN_FILES = (".truestep/run", "events.jsonl", "checkpoints/step_*/manifest.json")
-# Trainer settings that `evaluate`, `predict` and `export` ignore: they may run on other hardware.
+# `evaluate`, `predict` and `export` ignore these trainer settings, as the hardware may differ.
 _TRAINING_ONLY = ("parallel", "device", "compile", "init_from", "log", "debug")
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """A recipe's function, with the checked config that it will be given."""
+    """A recipe function and the validated config to call it with."""
 
     function: Callable[[Any], Any]
     spec: Spec
 
     def job(self) -> Job:
-        # Connect first, so that an error in the recipe is printed by one rank and not by all.
+        # Join the process group first, so that only one rank prints an error from the recipe.
         stall = self.spec.trainer.guard.stall
         connect(self.spec.trainer.device, stall=None if stall is None else stall.amount)
         seed = self.spec.trainer.seed
@@ -52,7 +52,7 @@ class Recipe:
                 f"The recipe {self.spec.recipe} returned {type(made).__name__}. "
                 "Return a ts.Trainer, without calling fit()."
             )
-        # The trainer writes these to the run's config.yaml, beside its own section.
+        # Pass the other sections as hyperparameters, so the trainer saves them in config.yaml.
         sections = self.spec.model_dump(exclude={"trainer"})
         sections["model"] |= job.derived
         sections["vars"] |= job.trainer.hyperparameters or {}
@@ -63,7 +63,7 @@ class Recipe:
 def load_config(
     path: str, overrides: Sequence[str] = (), purpose: Purpose = "train", *, trust: bool = False
 ) -> Recipe:
-    """Check a config file and its overrides, without building anything."""
+    """Validate a config file and its overrides, without building the model or reading data."""
     values, (folder, name) = read_yaml(path), os.path.split(path)
     is_saved = purpose != "train" or (name == "config.yaml" and _is_run(folder or "."))
     if is_saved:
@@ -73,8 +73,9 @@ def load_config(
             check_trust(values, replaced + [("trainer", key) for key in left_out], path)
         if isinstance(trainer := values.get("trainer") or {}, dict):
             values["trainer"] = {key: trainer[key] for key in trainer if key not in left_out}
-            values["trainer"]["run_dir"] = escape(folder or ".")  # The run may have been moved.
-    # A heading with nothing under it counts as an empty section.
+            # Use the folder that the run is in now, since it may have been moved.
+            values["trainer"]["run_dir"] = escape(folder or ".")
+    # Treat a YAML key with no value, such as a bare `model:`, as an empty section.
     given = {key: value for key, value in resolve(values, overrides).items() if value is not None}
     values = {"model": {}, "data": {}} | given
     for keys, value in leaves({key: values.get(key) for key in ("model", "data", "optimizer")}):
@@ -96,7 +97,7 @@ def _is_run(folder: str) -> bool:
 
 
 def _import_recipe(name: Any, config_folder: Path, *, is_untrusted: bool) -> tuple[Any, str]:
-    """Returns the function, and a name that finds it again from any directory."""
+    """Import the recipe function. Also return a name that imports it from any directory."""
     if not isinstance(name, str) or (name not in BUILT_IN and ":" not in name):
         problem = "is required." if name is None else f"{name!r} is not a recipe."
         hint = nearest(str(name), BUILT_IN)
@@ -122,7 +123,7 @@ def _import_recipe(name: Any, config_folder: Path, *, is_untrusted: bool) -> tup
         module = importlib.import_module(module_name or name)
     except ModuleNotFoundError as error:
         if not f"{module_name or name}.".startswith(f"{error.name}."):
-            raise  # The recipe was found, and its own import failed.
+            raise  # The recipe's module exists, but something that it imports is missing.
         raise UsageError(
             f"recipe: there is no module {module_name!r} beside the config file, "
             "in the working directory or installed."
@@ -143,7 +144,8 @@ def _spec_class(function: Callable[..., Any]) -> type[Spec]:
     except TypeError:
         raise UsageError(f"recipe: {function.__name__} should take just the config.") from None
     kind = signature.parameters[first].annotation
-    if isinstance(kind, str):  # get_type_hints would fail on names imported for type checking.
+    # Resolve a string annotation by hand, since get_type_hints fails on TYPE_CHECKING imports.
+    if isinstance(kind, str):
         kind = getattr(inspect.getmodule(function), kind, None)
     declared = isinstance(kind, type) and issubclass(kind, Spec) and kind is not Spec
     return kind if declared else OpenSpec

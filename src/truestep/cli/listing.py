@@ -10,7 +10,7 @@ _LINE = "{:>11}  {:<7}  {:>9}  {:>10}  {}"
 
 
 def show_checkpoints(run: str) -> bool:
-    """Print a line for each checkpoint. Returns whether all that are still in use are valid."""
+    """Print a line per checkpoint. Returns False if any is damaged and not yet quarantined."""
     rows = inspect_run(run)
     if not rows:
         print("The run has no checkpoint yet.")

@@ -13,12 +13,15 @@ from truestep.utils.messages import printable
 
 Row = Mapping[str, Any]
 DELIMITERS = {".jsonl": None, ".csv": ",", ".tsv": "\t"}
-# What a spreadsheet evaluates as a formula. Numbers such as -1, and a sign alone, are not.
+# Matches text that a spreadsheet would run as a formula, but not a number like -1 or a lone sign.
 _FORMULA = re.compile(r"(?![-+](\d*\.?\d+([eE][-+]?\d+)?)?\Z)\s*[-=+@\uff0d\uff1d\uff0b\uff20]")
 
 
 def write_rows(rows: Iterable[Row], out: Path | None) -> int:
-    """Returns the number of rows. The file gets its name only once it is complete."""
+    """Write the rows to `out`, or to stdout if it is None, and return how many were written.
+
+    The rows go to a temporary file, which is renamed to `out` once it is complete.
+    """
     if out is None:
         return _write(rows, sys.stdout, None)
     partial = out.with_name(f"{out.name}.partial")
@@ -47,7 +50,8 @@ def as_rows(outputs: Any) -> Iterator[Row]:
 def _write(rows: Iterable[Row], file: TextIO, delimiter: str | None) -> int:
     count, columns = 0, None
     for row in rows:
-        if getattr(file, "reader_gone", False):  # as after `| head`
+        # Stop once stdout has been closed, as by `| head`.
+        if getattr(file, "reader_gone", False):
             break
         count += 1
         if delimiter is None:
@@ -62,7 +66,8 @@ def _write(rows: Iterable[Row], file: TextIO, delimiter: str | None) -> int:
 
 def _write_cells(row: Row, columns: list[str], file: TextIO, delimiter: str) -> None:
     cells = {name: _as_cell(value) for name, value in row.items()}
-    # Python 3.11 does not quote a carriage return, at which a spreadsheet would start a new row.
+    # Quote every cell if one has a carriage return. Python 3.11 would leave that cell unquoted,
+    # and a spreadsheet would start a new row there.
     quoting: Any = csv.QUOTE_ALL if "\r" in "".join(cells.values()) else csv.QUOTE_MINIMAL
     table = csv.DictWriter(file, columns, delimiter=delimiter, lineterminator="\n", quoting=quoting)
     table.writerow(cells)

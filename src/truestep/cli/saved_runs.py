@@ -29,7 +29,7 @@ class SavedRun:
         self._config = f"{folder}/config.yaml"
         system, inner = locate(self._config)
         if not system.exists(inner):
-            open_checkpoint(path)  # raises the right error if this is not a run at all
+            open_checkpoint(path)  # This raises a clear error if the path is not a run at all.
         self._saved = read_yaml(self._config) if system.exists(inner) else {}
         if weights is None:
             wants_best = dict(leaves(self._saved)).get(("trainer", "valid", "load_best"))
@@ -65,7 +65,8 @@ class SavedRun:
             if out is not None:
                 ts.say(f"Wrote {count:,} rows to {out}")
         if job.trainer.ranks.size > 1:
-            for _ in rows:  # Every rank must take part in every step.
+            # Consume the remaining rows, since every rank must take part in every prediction step.
+            for _ in rows:
                 pass
 
     def export(self, out: Path, overrides: Sequence[str]) -> None:
@@ -80,7 +81,7 @@ class SavedRun:
         ts.say(f"Wrote {out}")
 
     def _export_folder(self, out: Path, overrides: Sequence[str]) -> None:
-        """The folder is written under a temporary name, and renamed once it is complete."""
+        """Export to a temporary folder, and rename it to `out` once it is complete."""
         job = self._recipe(overrides, "use").job() if "recipe" in self._saved else None
         try:
             out.parent.mkdir(parents=True, exist_ok=True)
@@ -115,7 +116,7 @@ class SavedRun:
 
 
 def _check_fixed_settings(saved: dict[str, Any], spec: Spec, overrides: Sequence[str]) -> None:
-    """Settings such as LoRA's alpha or the class names say what the saved weights mean."""
+    """Refuse an override that would invalidate the saved weights, such as a new LoRA alpha."""
     fixed = tuple(f"model.{key}." for key in getattr(type(spec.model), "fixed", ()))
     overridden = tuple(f"{each.partition('=')[0]}." for each in overrides)
     now = redact(escape(spec.model_dump(include={"model"})))
@@ -130,7 +131,7 @@ def _check_fixed_settings(saved: dict[str, Any], spec: Spec, overrides: Sequence
 
 
 def _check_not_an_input(out: Path, settings: Any) -> None:
-    """Any string in `settings` may be the path or the glob of an input file."""
+    """Refuse to overwrite an input file. Each string in `settings` is tried as a path or glob."""
     for _, source in leaves(settings):
         if isinstance(source, str) and "\0" not in source:
             pattern = os.path.realpath(source)

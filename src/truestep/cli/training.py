@@ -20,7 +20,7 @@ from truestep.utils.messages import printable
 
 @dataclass(frozen=True)
 class Launcher:
-    """The options that start several ranks."""
+    """The command-line options for launching several ranks."""
 
     nproc: int = 1
     max_restarts: int = 0
@@ -29,10 +29,14 @@ class Launcher:
     rendezvous: str | None = None
 
     def relaunch(self, *arguments: str, **options: object) -> None:
-        """If any option is set, run this command on new ranks instead, and exit with their code."""
+        """Rerun this command in new rank processes, and exit with their exit code.
+
+        Does nothing if every launcher option has its default value.
+        """
         if self == Launcher():
             return
-        if inside_launcher() and self.nnodes == 1:  # srun may start one launcher on each host.
+        # Refuse a nested launch, unless it is multi-host: srun may start a launcher on each host.
+        if inside_launcher() and self.nnodes == 1:
             raise UsageError("A launcher has already started the ranks. Leave out --nproc.")
         if self.rendezvous is not None and self.nnodes == 1:
             raise UsageError("--rendezvous is for several hosts. Give their number with --nnodes.")
@@ -63,7 +67,7 @@ def demo(overrides: Sequence[str], launcher: Launcher) -> None:
     text = cache_home() / f"python-{sys.version.split()[0]}-reference.txt"
     try:
         text.parent.mkdir(parents=True, exist_ok=True)
-        # Several topics repeat the same section, which would leak into the validation text.
+        # Drop repeated paragraphs, which would otherwise be in both training and validation text.
         paragraphs = dict.fromkeys("\n\n".join(topics.values()).split("\n\n"))
         replace(text, "\n\n".join(paragraphs).encode())
     except OSError as error:
@@ -73,7 +77,7 @@ def demo(overrides: Sequence[str], launcher: Launcher) -> None:
 
 
 def _warn_of_unused(given: ts.Config, used: ts.Config) -> None:
-    """A recipe that builds its own `Config` would otherwise ignore an override silently."""
+    """Warn about trainer settings that the recipe ignored, as when it builds its own `Config`."""
     actual, defaults = flatten(used.model_dump()), flatten(ts.Config().model_dump())
     for key, value in flatten(given.model_dump(exclude_unset=True)).items():
         if value not in (actual.get(key, value), defaults.get(key)):

@@ -1,4 +1,4 @@
-"""A saved run may be someone else's, so its config.yaml is data until the user trusts it."""
+"""Refuses risky settings in a saved run's config.yaml, since someone else may have written it."""
 
 import hashlib
 import json
@@ -16,18 +16,18 @@ from truestep.recipes.lm.corpus import cache_home
 ADVICE = "If you trust this run as you would a program, add --trust."
 
 _READS_ENVIRONMENT = "can read environment variables"
-# An even number of backslashes does not escape the `${`.
+# Matches an unescaped `${`, which is one that follows zero or an even number of backslashes.
 _INTERPOLATION = re.compile(r"(?<!\\)(\\\\)*\$\{")
-# A URL, a Windows network share, or a hub data set, whose card may list URLs.
+# Matches a URL, a Windows network share, or a Hugging Face data set (whose card may list URLs).
 _REMOTE = re.compile(r"://|^[/\\]{2}\w|^dataset:")
-# transformers loads these from a repository on the hub if they name one.
+# Matches the settings that can name a hub repository, from which transformers would load code.
 _HUB_CODE = re.compile(r"model\.(attention|config\..*(implementation|auto_map))")
 
 
 def check_trust(saved: dict[str, Any], replaced: Sequence[tuple[str, ...]], source: str) -> None:
     """Refuse a saved config that does more than describe a model and local data.
 
-    `replaced` has the keys whose saved values will not be used.
+    `replaced` lists the keys to skip, because their saved values will not be used.
     """
     own_run = _record(saved).exists()
     lines = []
@@ -41,15 +41,15 @@ def check_trust(saved: dict[str, Any], replaced: Sequence[tuple[str, ...]], sour
 
 
 def remember_own_run(saved: dict[str, Any]) -> None:
-    """Note, outside the run, that the user trained these settings and so already trusts them."""
+    """Record in the user's cache that they trained this config, so it is trusted from now on."""
     if _risks(saved):
-        with suppress(OSError):  # Later commands will then ask for --trust.
+        with suppress(OSError):  # If the write fails, later commands just ask for --trust.
             _record(saved).parent.mkdir(parents=True, exist_ok=True)
             _record(saved).touch()
 
 
 def _record(saved: dict[str, Any]) -> Path:
-    """The empty file whose existence shows that the user trained these settings."""
+    """The path of the empty marker file that records that the user trained this config."""
     settings = [leaf for leaf in leaves(saved) if leaf[0][0] != "trainer"]
     digest = hashlib.sha256(json.dumps([settings, _risks(saved)]).encode()).hexdigest()
     return cache_home() / "trusted" / digest
@@ -59,7 +59,8 @@ def _risks(saved: dict[str, Any]) -> list[tuple[tuple[Any, ...], Any, str]]:
     risks = []
     for path, value in leaves(saved):
         key, text = dotted(path), str(value)
-        if value is None or path == ("trainer", "run_dir"):  # run_dir is always replaced
+        # Skip empty values, and run_dir, whose saved value is never used.
+        if value is None or path == ("trainer", "run_dir"):
             continue
         if _INTERPOLATION.search(text):
             risks.append((path, value, _READS_ENVIRONMENT))

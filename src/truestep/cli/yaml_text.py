@@ -1,4 +1,4 @@
-"""Parses YAML values the way people mean them, and limits how large a document may expand."""
+"""Parses YAML so that 3e-4 is a number and 1:30 is text. Limits a document's size and depth."""
 
 import re
 from typing import Any
@@ -12,7 +12,8 @@ MAX_VALUES = 50_000
 
 _TAG = "tag:yaml.org,2002:"
 _DIGITS = r"[0-9]+(_[0-9]+)*"
-# By PyYAML's own rules, 3e-4 is text, 010 is eight, 1:30 is ninety and 2024-01-01 is a date.
+# These patterns decide an unquoted value's type. They replace PyYAML's, which read 3e-4 as text,
+# 010 as 8, 1:30 as 90 and 2024-01-01 as a date.
 _SCALARS = {
     "null": r"~|null|Null|NULL|None|",
     "bool": r"true|True|TRUE|false|False|FALSE|yes|Yes|YES|no|No|NO|on|On|ON|off|Off|OFF",
@@ -35,7 +36,10 @@ class _Loader(yaml.SafeLoader):
         return super().construct_document(node)
 
     def _check(self, node: yaml.Node, level: int) -> None:
-        """An alias shares its anchor's node, so that node is counted again at each use."""
+        """Refuse unknown tags, repeated keys, and a document that is too large or too deep.
+
+        A YAML alias counts toward the limits at each use, as if it were written out in full.
+        """
         self._values += 1
         if self._values > MAX_VALUES:
             raise _error(f"more than {MAX_VALUES:,} values, with aliases written out", node)
@@ -51,14 +55,14 @@ class _Loader(yaml.SafeLoader):
             for key, value in node.value:
                 if not isinstance(key, yaml.ScalarNode):
                     raise _error("a key should be a name", key)
-                if key.value in lines:  # PyYAML would silently keep the last.
+                if key.value in lines:  # PyYAML would silently keep a repeated key's last value.
                     raise _error(f"{key.value!r} is already set on line {lines[key.value]}", key)
                 lines[key.value] = key.start_mark.line + 1
                 self._check(value, level + 1)
 
 
 def parse_yaml(text: str, name: str) -> Any:
-    """The value of a YAML document. Error messages call the document `name`."""
+    """Parse a YAML document. `name` identifies the document in error messages."""
     try:
         return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:

@@ -1,1 +1,1 @@
-"""Helpers that know nothing about training."""
+"""General helpers that do not depend on the training loop."""

@@ -1,18 +1,18 @@
-"""Finds credentials in text and hides them. Everything that is shown or recorded passes here."""
+"""Finds credentials in text and hides them, before the text is shown or saved."""
 
 import re
 from collections.abc import Mapping
 
 HIDDEN = "***"
 
-# These three match a name once it is written in snake_case.
+# The next three patterns are matched against a name that was converted to snake_case.
 _SECRET_NAME = re.compile(
     r"passw(or)?d|passphrase|secret|credential|authorization|connection_?string"
     r"|(api|access|account|private|license|subscription|encryption|signing|customer)_?key"
     r"|(^|_)(hf|hub|api|auth|access|refresh|bearer|session|github|gh|gitlab|slack|bot)_token_"
     r"|(^|_)(key|auth|pwd|pass|pat|jwt|creds|cookies?|sas|dsn|webhook(_url)?)$|token$"
 )
-# `MY_TOKEN_PROD` is a variable that holds a secret, but `token_mixer` is a model's setting.
+# Applies only to upper-case names: `MY_TOKEN_PROD` is a secret, but `token_mixer` is a setting.
 _SECRET_UPPER_CASE_NAME = re.compile(
     r"(^|_)(token|key|pwd|pass)_(?!(id|type|len|length|size|dim|count|limit|budget|dropout)s?$)"
 )
@@ -29,8 +29,8 @@ _BRACED = r"\{[^}\n]{0,200}\}"
 _BARE = r"[^\s;\"'=][^\s;\"']{0,4000}"
 _NAME = r"(?<![\w.-])(?P<name>[\w.-]{1,80})"
 _PARAMETER = r"[\w.-]{0,40}(?:sig|signature|token|key|keyid|secret|password|credential|auth)"
-# A value in each of these is hidden if its name looks secret. The value is matched by a lookahead,
-# so that a pair inside another's value is found too, as in `--env=TOKEN=x`.
+# These patterns find name-value pairs. The value is hidden if the name looks like a secret's.
+# A lookahead matches the value, so that a nested pair is found too, as in `--env=TOKEN=x`.
 _NAMED_VALUES = [
     # name=value, as in a connection string or a command. ODBC puts a value in braces.
     re.compile(rf"{_NAME}(?:=| = )(?=(?P<value>{_QUOTED}|{_BRACED}|{_BARE}))"),
@@ -41,9 +41,9 @@ _NAMED_VALUES = [
     # name: value on a line of its own, as in YAML
     re.compile(rf"(?m)^[ \t]*{_NAME}: (?=(?P<value>\S+)$)"),
 ]
-# The group in each of these is always hidden.
+# These patterns find credentials directly. The text in the capture group is always hidden.
 _CREDENTIALS = [
-    # A URL's user and password. A password may hold a slash, but `:8000/` starts a path.
+    # A URL's user and password. A password may contain a slash, but `:8000/` is a port and a path.
     re.compile(r'(?<=://)([^/\s"]+|[^/\s":]+:(?!\d+/|//)[^\s"@]{1,200})@'),
     re.compile(rf"(?i)[?&]{_PARAMETER}=([^&\s\"']+)"),
     re.compile(rf"(?i);{_PARAMETER}=({_BRACED}|[^&;\s\"']+)"),
@@ -53,7 +53,7 @@ _CREDENTIALS = [
     re.compile(r"(?i)\bauthorization: (?:(?:basic|bearer|token) )?([^\s\"']+)"),
     re.compile(r"(?:hooks\.slack\.com/services|discord\.com/api/webhooks)/([\w/-]+)"),
     re.compile(r"(?s)-----BEGIN [A-Z ]*PRIVATE KEY-----(.*?)(?:-----END|\Z)"),
-    # Tokens that their prefix gives away. `eyJ` starts a JSON web token.
+    # API tokens with a well-known prefix. `eyJ` starts a JSON web token.
     re.compile(
         r"\b(hf_[A-Za-z0-9]{30,}|(?:gh[pousr]_|github_pat_|wandb_v1_)\w{30,}|A[KS]IA[A-Z0-9]{16}"
         r"|(?:sk-|AIza)[\w-]{30,}|(?:glpat|xox[abps])-[\w-]{20,}"
@@ -77,12 +77,12 @@ def is_secret(name: str) -> bool:
 
 
 def is_reference(value: object) -> bool:
-    """Whether this only names the environment variable that holds a secret."""
+    """Whether the value is just `${oc.env:NAME}`, which names a variable and reveals no secret."""
     return isinstance(value, str) and re.fullmatch(_REFERENCE, value) is not None
 
 
 def set_secret_variables(variables: Mapping[str, str]) -> None:
-    """From now on, `scrub` writes `${oc.env:NAME}` wherever it finds one of these values."""
+    """Make `scrub` replace each of these variables' values with `${oc.env:NAME}` from now on."""
     _variable_of.clear()
     _variable_of.update({value: name for name, value in variables.items()})
 
@@ -93,9 +93,9 @@ def public_url(url: str) -> str:
 
 
 def scrub(text: str, *, url: str = "") -> str:
-    """`text` with its credentials hidden.
+    """Return `text` with its credentials hidden.
 
-    Give `url` when the text is a client's error about that URL, which may quote its password alone.
+    Pass `url` if the text is an error about that URL, since the error may quote just the password.
     """
     for secret in re.findall(r"[^:@?&=]{4,}", ":".join(_URL_CREDENTIALS.findall(url))):
         text = text.replace(secret, HIDDEN)
@@ -111,7 +111,7 @@ def scrub(text: str, *, url: str = "") -> str:
 def _replace_variables(text: str) -> str:
     patterns = []
     for value in sorted(_variable_of, key=len, reverse=True):
-        # A short value also occurs by chance inside other words.
+        # Match a short value only as a whole word, since it may occur by chance in other words.
         patterns.append(
             re.escape(value) if len(value) >= 6 else rf"(?<!\w){re.escape(value)}(?!\w)"
         )
@@ -119,19 +119,20 @@ def _replace_variables(text: str) -> str:
     def reference(found: re.Match[str]) -> str:
         return f"${{oc.env:{_variable_of[found[0]]}}}" if found[0] in _variable_of else found[0]
 
-    # References come first, so that text which was scrubbed before stays as it is.
+    # Match existing `${oc.env:NAME}` references first, so that scrubbing twice leaves them intact.
     return re.sub("|".join([_REFERENCE, *patterns]), reference, text)
 
 
 def _secret_span(found: re.Match[str]) -> tuple[int, int]:
-    """Where the value of a name and value pair is, or an empty span if it is no secret."""
+    """The (start, end) of a name-value pair's value, or an empty span if it is not a secret."""
     start, end = found.span("value")
-    # A bare `key` is common in logged code and prose, as in `sorted(words, key=len)`.
+    # Ignore the plain name `key`. It is common in code and prose, as in `sorted(words, key=len)`.
     if found["name"].lower() == "key" or not is_secret(found["name"]):
         return start, start
     if found["value"][0] in "\"'":
         return start + 1, end - 1
-    if found.string.endswith(("?", "&"), 0, found.start()):  # in a URL's query, & ends the value
+    # In a URL's query string, the value ends at the next `&`.
+    if found.string.endswith(("?", "&"), 0, found.start()):
         return start, start + len(found["value"].partition("&")[0])
     return start, end
 

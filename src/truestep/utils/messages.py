@@ -1,4 +1,4 @@
-"""Messages to the person who runs the job, and output streams that survive being closed."""
+"""Messages to the user, and stdout and stderr wrappers that tolerate a closed pipe."""
 
 import errno
 import functools
@@ -14,20 +14,20 @@ from typing import Any
 
 from truestep.utils.credentials import scrub
 
-# A closed pipe or socket, a terminal that has hung up, and a closed pipe on Windows.
+# Errors that mean the reader is gone: closed pipe, closed socket, lost terminal, Windows pipe.
 _READER_GONE = (errno.EPIPE, errno.ECONNRESET, errno.EIO, errno.EINVAL)
-# Control characters other than tab and newline, and those that reverse the direction of text.
+# Matches control characters except tab and newline, and Unicode text-direction overrides.
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
 def say(message: str) -> None:
-    """Show a message once, however many ranks call this."""
+    """Show a message on rank 0 only, so that it appears once."""
     if is_main_process():
         _logger().info(printable(scrub(message)))
 
 
 def warn(message: str, *, any_rank: bool = False) -> None:
-    """Show a warning once, or with `any_rank` from whichever rank has it."""
+    """Show a warning on rank 0 only. With `any_rank`, every rank that calls this shows it."""
     if any_rank or is_main_process():
         _logger().warning(printable(scrub(message)))
 
@@ -41,7 +41,7 @@ def is_main_process() -> bool:
 
 
 def printable(text: str) -> str:
-    """Spell out control characters as JSON does, so that text cannot send terminal commands."""
+    """Escape control characters as JSON does, so that the text cannot send terminal commands."""
     return _CONTROL.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
 
 
@@ -70,10 +70,10 @@ class SafeStream:
         try:
             method(*arguments)
         except OSError as error:
-            # A file on disk has no reader to lose. An error there means that output was lost.
+            # Ignore only a closed pipe or terminal. An error on a regular file means lost output.
             if error.errno not in _READER_GONE or stat.S_ISREG(os.fstat(self.fileno()).st_mode):
                 raise
-            # Python flushes the stream again at exit, and exits with 120 if that fails.
+            # Redirect the stream to devnull, or Python's flush at exit would fail with code 120.
             null = os.open(os.devnull, os.O_WRONLY)
             os.dup2(null, self.fileno())
             os.close(null)
@@ -85,7 +85,7 @@ def ignore_closed_output() -> Iterator[None]:
     """Inside this block, no `print` fails because the reader of stdout or stderr has gone."""
     with ExitStack() as stack:
         for stream, redirect in ((sys.stdout, redirect_stdout), (sys.stderr, redirect_stderr)):
-            if isinstance(stream, io.TextIOWrapper):  # and not a notebook's stream, or None
+            if isinstance(stream, io.TextIOWrapper):  # This skips a notebook's stream, and None.
                 safe: Any = SafeStream(stream)
                 stack.enter_context(redirect(safe))
                 stack.callback(safe.flush)
@@ -93,7 +93,7 @@ def ignore_closed_output() -> Iterator[None]:
 
 
 class _StderrHandler(logging.Handler):
-    """Shows messages unless the program has set up logging itself."""
+    """Prints log messages to stderr, unless the user's program has configured logging."""
 
     def emit(self, record: logging.LogRecord) -> None:
         if logging.root.handlers or sys.stderr is None:
@@ -102,7 +102,7 @@ class _StderrHandler(logging.Handler):
         try:
             # sys.stderr is looked up each time, because the progress bar replaces it.
             print(label + record.getMessage(), file=SafeStream(sys.stderr), flush=True)
-        except (OSError, ValueError):  # such as a full disk under `2> log`
+        except (OSError, ValueError):  # For example, stderr goes to a file on a full disk.
             self.handleError(record)
 
 

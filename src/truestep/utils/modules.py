@@ -1,4 +1,4 @@
-"""What the trainer needs to know about, and do to, the user's modules."""
+"""Helpers that unwrap the user's model, prepare it, and switch between train and eval mode."""
 
 import weakref
 from collections.abc import Callable, Iterator
@@ -18,7 +18,7 @@ _on_reuse: weakref.WeakKeyDictionary[nn.Module, Callable[[], Any]] = weakref.Wea
 
 
 def canonical_name(name: str) -> str:
-    """A parameter's name without what compiling or checkpointing wrappers add to it."""
+    """A parameter's name without the parts that torch.compile or activation checkpointing add."""
     return ".".join(part for part in name.split(".") if part not in _WRAPPER_NAMES)
 
 
@@ -36,7 +36,7 @@ def adopt_model(model: Any, precision: str) -> nn.Module:
         if nn.parameter.is_lazy(parameter):
             raise UsageError(f"{name} has no shape yet. Call the model once before training it.")
     for module in model.modules():
-        # On some CPUs, bitsandbytes repacks 4-bit weights lossily in an evaluation's forward pass.
+        # Disable a bitsandbytes CPU path that lossily repacks 4-bit weights during evaluation.
         if hasattr(module, "support_avx512bf16_for_cpu"):
             vars(module)["support_avx512bf16_for_cpu"] = False
     widened = [p for p in model.parameters() if p.requires_grad and p.dtype in _HALF]
@@ -50,7 +50,7 @@ def adopt_model(model: Any, precision: str) -> nn.Module:
 
 
 def on_reuse(model: nn.Module, action: Callable[[], Any]) -> None:
-    """Have `action` called if another trainer is given this model."""
+    """Register `action` to be called if this model is later passed to another trainer."""
     _on_reuse[unwrap(model)] = action
 
 
@@ -64,12 +64,11 @@ def refuse_reuse() -> NoReturn:
 def enter_training_mode(model: nn.Module) -> None:
     """Call `train()` on a model in eval mode, as `from_pretrained` leaves it.
 
-    If only submodules are in eval mode, the user chose that, and they stay so.
+    If only some submodules are in eval mode, they are left alone, since the user chose that.
     """
     root: Any = unwrap(model)
-    if hasattr(
-        root, "get_base_model"
-    ):  # peft's wrapper is in training mode even if its model is not
+    # Look inside a peft wrapper, which is in training mode even when its base model is not.
+    if hasattr(root, "get_base_model"):
         root = root.get_base_model()
     if not root.training:
         model.train()
@@ -77,7 +76,7 @@ def enter_training_mode(model: nn.Module) -> None:
 
 @contextmanager
 def eval_mode(model: nn.Module) -> Iterator[None]:
-    """Evaluation mode without gradients. Each module then gets its own mode back."""
+    """Run the block in eval mode and under `no_grad`, then restore each submodule's own mode."""
     modes = [(module, module.training) for module in model.modules()]
     model.eval()
     try:

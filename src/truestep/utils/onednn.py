@@ -1,8 +1,8 @@
-"""Large fp32 matrix products on AMD processors, through oneDNN.
+"""Speeds up large fp32 matmuls on AMD CPUs by running them in oneDNN.
 
-torch gives these products to MKL, which leaves AVX-512 unused on such a processor. oneDNN, which
-torch also ships, uses it. The choice depends on the processor and the shapes, never on a timing,
-so a resumed run rounds in the same way.
+torch normally runs them in MKL, which does not use AVX-512 on AMD CPUs. oneDNN, which also ships
+with torch, does. The backend is chosen from the CPU and the shapes, never by benchmarking, so that
+a resumed run gets the same rounding.
 """
 
 import functools
@@ -25,8 +25,8 @@ _MIN_WEIGHTS = 2**19
 _BLOCK_ELEMENTS, _MIN_BLOCK_ROWS = 2**20, 256
 
 _OPERATORS = ("mm", "mm.out", "addmm", "addmm.out", "addmm_")
-# oneDNN caches 0.6 MB of code for each shape, by default for 1,024 shapes. It reads these limits
-# from the environment when it is first used.
+# These environment variables cap oneDNN's kernel cache, and are read when oneDNN is first used.
+# They are lowered because the default is 1,024 shapes, at 0.6 MB of code each.
 _CACHE_SIZES = {"LRU_CACHE_CAPACITY", "ONEDNN_PRIMITIVE_CACHE_CAPACITY"}
 _rerouting = threading.Lock()
 
@@ -40,7 +40,7 @@ def _processor_gains() -> bool:
 
 @contextmanager
 def onednn_matmul(model: nn.Module, device: torch.device) -> Iterator[None]:
-    """Inside the block, send large CPU matrix products to oneDNN, if this model gains by it."""
+    """Inside the block, run large CPU matmuls in oneDNN, if this CPU and model would benefit."""
     wanted = device.type == "cpu" and torch.backends.mkldnn.enabled and _processor_gains()
     with ExitStack() as stack:
         if wanted and _is_mostly_matrices(model) and _rerouting.acquire(blocking=False):
@@ -74,7 +74,7 @@ def _kernel(name: str) -> Any:
     def kernel(keys: Any, *tensors: Tensor, **options: Any) -> Tensor:
         left, right = tensors[-2:]
         base = tensors[0] if len(tensors) == 3 else None
-        # With beta=0, torch ignores NaNs in the added tensor, and `base * beta` would not.
+        # Leave beta=0 to torch, which then ignores NaNs in `base`. `base * beta` would keep them.
         plain = base is None or (base.dtype is torch.float32 and options.get("beta") != 0)
         if not (plain and _is_large(left, right)):
             return own(keys, *tensors, **options)
@@ -88,7 +88,7 @@ def _kernel(name: str) -> Any:
 def _in_blocks(
     base: Tensor | None, left: Tensor, right: Tensor, out: Tensor | None = None, **factors: float
 ) -> Tensor:
-    """Multiply a block of rows at a time, so that oneDNN's temporaries cause no page faults."""
+    """Multiply in blocks of rows, to keep oneDNN's temporaries small and avoid page faults."""
     (rows, inner), columns = left.shape, right.shape[1]
     block = max(_MIN_BLOCK_ROWS, _BLOCK_ELEMENTS // max(inner, columns))
     if out is None and (rows <= block or left.is_contiguous()):
@@ -113,7 +113,8 @@ def _product(
     if not (weight.is_contiguous() or right.is_contiguous()):
         weight = weight.contiguous()
     if base is None or (beta == alpha == 1 and base.shape == weight.shape[:1]):
-        bias = None if base is None else base.contiguous()  # oneDNN ignores a bias's strides
+        # Make the bias contiguous, since oneDNN ignores its strides.
+        bias = None if base is None else base.contiguous()
         product = onednn_linear(left, weight, bias)
         return product if out is None else out.copy_(product)
     product = onednn_linear(left, weight, None)

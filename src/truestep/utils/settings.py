@@ -1,4 +1,4 @@
-"""The base of every group of settings: strict keys, and errors that name the setting."""
+"""The base class for settings. It refuses unknown keys, and its errors name the bad setting."""
 
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, Self
@@ -30,7 +30,7 @@ Period = Annotated[Delay, AfterValidator(_not_zero)]
 
 
 class Settings(pydantic.BaseModel):
-    """Immutable settings. An unknown key is refused, with the nearest valid name."""
+    """Immutable settings. An unknown key raises an error that suggests the closest valid name."""
 
     model_config = pydantic.ConfigDict(
         extra="forbid", frozen=True, arbitrary_types_allowed=True, defer_build=True
@@ -42,12 +42,13 @@ class Settings(pydantic.BaseModel):
         except pydantic.ValidationError as error:
             raise UsageError(_explain(error, "")) from None
 
-    # Sections must raise pydantic's own error, which carries their place in the whole.
+    # Make pydantic skip the `__init__` above for nested sections. They then raise pydantic's own
+    # error, which records the bad setting's full path.
     __init__.__pydantic_base_init__ = True  # type: ignore[attr-defined]
 
     @classmethod
     def parse(cls, values: Any, section: str = "") -> Self:
-        """Check one section of a config file; `section` prefixes the keys in messages."""
+        """Validate one section of a config file. Error messages prefix each key with `section`."""
         try:
             return cls.model_validate({} if values is None else values)
         except pydantic.ValidationError as error:
@@ -73,11 +74,11 @@ class Settings(pydantic.BaseModel):
 
 
 def _explain(error: pydantic.ValidationError, section: str) -> str:
-    """One line for each setting at fault. A union's alternatives share a line."""
+    """Format a pydantic error as one line per bad setting. A union's errors share a line."""
     reasons: dict[str, list[str]] = {}
     given: dict[str, str] = {}
     for fault in error.errors():
-        # Pydantic puts the names of a union's members in the path; no key looks like them.
+        # Keep only real keys in the path. Pydantic also adds a union's type names, such as "int".
         path = [str(part) for part in fault["loc"] if str(part).isidentifier()]
         path = [part for part in path if part not in ("str", "int", "float", "bool", "callable")]
         key = ".".join(filter(None, [section, *path]))

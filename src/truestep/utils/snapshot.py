@@ -1,4 +1,4 @@
-"""Copies of Python objects' attributes, for undoing what later code does to them."""
+"""Snapshots Python objects' attributes, so that later changes to them can be undone."""
 
 import enum
 import math
@@ -19,11 +19,11 @@ from truestep.utils.torch_compat import ZERO3_ATTRIBUTES, buffer_dict
 GENERATORS = (torch.Generator, random.Random, np.random.RandomState, np.random.Generator)
 SCALARS = frozenset([type(None), bool, int, float, complex, str, bytes])
 
-# These libraries' objects are configuration or bookkeeping, not the user's training state.
+# Objects from these libraries are skipped: they hold bookkeeping, not the user's training state.
 _LIBRARIES = {"torch", "truestep", "transformers", "peft", "deepspeed", "bitsandbytes", "torchao"}
 _LIBRARIES |= sys.stdlib_module_names - {"__main__", "types", "argparse"}
 _MODULE_INTERNALS = frozenset(vars(nn.Module())) - {"training"}
-# The attributes that FSDP and DeepSpeed add to a module start with these.
+# Name prefixes of the attributes that FSDP and DeepSpeed add to a module.
 _ENGINE_PREFIXES = ("__", "ds_", "applied_pre_backward", *ZERO3_ATTRIBUTES)
 _MUTABLE = (dict, list, set, deque, np.ndarray, *GENERATORS)
 _NOT_OBJECTS = (nn.Module, Tensor, Dataset, type, enum.Enum, Mapping, tuple, *_MUTABLE)
@@ -55,19 +55,19 @@ def is_plain_tensor(value: object) -> bool:
         return False
     if value.is_meta or value.is_nested or value.is_quantized:
         return False
-    # A view of a weight that FSDP has resharded has lost its storage.
+    # Require storage, since a view of a weight loses its storage when FSDP reshards the weight.
     return value.numel() == 0 or value.untyped_storage().size() > 0
 
 
 def is_small(value: object) -> bool:
-    """Whether copying this at every step costs next to nothing. A vocabulary is not small."""
+    """Whether the value is cheap enough to copy at every step. A vocabulary, say, is too large."""
     if isinstance(value, Tensor | np.ndarray):
         return math.prod(value.shape) <= _SMALL
     return not isinstance(value, Sized) or len(value) <= _SMALL
 
 
 def is_table(container: Any) -> bool:
-    """Whether this is a long container of plain values, which is not worth searching."""
+    """Whether this is a long container of plain data, which is not searched for nested state."""
     if len(container) <= _SHORT:
         return False
     first = next(iter(container.values() if isinstance(container, dict) else container))
@@ -92,11 +92,11 @@ def set_generator_state(generator: Any, state: Any) -> None:
 
 
 def find_mutables(owners: Sequence[Any]) -> list[Any]:
-    """The attribute dicts of `owners`, and the containers, arrays and generators in them."""
+    """List the attribute dicts of `owners`, and the containers, tensors, arrays and RNGs inside."""
     found: dict[int, Any] = {}
     stack = [_namespace(owner) for owner in owners]
     for module in (owner for owner in owners if isinstance(owner, nn.Module)):
-        # A scripted module keeps its buffers in C++, not in a dict.
+        # Add a scripted module's buffers one by one, since it keeps them in C++ and not in a dict.
         is_scripted = isinstance(module, torch.jit.ScriptModule)
         stack += module.buffers(recurse=False) if is_scripted else [buffer_dict(module)]
     while stack:
@@ -125,15 +125,18 @@ def _children(value: Any) -> Iterator[Any]:
 
 
 class Snapshot:
-    """The present contents of some mutable objects, as `find_mutables` lists them."""
+    """A saved copy of the contents of mutable objects, such as those from `find_mutables`."""
 
     def __init__(self, mutables: Iterable[Any], params: Iterable[Tensor] = ()) -> None:
-        """`params` are not copied. Only an assignment to their `.data` is undone."""
+        """Copy `mutables`. `params` are not copied: `restore` only undoes `param.data = ...`."""
         self._copies = [(each, _copy(each)) for each in mutables]
         self._data = [(param, param.data) for param in params]
 
     def restore(self, unless_changed_since: "Snapshot | None" = None) -> None:
-        """Put the contents back. What has changed since a later snapshot is left as it is."""
+        """Restore the saved contents in place.
+
+        `unless_changed_since` is a later snapshot. Anything that changed after it is left alone.
+        """
         later: dict[int, Any] = {}
         later_data: dict[int, Tensor] = {}
         if unless_changed_since is not None:
@@ -151,7 +154,7 @@ class Snapshot:
                 fill(target, saved)
 
     def changed(self) -> list[Any]:
-        """The objects whose contents have changed since."""
+        """The objects whose contents have changed since this snapshot was taken."""
         changed = [target for target, saved in self._copies if not _matches(target, saved)]
         return changed + [p for p, data in self._data if p.data_ptr() != data.data_ptr()]
 
@@ -210,7 +213,7 @@ def _same_state(one: Any, other: Any) -> bool:
 
 
 def fill(target: Any, saved: Any) -> None:
-    """Give a tensor, an array, a generator or a collection other contents, in place."""
+    """Overwrite a tensor, an array, an RNG's state or a collection with `saved`, in place."""
     if isinstance(target, Tensor):
         if target.shape == saved.shape and target.dtype == saved.dtype and target.is_contiguous():
             target.data.copy_(saved)

@@ -1,4 +1,4 @@
-"""Ready-made training jobs that a config file names. `base.py` says what a recipe is."""
+"""Ready-made training jobs, chosen by `recipe:` in a config file. See `base.py` to write one."""
 
 BUILT_IN = {
     "lm": "truestep.recipes.lm:build",

@@ -1,4 +1,4 @@
-"""What a recipe is: a function from a checked config file to a trainer.
+"""A recipe is a function that builds a trainer from a validated config file.
 
     class MySpec(Spec):
         model: MyModelSettings
@@ -7,8 +7,8 @@
     def build(spec: MySpec) -> Job:
         return Job(spec.make_trainer(model, train_data, loss=loss), predict=..., export=...)
 
-The annotation tells the command line how to check the file before any rank starts. Without
-one, `model` and `data` take any keys. A recipe may also return a bare `ts.Trainer`.
+The command line validates the file against the annotation on `spec` before any rank starts. With
+no annotation, `model` and `data` accept any keys. A recipe may also return a bare `ts.Trainer`.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -44,7 +44,7 @@ Files = Annotated[
     BeforeValidator(lambda value: value if isinstance(value, list) else [value]),
     Field(min_length=1),
 ]
-"""A path, a glob or a URL, or a list of them. Always a list once checked."""
+"""A path, a glob or a URL, or a list of them. Validation always turns it into a list."""
 
 
 def is_table(path: str) -> bool:
@@ -54,7 +54,7 @@ def is_table(path: str) -> bool:
 
 
 class Section(dict[str, Any]):
-    """A section that the recipe did not declare: a dict whose keys are attributes too."""
+    """A config section with no declared schema: a dict whose keys can be read as attributes."""
 
     def __getattr__(self, key: str) -> Any:
         if key not in self:
@@ -67,7 +67,7 @@ Purpose = Literal["train", "evaluate", "use"]
 
 
 class Spec(ts.Settings):
-    """A checked config file. A subclass gives `model` and `data` their own `ts.Settings`."""
+    """A validated config file. Subclass it to declare `model` and `data` as `ts.Settings`."""
 
     recipe: str
     model: Any
@@ -91,7 +91,7 @@ class Spec(ts.Settings):
 
     @property
     def purpose(self) -> Purpose:
-        """What the job is for, so that unneeded data is skipped. "use" is predict or export."""
+        """Which command is running, so a recipe can skip unneeded data. "use" is predict/export."""
         return self._purpose
 
     def for_purpose(self, purpose: Purpose) -> Self:
@@ -104,14 +104,14 @@ class Spec(ts.Settings):
     ) -> "ts.Trainer":
         """A `ts.Trainer` with this file's optimizer, schedule, averaging and settings.
 
-        `options` are the trainer's own arguments, and take precedence.
+        `options` are passed to `ts.Trainer`, and take precedence over the file.
         """
         hashes = dict(getattr(self.model, "content_hashes", {}))
         if self.purpose != "train":
             self._check_same_tokenizer_and_config(hashes)
         recorded = {"content_hashes": {"model": hashes}} if hashes else {}
         options["hyperparameters"] = {**recorded, **(options.get("hyperparameters") or {})}
-        # These settings give the stored weights their meaning, so a resume may not change them.
+        # List the settings that a resumed run may not change, as the saved weights depend on them.
         fixed = [f"model.{key}" for key in getattr(type(self.model), "fixed", ["name"])]
         from_file = {
             "fixed": [*fixed, "vars.content_hashes"],
@@ -123,7 +123,7 @@ class Spec(ts.Settings):
         return ts.Trainer(model, train_data, **(from_file | options))
 
     def _check_same_tokenizer_and_config(self, hashes: dict[str, str]) -> None:
-        """A checkpoint holds every weight, but the vocabulary and config.json are read afresh."""
+        """Refuse a changed vocabulary or config.json, since the checkpoint does not store them."""
         trained_with = self.vars.get("content_hashes", {}).get("model", {})
         for key in ("name", "tokenizer"):
             if key in hashes and key in trained_with and hashes[key] != trained_with[key]:
@@ -142,9 +142,9 @@ class OpenSpec(Spec):
 
 @dataclass
 class Job:
-    """A trainer, and what else the recipe can do with its model.
+    """A trainer, with optional functions to predict with, export and sample from its model.
 
-    The command line puts the trained weights in the model before it calls any of these.
+    The command line loads the trained weights into the model before it calls these functions.
     """
 
     trainer: "ts.Trainer"
@@ -153,7 +153,7 @@ class Job:
     export: Callable[[Path], None] | None = None
     """Writes the model into an existing, empty folder. Runs in one process, on the CPU."""
     sample: Callable[[], str] | None = None
-    """Text that shows what the model has learned. Runs on every rank, after training."""
+    """Returns sample text from the trained model, to be printed. Runs on every rank."""
     derived: dict[str, Any] = field(default_factory=dict)
-    """Keys of the `model` section that were worked out from the data, such as label names.
+    """Settings of the `model` section that were inferred from the data, such as label names.
     They are saved in the run's config.yaml, so later commands build the same model."""

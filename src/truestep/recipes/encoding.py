@@ -15,9 +15,9 @@ _CHUNK = 4096
 
 
 def token_limit(model: Any, tokenizer: Any, max_length: int | None) -> int:
-    """`max_length`, or else the most that the model takes."""
+    """The maximum tokens in a sample: `max_length` if it is set, or else the model's limit."""
     context = context_of(model, tokenizer, max_length)
-    # RoBERTa's config lists two more positions than it can use. Its tokenizer has the true limit.
+    # Apply the tokenizer's limit too, since RoBERTa's config overstates its length by two.
     limit: int = min(max_length or context, tokenizer.model_max_length)
     if limit <= tokenizer.num_special_tokens_to_add(pair=True):
         raise ts.UsageError(f"data.max_length={limit} leaves room for special tokens alone.")
@@ -25,7 +25,7 @@ def token_limit(model: Any, tokenizer: Any, max_length: int | None) -> int:
 
 
 def load_classifier(settings: HubModel, tokenizer: Any, outputs: list[str]) -> Any:
-    """A text model with a head that has these outputs."""
+    """Load a sequence classifier whose head has one logit for each name in `outputs`."""
     config = token_settings(settings, tokenizer) | {"pad_token_id": tokenizer.pad_token_id}
     config |= named_head(outputs)
     return load_model(settings, "AutoModelForSequenceClassification", "SEQ_CLS", **config)

@@ -12,10 +12,10 @@ from truestep.utils.settings import PositiveInt
 class Generation(ts.Settings):
     max_new_tokens: PositiveInt = 128
     temperature: float = Field(default=0.0, ge=0)
-    """0 always takes the likeliest token."""
+    """The sampling temperature. 0 means greedy decoding."""
     top_k: PositiveInt | None = None
     beams: PositiveInt = 1
-    """Beam search, for Hugging Face models."""
+    """The number of beams in beam search. Only for Hugging Face models."""
 
     def options(self, trainer: "ts.Trainer", room: int) -> dict[str, Any]:
         """The arguments of transformers' `generate`, for at most `room` new tokens."""
@@ -37,6 +37,6 @@ def answer(
     write: Callable[[Any, Any], list[str]],
     collate: Callable[[list[Any]], Any] = list,
 ) -> Iterator[str]:
-    """Run `write(model, batch)` on the inputs, split over the ranks. Yields texts in order."""
+    """Generate texts with `write(model, batch)`, split over the ranks. Yields in input order."""
     for texts in trainer.predict_batches(inputs, write, collate=collate):
         yield from texts

@@ -1,4 +1,4 @@
-"""Validation data taken from the training data, and keeping the checkpoint that does best on it."""
+"""Splits validation data off the training data, and sets defaults to keep the best checkpoint."""
 
 from collections.abc import Sequence
 from typing import Annotated, TypeVar
@@ -19,7 +19,7 @@ def needs_training_files(spec: Spec) -> bool:
 
 
 def hold_out(groups: Sequence[str], share: float, what: str) -> tuple[list[int], list[int]]:
-    """The rows to train on and to validate on. Rows of one group stay together.
+    """Return the training and validation row indices. Rows with the same group stay together.
 
     The split ignores the run's seed, so runs with different seeds are validated on the same rows.
     """

@@ -12,7 +12,7 @@ from truestep.recipes.files import Table
 from truestep.recipes.pretrained import HubModel, loading, transformers
 
 Pixels = NDArray[np.uint8]
-"""Height, width, and 1 or 3 channels."""
+"""An image of shape (height, width, channels), with 1 or 3 channels."""
 Picture = Path | bytes | Pixels
 
 
@@ -29,16 +29,17 @@ def pixels_of(picture: Picture) -> Pixels:
             "Replace the image. If you delete it, the run cannot resume, as its data has changed."
         )
         raise ts.UsageError(f"{name} cannot be read as an image: {error}. {cure}") from None
-    if upright.mode.startswith("I;16"):  # 16-bit pixels, which `convert` would clip, not scale
+    # Scale 16-bit pixels to 8 bits by hand, since Pillow's `convert` would clip them.
+    if upright.mode.startswith("I;16"):
         return np.atleast_3d(np.asarray(upright) >> 8).astype(np.uint8)
     return np.atleast_3d(np.array(upright.convert("L" if upright.mode in ("1", "L") else "RGB")))
 
 
 def pictures_in(table: Table, column: str) -> list[Picture]:
-    """Each cell is an encoded image, or a path relative to the table's folder."""
+    """Read a column of images. A cell has image bytes, or a path from the table's folder."""
     pictures: list[Picture] = []
     for row, cell in enumerate(table[column]):
-        if isinstance(cell, dict):  # how Hugging Face data sets hold an image
+        if isinstance(cell, dict):  # Hugging Face data sets store an image as {"bytes", "path"}.
             cell = cell.get("bytes") or cell.get("path")
         if not isinstance(cell, bytes):
             cell = Path(table.file(row)).parent / str(cell).strip()
@@ -51,7 +52,7 @@ def pictures_in(table: Table, column: str) -> list[Picture]:
 
 
 class Processor:
-    """A Hugging Face model's own resizing and normalising."""
+    """Resizes and normalises images with a Hugging Face model's own image processor."""
 
     def __init__(self, settings: HubModel) -> None:
         name = settings.tokenizer or settings.name

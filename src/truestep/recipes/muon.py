@@ -9,7 +9,7 @@ from truestep.utils.torch_compat import muon_lr
 
 
 class Muon(torch.optim.Muon):
-    """Orthogonalises in fp32 on a CPU. torch uses bf16, which most CPUs only emulate."""
+    """On a CPU, orthogonalises updates in fp32. torch's Muon uses bf16, slow on most CPUs."""
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
@@ -31,7 +31,7 @@ class Muon(torch.optim.Muon):
 
 
 def _orthogonalise(matrix: Tensor, group: dict[str, Any]) -> Tensor:
-    """Newton-Schulz steps, taken on the small Gram matrix and applied to `matrix` once."""
+    """Orthogonalise `matrix` by Newton-Schulz, iterating on its smaller Gram matrix for speed."""
     if hasattr(matrix, "full_tensor"):
         from torch.distributed.tensor import distribute_tensor
 

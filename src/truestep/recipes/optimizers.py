@@ -45,7 +45,7 @@ class Choice(ts.Settings):
         return name
 
     def _try(self, make: Callable[..., Any], *given: Any) -> None:
-        """Call `make` with these arguments once, so that bad ones are refused before training."""
+        """Make a trial call to `make`, so that bad arguments are refused before training starts."""
         known = [*list(inspect.signature(make).parameters)[len(given) :], *type(self).model_fields]
         for key in self.arguments:
             if key not in known:
@@ -86,7 +86,7 @@ class TorchOptimizer(Choice):
 
     name: str = "adamw"
     decay: Literal["matrices", "all"] = "matrices"
-    """Which parameters `weight_decay` applies to. Biases and norm gains are not matrices."""
+    """Which parameters `weight_decay` applies to. `matrices` skips biases and norm weights."""
 
     @property
     def kind(self) -> Any:
@@ -115,7 +115,7 @@ class OptimizerSettings(TorchOptimizer):
     schedule: ScheduleSettings | None = None
     average: AverageSettings | None = None
     rest: TorchOptimizer | None = None
-    """Muon trains only the hidden matrices. This optimizer trains the other parameters."""
+    """With Muon, which trains only hidden weight matrices, the optimizer for everything else."""
 
     @pydantic.model_validator(mode="after")
     def _rest_needs_muon(self) -> Self:
@@ -135,7 +135,7 @@ class OptimizerSettings(TorchOptimizer):
         return [settings.over(share) for settings, share in shares if share]
 
     def scheduler(self, config: ts.Config) -> Any:
-        """The trainer's `scheduler` argument."""
+        """Build the value to pass as `ts.Trainer(scheduler=...)`."""
         if self.schedule is None:
             return None
         name, arguments = self.schedule.name.lower(), self.schedule.arguments

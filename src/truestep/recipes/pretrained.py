@@ -30,7 +30,7 @@ class LoraSettings(ts.Settings):
     targets: list[str] | str = "all-linear"
     """The names of the modules to adapt, or a regular expression."""
     merge: bool = False
-    """Export the whole model with the adapters folded in, in place of the adapters alone."""
+    """Export the full model with the adapters merged in, instead of only the adapters."""
 
 
 class HubModel(ts.Settings):
@@ -39,15 +39,15 @@ class HubModel(ts.Settings):
     name: Source | None = None
     """A name on the hub, or a folder."""
     pretrained: bool = True
-    """False takes the architecture alone, with new weights."""
+    """If False, use only the architecture, with randomly initialised weights."""
     config: dict[str, Any] = Field(default_factory=dict)
-    """Changes to the model's configuration. Without `name`, all of it, with its `model_type`."""
+    """Overrides for the model's config. Without `name`, the whole config, with a `model_type`."""
     tokenizer: Source | None = None
-    """The default is the model's own."""
+    """The tokenizer's hub name or folder. The default is the model's own tokenizer."""
     attention: str | None = None
     """The attention implementation, such as `sdpa` or `eager`."""
     frozen_dtype: Literal["fp32", "bf16"] = "fp32"
-    """With LoRA, how the frozen weights are held."""
+    """With LoRA, the dtype of the frozen weights."""
     lora: LoraSettings | None = None
 
     fixed: ClassVar[tuple[str, ...]] = (
@@ -58,7 +58,7 @@ class HubModel(ts.Settings):
 
     @property
     def content_hashes(self) -> dict[str, str]:
-        """Hashes of the loaded config.json, weights and vocabulary. A moved folder keeps them."""
+        """Hashes of the loaded config.json, weights and vocabulary. They do not depend on paths."""
         return self._content_hashes
 
 
@@ -83,8 +83,8 @@ def load_tokenizer(settings: HubModel) -> Any:
 def load_model(settings: HubModel, auto_class: str, lora_task: str | None, **config: Any) -> Any:
     """Build the model, in training mode, with fp32 trainable weights.
 
-    `auto_class` is a name such as "AutoModelForCausalLM", `lora_task` one of peft's task types,
-    and `config` what the recipe itself sets in the configuration, such as `num_labels`.
+    `auto_class` is a name such as "AutoModelForCausalLM". `lora_task` is one of peft's task types.
+    `config` holds the recipe's own overrides for the model's config, such as `num_labels`.
     """
     auto = getattr(transformers(), auto_class)
     half = settings.lora is not None and settings.frozen_dtype == "bf16"
@@ -94,7 +94,8 @@ def load_model(settings: HubModel, auto_class: str, lora_task: str | None, **con
     with loading(f"the model {settings.name or settings.config.get('model_type')!r}"):
         options["config"] = _configuration(settings, config)
         if settings.name is not None and settings.pretrained:
-            options["ignore_mismatched_sizes"] = "id2label" in config  # a head for other classes
+            # Let a classifier get a new head if the pretrained one has another number of classes.
+            options["ignore_mismatched_sizes"] = "id2label" in config
             model, report = auto.from_pretrained(settings.name, output_loading_info=True, **options)
             new = {*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}
             loaded = [weight for name, weight in model.named_parameters() if name not in new]
@@ -109,7 +110,10 @@ def load_model(settings: HubModel, auto_class: str, lora_task: str | None, **con
 
 
 def token_settings(settings: HubModel, tokenizer: Any) -> dict[str, Any]:
-    """The vocabulary size and special tokens, for a model that was not made for this tokenizer."""
+    """Config overrides that fit a new model to the tokenizer: vocabulary size and special tokens.
+
+    Empty if the model is pretrained, or uses its own tokenizer.
+    """
     if settings.name is not None and (settings.pretrained or settings.tokenizer is None):
         return {}
     names = ("bos_token_id", "eos_token_id", "pad_token_id")
@@ -125,7 +129,7 @@ def context_of(model: Any, tokenizer: Any, max_length: int | None) -> int:
             f"{config.vocab_size:,}. Use the model's own, or set model.pretrained=false."
         )
     limit: int | None = getattr(config, "max_position_embeddings", None)
-    if limit is None:  # Relative positions set no limit.
+    if limit is None:  # A model with relative position embeddings has no length limit.
         return max_length or min(tokenizer.model_max_length, _DEFAULT_CONTEXT)
     if (max_length or 0) > limit:
         raise ts.UsageError(f"data.max_length={max_length} is more than the model's {limit:,}.")
@@ -133,12 +137,12 @@ def context_of(model: Any, tokenizer: Any, max_length: int | None) -> int:
 
 
 def export_model(settings: HubModel, model: Any, tokenizer: Any, folder: Path) -> None:
-    """Write what `from_pretrained` loads: the model or its adapter, and the tokenizer."""
+    """Save the model or its LoRA adapter, and the tokenizer, for `from_pretrained` to load."""
     if settings.lora is not None and (
         settings.lora.merge or not _adapter_is_enough(settings, model)
     ):
         _untie_adapted_weights(model)
-        model = model.float().merge_and_unload()  # bf16 would round small changes away
+        model = model.float().merge_and_unload()  # Merge in fp32: bf16 would lose small updates.
     model.save_pretrained(folder)
     if tokenizer is not None:
         tokenizer.save_pretrained(folder)
@@ -148,14 +152,15 @@ def _adapter_is_enough(settings: HubModel, model: Any) -> bool:
     """Whether loading `model.name` gives exactly the model that the adapter was trained on."""
     if settings.name is None or not settings.pretrained or not model.can_generate():
         return False
-    if any("drop" not in key for key in settings.config):  # dropout matters in training alone
+    # Any config override changes the base model, except dropout, which only affects training.
+    if any("drop" not in key for key in settings.config):
         return False
     frozen = [weight for weight in model.parameters() if not weight.requires_grad]
     return settings.content_hashes["name_weights"] == _hash_weights(frozen)
 
 
 def _untie_adapted_weights(model: Any) -> None:
-    """Merging an adapter into a tied head would change the embeddings too, and vice versa."""
+    """Untie the head and embedding if either has an adapter, so that merging changes only one."""
     uses: dict[nn.Parameter, list[str]] = {}
     for name, weight in model.named_parameters(remove_duplicate=False):
         if not weight.requires_grad:
@@ -172,13 +177,13 @@ def _untie_adapted_weights(model: Any) -> None:
 
 
 def _hash_weights(weights: Iterable[torch.Tensor]) -> str:
-    """A hash of the values alone, since peft changes the weights' names and order."""
+    """Hash the weights' values, ignoring their names and order, which peft changes."""
     as_bytes = (weight.detach().cpu().flatten().view(torch.uint8).numpy() for weight in weights)
     return _hash_json(sorted(xxhash.xxh3_64_hexdigest(each.data) for each in as_bytes))
 
 
 def _hash_config_file(name: str) -> str:
-    """The file's own keys are hashed, because defaults change between versions of transformers."""
+    """Hash config.json as written, without the defaults, which vary by transformers version."""
     values, _ = transformers().PreTrainedConfig.get_config_dict(name)
     ignored = (*CONFIG_ORIGIN_KEYS, "transformers_version")
     return _hash_json({key: value for key, value in values.items() if key not in ignored})
@@ -197,7 +202,7 @@ def _configuration(settings: HubModel, from_recipe: dict[str, Any]) -> Any:
     else:
         raise ts.UsageError("Set model.name, or model.config.model_type to build a new model.")
     for key in changes:
-        # transformers itself would keep a misspelt key and never read it.
+        # Refuse an unknown key, since transformers would silently accept and ignore a misspelt one.
         if not hasattr(plain, key) and not key.endswith("_token_id"):
             hint = nearest(key, plain.to_dict())
             raise ts.UsageError(f"model.config: {plain.model_type} has no setting {key!r}. {hint}")

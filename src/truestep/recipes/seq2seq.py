@@ -32,7 +32,7 @@ Sample = dict[str, Any]
 
 class Seq2SeqModel(HubModel):
     label_smoothing: float = Field(default=0.0, ge=0, lt=1)
-    """In training only: validation reports plain cross-entropy."""
+    """Applied in training only. Validation reports plain cross-entropy."""
     generation: Generation = Field(default_factory=Generation)
 
 
@@ -50,7 +50,7 @@ def _two_files(value: Any) -> Any:
 
 
 Pairs = Annotated[Files, BeforeValidator(_two_files)]
-"""Tables; or two text files that match line for line; or `x`, for the files `x.en` and `x.de`."""
+"""Sentence pairs: tables, two line-aligned text files, or a stem `x` for `x.en` and `x.de`."""
 
 
 class Seq2SeqData(ts.Settings):
@@ -58,11 +58,11 @@ class Seq2SeqData(ts.Settings):
     valid: Pairs | None = None
     test: Pairs | None = None
     columns: Columns = Field(default_factory=Columns)
-    """The columns of tables, or the endings of parallel files."""
+    """The source and target column names, or the extensions of parallel files, such as `en`."""
     prefix: str = ""
-    """Put before each source, such as T5's "translate English to German: "."""
+    """Text to put before each source, such as T5's "translate English to German: "."""
     max_length: PositiveInt | None = None
-    """Tokens in a source or a target. The default is the model's limit."""
+    """The maximum number of tokens in a source or a target. The default is the model's limit."""
     bleu: bool = True
     """Translate each validation and test source, and report BLEU."""
 
@@ -166,7 +166,8 @@ def translation_loss(model: Any, batch: Any, smoothing: float = 0.0) -> ts.Loss:
         return ts.Loss(plain, count)
     logits = output.logits.flatten(0, 1)
     total = F.cross_entropy(logits, labels, reduction="sum", label_smoothing=smoothing)
-    if output.get("encoder_aux_loss") is not None:  # keep the routers' losses too
+    # Label smoothing replaced the model's loss, so add its MoE router losses back.
+    if output.get("encoder_aux_loss") is not None:
         total = total + plain - F.cross_entropy(logits, labels, reduction="sum")
     return ts.Loss(total, count, metrics={"unsmoothed_loss": plain})
 
@@ -190,7 +191,7 @@ class Encoder:
         labels = self._encode("text_target", targets, name, "targets")
         for sample, tokens, target in zip(samples, labels, targets, strict=True):
             sample["labels"] = tokens
-            if references:  # BLEU needs the text itself, since decoding loses unknown tokens
+            if references:  # Keep the raw text for BLEU, since decoding loses unknown tokens.
                 sample["reference"] = target
         return samples
 
@@ -200,7 +201,7 @@ class Encoder:
             some = texts[start : start + _ROWS_AT_ONCE]
             whole = self._tokenizer(**{role: some}, verbose=False)["input_ids"]
             for text, tokens in zip(some, whole, strict=True):
-                if len(tokens) > limit:  # Let the tokenizer truncate, so that its end token stays.
+                if len(tokens) > limit:  # Let the tokenizer truncate, so that it keeps the EOS.
                     cut += 1
                     short = self._tokenizer(**{role: text}, truncation=True, max_length=limit)
                     tokens = short["input_ids"]
@@ -235,7 +236,7 @@ def read_pairs(pairs: list[str], columns: Columns, name: str) -> tuple[list[str]
 
 
 def read_sources(inputs: list[str], columns: Columns) -> list[str]:
-    """A text file's blank lines are kept, so that the output matches it line for line."""
+    """Read the texts to translate. A text file's blank lines are kept, to keep output aligned."""
     if all(is_table(x) or has_header(x, columns.source) for x in files.expand(inputs)):
         return files.read_table(inputs, [columns.source]).text(columns.source)
     return _lines(inputs)

@@ -23,7 +23,11 @@ def is_array(path: str) -> bool:
 
 
 def read_arrays(paths: list[str], *, labelled: bool) -> list[tuple[str, Pixels, list[str]]]:
-    """Read each file of images. Its labels are in that file, the next path or a sibling file."""
+    """Return (path, images, labels) for each file of images.
+
+    Labels come from the same file, or else from the next labels-only file in `paths`, or else
+    from a sibling file with "labels" in place of "images" in its name.
+    """
     files = {path: _load(path) for path in paths}
     loose_labels = iter([found["labels"] for found in files.values() if "images" not in found])
     parts = []
@@ -40,7 +44,7 @@ def read_arrays(paths: list[str], *, labelled: bool) -> list[tuple[str, Pixels, 
 
 
 def _load(path: str) -> dict[str, Array]:
-    """The file's arrays as "images" and "labels", told apart by their dimensions."""
+    """Load a file's arrays. One with 3 or more dimensions is "images", any other is "labels"."""
     try:
         with open_file(path) as file:
             if suffix(path) == ".npz":

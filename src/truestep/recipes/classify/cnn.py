@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 
 class CNN(nn.Module):
-    """Takes pixels from 0 to 1. It has no BatchNorm, so how a step is split does not matter."""
+    """A CNN for pixels in [0, 1]. It avoids BatchNorm, so splitting a batch changes no result."""
 
     def __init__(
         self, shape: Sequence[int], widths: Sequence[int], dropout: float, labels: Sequence[str]
@@ -37,7 +37,7 @@ class CNN(nn.Module):
 
     @classmethod
     def from_pretrained(cls, folder: str | Path) -> Self:
-        """An exported network, ready to predict."""
+        """Load an exported network, in eval mode."""
         model = cls(**json.loads(Path(folder, "config.json").read_text()))
         model.load_state_dict(load_file(Path(folder, "model.safetensors")))
         return model.eval()

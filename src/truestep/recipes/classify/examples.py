@@ -24,7 +24,7 @@ class Examples:
     labels: list[str]
     """Empty when the inputs are read without labels, as for prediction."""
     place: Callable[[int], str]
-    """Gives a row's file and line, for error messages."""
+    """Maps a row index to its file and line, for error messages."""
 
     def __post_init__(self) -> None:
         plain = {name: class_name(name) for name in set(self.labels)}

@@ -56,7 +56,7 @@ def _read(path: str, data: DataSettings, labelled: bool) -> Examples:
 
 def _read_folder(folder: Path, labelled: bool) -> Examples:
     """Find images at any depth. Each one's label is its top-level subfolder."""
-    # `**` does not follow symlinks, so the first pattern covers a class folder that is one.
+    # Start the pattern with `*/` to enter symlinked class folders, which `**` alone would skip.
     found = {
         path.relative_to(folder) for pattern in ("*/**/*", "*") for path in folder.glob(pattern)
     }

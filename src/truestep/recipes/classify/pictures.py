@@ -23,7 +23,7 @@ _LONGEST_DEFAULT_SIDE = 64
 
 
 class Pictures:
-    """An image classifier, with the reading and collating of its inputs."""
+    """Builds an image classifier, and reads and collates its inputs."""
 
     read = staticmethod(read_pictures)
 
@@ -58,7 +58,7 @@ class Pictures:
 def _default_shape(picture: Picture) -> tuple[int, int, int]:
     height, width, channels = pixels_of(picture).shape
     scale = min(1, _LONGEST_DEFAULT_SIDE / max(height, width))
-    # Files always get three channels, because the first may be grey while others are not.
+    # Use three channels for image files, since the first may be greyscale while others are colour.
     channels = channels if isinstance(picture, np.ndarray) else 3
     return channels, math.ceil(height * scale), math.ceil(width * scale)
 
@@ -82,7 +82,10 @@ class Resize:
 
 
 class Augmented:
-    """Draws each sample's augmentation when it is read, so that it does not depend on the batch."""
+    """A data set that adds random augmentation parameters to each sample as it is read.
+
+    Drawing them per sample keeps them independent of how the samples are batched.
+    """
 
     def __init__(self, samples: Sequence[dict[str, Any]]) -> None:
         self._samples = samples
@@ -115,7 +118,7 @@ def _warp(images: Tensor, draws: Tensor, most: Augmentation) -> Tensor:
     angle, scale = turn * math.radians(most.rotate), 1 / (1 + zoom * most.zoom)
     cos, sin = angle.cos() * scale, angle.sin() * scale
     mirror = torch.where(side < 0, -1, 1) if most.flip else 1
-    # affine_grid spans -1 to 1 on both axes, so rotation needs the aspect ratio.
+    # Correct the rotation for the aspect ratio, since affine_grid scales both axes to [-1, 1].
     aspect, span = images.shape[2] / images.shape[3], 2 * most.shift
     rows = [cos * mirror, -sin * aspect * mirror, right * span, sin / aspect, cos, down * span]
     grid = F.affine_grid(torch.stack(rows, 1).view(-1, 2, 3), list(images.shape), False)

@@ -51,7 +51,7 @@ class ModelSettings(HubModel):
 
 
 class Augmentation(ts.Settings):
-    """The largest random change to a training image."""
+    """Random changes to each training image. Each number is the largest change allowed."""
 
     rotate: float = Field(default=0.0, ge=0, le=180)
     """In degrees."""
@@ -68,11 +68,11 @@ class DataSettings(ts.Settings):
     hold_out: HeldOutShare | None = None
     """Without `valid`, the share of `train` to validate on."""
     text: str | None = None
-    """The column of texts. The default is `text` or `sentence`."""
+    """The name of the text column. The default is `text` or `sentence`."""
     text_pair: str | None = None
-    """A column of second texts."""
+    """For pairs of texts, the name of the column with the second text."""
     image: str | None = None
-    """For a table of images, their column."""
+    """The name of the image column, if the data is a table."""
     label: str = "label"
     max_length: PositiveInt | None = None
     """In tokens. The default is the model's limit."""

@@ -11,7 +11,7 @@ from truestep.recipes.pretrained import load_tokenizer
 
 
 class Texts:
-    """A text classifier, with the reading and collating of its inputs."""
+    """Builds a text classifier, and reads and collates its inputs."""
 
     def __init__(self, spec: ClassifySpec, classes: list[str], train: Examples | None) -> None:
         self.preprocessor = tokenizer = load_tokenizer(spec.model)

@@ -7,12 +7,12 @@ from typing import Any
 from truestep.recipes.files.text import Place, fault
 
 Column = str | tuple[str, ...]
-"""A column's name, or several accepted names. Results use the first one."""
+"""A column's name, or a tuple of accepted names. Rows are keyed by the tuple's first name."""
 Row = tuple[Place, dict[str, Any]]
 
 
 class Wanted:
-    """The columns to read, found under any letter case, spacing or accepted name."""
+    """The columns to read. Matching a header ignores case, spaces, underscores and hyphens."""
 
     def __init__(
         self, columns: Sequence[Column], optional: Sequence[Column], positional: bool
@@ -23,7 +23,7 @@ class Wanted:
         self.required = self.keys[: len(columns)]
 
     def find(self, header: Sequence[str]) -> dict[str, list[int]]:
-        """For each wanted column that is in the header, its positions there."""
+        """Map each wanted column that the header has to the indices where it appears."""
         plain = [_plain(name) for name in header]
         found: dict[str, list[int]] = {}
         for key, names in self.names.items():

@@ -10,7 +10,7 @@ from truestep.recipes.files.columns import Column, Row, Wanted
 from truestep.recipes.files.text import fault, lines_of, suffix
 
 Records = Iterator[tuple[int, list[str]]]
-"""Each record's first line number, and its cells."""
+"""Yields (line number, cells) for each record. A multi-line record has its first line's number."""
 
 _LINES_TO_HEADER = 20
 _ALL_QUOTED = re.compile(r'"[^"\t]*"(\t"[^"\t]*")*\s*')
@@ -56,7 +56,10 @@ def has_header(path: str, column: Column) -> bool:
 def _find_header(
     top: list[str], wanted: Wanted, delimiters: str
 ) -> tuple[int, str, list[str] | None]:
-    """Find the header that best matches the wanted columns: its line, delimiter and names."""
+    """Find the line that best matches the wanted columns. Returns (line index, delimiter, names).
+
+    The names are None if the file has no header and its columns are taken by position.
+    """
     candidates = [
         (start, delimiter, next(csv.reader([line], delimiter=delimiter, skipinitialspace=True)))
         for start, line in enumerate(top)
@@ -82,7 +85,7 @@ def _records(path: str, start: int, delimiter: str, first: str) -> Records:
 
 
 def _needs_quoting(path: str, start: int, first: str) -> bool:
-    """Whether quotes in a TSV file enclose cells. By default they are ordinary characters."""
+    """Whether to parse a TSV file with CSV quoting. Usually its quotes are ordinary characters."""
     if _ALL_QUOTED.fullmatch(first):
         return True
     width = first.count("\t") + 1
@@ -118,5 +121,5 @@ def _parse(path: str, start: int, delimiter: str, *, spaced: bool) -> Records:
 
 
 def _fits(cells: list[str], width: int) -> bool:
-    """Whether the record is blank, or has this many cells apart from empty ones at its end."""
+    """Whether the record is blank or has `width` cells, ignoring extra empty cells at its end."""
     return len(cells) == width or not "".join(cells[width:] or cells).strip()

@@ -62,7 +62,7 @@ def dataset_records(path: str) -> Iterator[tuple[Place, Any]]:
     if isinstance(dataset, dict):
         raise ts.UsageError(f"{path} holds splits. Name the folder of one: {', '.join(dataset)}.")
     for column, feature in dataset.features.items():
-        if isinstance(feature, datasets.Image):  # decoded images would not fit in memory
+        if isinstance(feature, datasets.Image):  # Keep images encoded, so that they fit in memory.
             dataset = dataset.cast_column(column, datasets.Image(decode=False))
     return _numbered(path, dataset)
 

@@ -1,4 +1,4 @@
-"""Rows of any format, as a stream or as a table."""
+"""Reads rows from any supported file format, as a stream or into an in-memory table."""
 
 import math
 import re
@@ -25,7 +25,7 @@ _THOUSANDS_OR_DECIMALS = re.compile(r"[+-]?[1-9]\d{0,2}[,.]\d{3}")
 
 @dataclass
 class Table:
-    """Unconverted columns, with the file and line that each row came from."""
+    """Columns of raw cell values, with the file and line that each row came from."""
 
     columns: dict[str, list[Any]]
     places: list[Place]
@@ -69,7 +69,7 @@ class Table:
         return [word in _YES for word in words]
 
     def numbers(self, column: str, default: float = math.nan) -> list[float]:
-        """Finite numbers, with `default` where a value is missing."""
+        """The column as finite floats, with `default` where a value is missing."""
         commas = any(isinstance(value, str) and "," in value for value in self[column])
         return [
             default if value is None else self._number(column, row, commas)
@@ -122,9 +122,10 @@ def read_rows(
 ) -> Iterator[Row]:
     """Stream the rows of CSV, TSV, JSON Lines, JSON, Parquet, text or a Hugging Face data set.
 
-    Cells of text files stay text. A missing value is `None` in an `optional` column. In the others
-    it is an error, or with `skip_incomplete` a row left out and counted. With `positional`, a
-    file with no header holds the columns in order. Each line of a `.txt` file is a row.
+    CSV and TSV cells stay strings. A missing value in an `optional` column becomes `None`.
+    In a required column it is an error, unless `skip_incomplete` drops such rows with a warning.
+    With `positional`, a file that has no header is read as having `columns` in that order.
+    If one column is required, each non-blank line of a `.txt` file with no header is a row.
     """
     wanted = Wanted(columns, optional, positional)
     for path in expand(source):

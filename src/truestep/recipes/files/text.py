@@ -20,7 +20,7 @@ DATASET = "dataset:"
 
 
 def read_lines(source: Source) -> Iterator[str]:
-    """Stream every line, blank ones too. Any line ending becomes `\\n`, and is kept."""
+    """Yield every line, including blank ones. Line endings are kept, and normalised to `\\n`."""
     for path in expand(source):
         lines = lines_of(path)
         if (first := next(lines, None)) is None:
@@ -52,7 +52,7 @@ def expand(source: Source) -> list[str]:
 
 
 def suffix(path: str) -> str:
-    """The ending that tells the format: `.csv` for `Train.CSV.gz`."""
+    """The lower-case file extension, ignoring compression: `.csv` for `Train.CSV.gz`."""
     name = PurePath(_name(path))
     return name.with_suffix("").suffix if _compression(path) else name.suffix
 
@@ -65,7 +65,8 @@ def open_file(path: str, mode: str = "rb", **options: Any) -> Any:
 def lines_of(path: str) -> Iterator[str]:
     number = 0
     try:
-        # The decoder reads ahead, so let invalid bytes through and report them with their own line.
+        # Let invalid bytes through, and catch them with `line.encode()`. The decoder reads ahead,
+        # so its own error would be reported at the wrong line.
         with open_file(path, "rt", encoding="utf-8-sig", errors="surrogateescape") as file:
             for line in file:
                 number += 1
@@ -86,5 +87,5 @@ def _compression(path: str) -> str | None:
 
 
 def _name(path: str) -> str:
-    """The path without a URL's query string, such as a signature."""
+    """The path in lower case, without an HTTP URL's query string (such as a signature)."""
     return (path.partition("?")[0] if path.startswith(("http:", "https:")) else path).lower()

@@ -1,7 +1,7 @@
 """Triples as integer ids, and the queries that they answer.
 
-A triple answers two queries: (head, relation) with its tail, and (tail, inverse) with its head.
-The inverse of relation `r` is `r` plus the number of relations.
+Each triple gives two queries: (head, relation), whose answer is the tail, and (tail, inverse
+relation), whose answer is the head. The inverse of relation `r` has the id `r + num_relations`.
 """
 
 import json
@@ -30,7 +30,7 @@ def read_triples(source: Source) -> Table:
 
 
 class Names:
-    """The entities and relations of some tables, sorted, so that row order does not matter."""
+    """The entity and relation names in some tables, sorted so that ids ignore the row order."""
 
     def __init__(self, tables: Sequence[Table]) -> None:
         ends = [table.names(column) for table in tables for column in ("head", "tail")]
@@ -68,10 +68,10 @@ class Batch(NamedTuple):
     entities: Tensor
     relations: Tensor
     rows: Tensor
-    """For each answer, the query that it belongs to."""
+    """For each entry of `answers`, the index of the query that it answers."""
     answers: Tensor
     targets: Tensor
-    """In evaluation, the one answer of each query that is ranked."""
+    """For each query, the one answer whose rank is measured in evaluation."""
 
 
 class Samples:
@@ -96,7 +96,7 @@ def with_own_answer(samples: Sequence[Numbers]) -> Batch:
 
 
 class Answers:
-    """Every known answer of every query. As a collate function, it adds them to a batch."""
+    """An index of each query's known answers. As a collate function, it adds them to the batch."""
 
     def __init__(self, facts: Numbers, names: Names) -> None:
         self._relations = 2 * len(names.relations)
@@ -106,7 +106,10 @@ class Answers:
         self._answers = facts[:, 2].copy()
 
     def queries(self, *, unanswered: bool) -> Numbers:
-        """Each query as a row of (entity, relation, -1). `unanswered` adds those with no answer."""
+        """List the queries as rows of (entity, relation, -1).
+
+        With `unanswered`, include the queries that have no known answer.
+        """
         every = self._entities * self._relations
         keys = np.arange(every) if unanswered else np.unique(self._keys)
         return np.stack([*np.divmod(keys, self._relations), np.full_like(keys, -1)], axis=1)

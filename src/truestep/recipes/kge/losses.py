@@ -1,4 +1,4 @@
-"""Cross-entropy over all entities, without a matrix of targets or a whole matrix of scores.
+"""Cross-entropy over all entities, without materialising the full score or target matrix.
 
 Softmax and binary cross-entropy both equal `normaliser(scores) - sum(targets * scores)`. The
 second term needs only the answers' scores. The first needs no targets, and is computed in blocks.
@@ -16,15 +16,15 @@ from truestep.recipes.kge.graph import Batch
 from truestep.recipes.kge.model import Scores, shares
 from truestep.recipes.kge.settings import ModelSettings
 
-# The number of scores in a block: few enough for a CPU's cache, or enough to keep a GPU busy.
+# The number of scores in a block. A CPU block fits in cache, and a GPU block keeps the GPU busy.
 CPU_BLOCK = 2**18
 GPU_BLOCK = 2**26
-# Exponents are clamped here, because smaller results are negligible and denormals are slow.
+# Clamp exponents to this minimum, since smaller results are negligible and denormals are slow.
 _MIN_EXPONENT = -50.0
 
 
 class CrossEntropy:
-    """The training loss, a mean over queries. The binary one is a mean over candidates too."""
+    """The training loss, averaged over queries. The binary loss also averages over candidates."""
 
     def __init__(self, settings: ModelSettings) -> None:
         self._softmax = settings.loss == "softmax"
@@ -41,7 +41,7 @@ class CrossEntropy:
         return ts.Loss(total + scores.penalty, count=len(queries))
 
     def _against_all(self, queries: Tensor, candidates: Tensor, batch: Batch) -> Tensor:
-        # F.embedding has a deterministic backward pass, which indexing does not.
+        # Index with F.embedding, since plain indexing has a non-deterministic backward pass.
         right = (F.embedding(batch.rows, queries) * F.embedding(batch.answers, candidates)).sum(1)
         targeted = (right * shares(batch) if self._softmax else right).sum()
         if self._smoothing:
@@ -54,7 +54,7 @@ class CrossEntropy:
         shape = (len(queries), self._negatives)
         drawn = torch.randint(len(candidates) - 1, shape, device=queries.device)
         answers = batch.answers[:, None]
-        negatives = torch.where(drawn >= answers, drawn + 1, drawn)  # never the answer itself
+        negatives = torch.where(drawn >= answers, drawn + 1, drawn)  # Skip over the answer's id.
         chosen = torch.cat([answers, negatives], dim=1)
         scores = (F.embedding(chosen, candidates) * queries[:, None]).sum(2)
         targeted = scores[:, 0].lerp(scores.mean(1), self._smoothing).sum()
@@ -64,19 +64,22 @@ class CrossEntropy:
 
 
 def normaliser(queries: Tensor, candidates: Tensor, *, softmax: bool) -> Tensor:
-    """Of `queries @ candidates.T`, the sum of the rows' logsumexp, or else of every softplus."""
+    """With `scores = queries @ candidates.T`, compute `scores.logsumexp(1).sum()` in blocks.
+
+    If `softmax` is False, compute `softplus(scores).sum()` instead.
+    """
     return _Normaliser.apply(queries, candidates, softmax)  # type: ignore[no-any-return, no-untyped-call]
 
 
 def blocks(
     queries: Tensor, candidates: Tensor, *, whole_rows: bool
 ) -> Iterator[tuple[slice, slice, Tensor]]:
-    """Yield the score matrix as (rows, columns, scores). Each block overwrites the last one."""
+    """Yield the score matrix in blocks of (rows, columns, scores). All blocks reuse one buffer."""
     count, entities = len(queries), len(candidates)
     if queries.device.type != "cpu":
         height, width = max(1, GPU_BLOCK // entities), entities
     elif whole_rows:
-        # Each block reads all the candidates, so it needs enough rows to be worth that.
+        # Give each block enough rows to amortise reading all the candidates.
         height, width = max(32, min(queries.shape[1], 256), CPU_BLOCK // entities), entities
     else:
         height = min(count, 256)
@@ -122,5 +125,6 @@ def _to_sigmoid(scores: Tensor) -> Tensor:
     """Overwrite the scores with their sigmoid, and return the sum of their softplus."""
     before = scores.clamp_min(_MIN_EXPONENT)
     torch.sigmoid(before, out=scores)
-    # Within 1e-6 of softplus, whose own kernel takes longer than all three matrix products.
+    # Compute softplus as x - log(sigmoid(x)), which is accurate to 1e-6. torch's softplus kernel
+    # would take longer than the block's three matmuls together.
     return before.sub_(scores.log()).sum()

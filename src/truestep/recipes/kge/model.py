@@ -1,8 +1,8 @@
-"""Embeddings in a Clifford algebra (Keci), of which DistMult and ComplEx are the smallest two.
+"""Keci: embeddings in the Clifford algebra Cl(p, q). DistMult is Cl(0, 0), and ComplEx Cl(0, 1).
 
-An embedding is `1 + p + q` blocks of equal width: a scalar part, then one part for each generator.
-A triple's score is the Clifford product of head and relation, dotted with the tail. The tail has
-no parts along products of two generators, and is taken to be 1 there.
+An embedding has `1 + p + q` parts of equal width: a scalar part, then one for each generator
+(basis vector). A triple's score is the Clifford product of head and relation, dotted with the tail.
+That product also has bivector parts (products of two generators), where the tail is taken to be 1.
 """
 
 from typing import NamedTuple
@@ -16,7 +16,7 @@ from truestep.recipes.kge.settings import ModelSettings
 
 
 class Scores(NamedTuple):
-    """The matrix `queries @ candidates.T`, kept as its factors because it is too large."""
+    """The score matrix `queries @ candidates.T`, kept as two factors since it is too large."""
 
     queries: Tensor
     candidates: Tensor
@@ -60,7 +60,7 @@ class Keci(nn.Module):
         return embeddings.view(len(embeddings), 1 + self.p + self.q, -1)
 
     def _for_tails(self, h: Tensor, r: Tensor) -> Tensor:
-        """The product `h r`, with the sum of its bivector parts as a last column."""
+        """The Clifford product `h r`. Any bivector parts are summed into one extra last column."""
         scalar = h[:, 0] * r[:, 0] + (h[:, 1:] * self._signed(r[:, 1:])).sum(1)
         vector = h[:, :1] * r[:, 1:] + h[:, 1:] * r[:, :1]
         columns = [scalar, vector.flatten(1)]
@@ -69,17 +69,17 @@ class Keci(nn.Module):
         return torch.cat(columns, dim=1)
 
     def _for_heads(self, t: Tensor, r: Tensor) -> Tensor:
-        """The vector whose dot product with a head gives the score that `_for_tails` would."""
+        """The query vector for ranking heads. It gives a triple the same score as `_for_tails`."""
         scalar = (t * r).sum(1)
         vector = t[:, :1] * self._signed(r[:, 1:]) + t[:, 1:] * r[:, :1] + _wedge(r[:, 1:])
         return F.pad(torch.cat([scalar, vector.flatten(1)], dim=1), (0, int(self._has_bivectors)))
 
     def _signed(self, vector: Tensor) -> Tensor:
-        """Each part times its generator's square."""
+        """Multiply each part by its generator's square: +1 for the first `p`, -1 for the rest."""
         return torch.cat([vector[:, : self.p], -vector[:, self.p :]], dim=1)
 
     def _n3(self, entities: Tensor, relations: Tensor, batch: Batch) -> Tensor:
-        """The cubed moduli of each query's entity, its relation and its average answer."""
+        """The N3 penalty: cubed moduli of each query's entity, relation and answers (averaged)."""
         own = self._cubes(entities).sum() + self._cubes(relations).sum()
         answers = (self._cubes(self.entities(batch.answers)) * shares(batch)).sum()
         return self.settings.n3 * (own + answers)
@@ -95,5 +95,8 @@ def shares(batch: Batch) -> Tensor:
 
 
 def _wedge(vector: Tensor) -> Tensor:
-    """For each generator, the later parts minus the earlier: `e_i e_j = -e_j e_i`."""
+    """For each generator, sum the parts after it and subtract the parts before it.
+
+    These are the signs of the bivector terms, since `e_i e_j = -e_j e_i`.
+    """
     return vector.sum(1, keepdim=True) - 2 * vector.cumsum(1) + vector

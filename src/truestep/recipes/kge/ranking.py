@@ -1,4 +1,4 @@
-"""Filtered ranks of the right answers, and the best answers to questions."""
+"""Computes filtered ranking metrics for evaluation, and the top-k answers for prediction."""
 
 import math
 
@@ -13,7 +13,7 @@ HITS = (1, 3, 10)
 
 
 def ranking_loss(model: nn.Module, batch: Batch) -> ts.Loss:
-    """MRR, Hits and softmax cross-entropy, with a query's other known answers left out."""
+    """Compute MRR, Hits@k and softmax cross-entropy, ignoring each query's other known answers."""
     queries, candidates, _ = model(batch)
     ranks, losses = [], []
     for rows, _, scores in blocks(queries.float(), candidates.float(), whole_rows=True):
@@ -41,9 +41,10 @@ def best_answers(model: nn.Module, batch: Batch, top: int) -> dict[str, Tensor]:
 
 
 def _ranks(scores: Tensor, right: Tensor, left_out: Tensor) -> Tensor:
-    """Each right answer's rank among the other entities. A tie counts half, and NaN is ahead."""
+    """Each correct answer's rank. A tied rival adds 0.5, and a rival with a NaN score adds 1."""
     rivals = scores.shape[1] - left_out
-    # Sum +1 for each entity ahead and -1 for each behind. Filtered ones gave -1, so undo that.
+    # Count +1 for each entity that scores higher and -1 for each that scores lower. Filtered
+    # entities score -inf and so count -1, which adding `left_out` cancels.
     balance = (scores - right).nan_to_num_(nan=1.0).sign_().sum(1) + left_out
     ahead = torch.where(right[:, 0].isfinite(), (rivals + balance) / 2, rivals)
     return 1 + ahead

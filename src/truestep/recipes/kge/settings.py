@@ -15,7 +15,7 @@ Share = Annotated[float, Field(ge=0, lt=1)]
 class ModelSettings(ts.Settings):
     name: Annotated[Literal["distmult", "complex", "keci"], AnyCase] = "complex"
     dim: PositiveInt = 128
-    """Real numbers in one embedding."""
+    """The size of an embedding, in real numbers. A complex number counts as two."""
     p: Count = 0
     """For Keci, how many of the algebra's generators square to +1."""
     q: Count = 1
@@ -27,7 +27,7 @@ class ModelSettings(ts.Settings):
     relation_dropout: Share = 0.0
     training: Annotated[Literal["1vsall", "kvsall", "allvsall", "negsample"], AnyCase] = "1vsall"
     negatives: PositiveInt = 32
-    """With `NegSample`, the random entities that each answer is set against."""
+    """With `NegSample`, the number of random negative entities for each correct answer."""
     loss: Literal["softmax", "binary"] = "softmax"
     label_smoothing: Share = 0.0
     n3: float = Field(default=0.0, ge=0, allow_inf_nan=False)
@@ -35,7 +35,7 @@ class ModelSettings(ts.Settings):
     names_from: Files | None = None
     """The files whose entities and relations get embeddings: by default, all of `data`."""
     names_hash: str | None = None
-    """Recorded by a run, so that its embeddings are never given to other names."""
+    """A hash of the entity and relation names. A run records it, to detect changed data later."""
 
     fixed: ClassVar = ("name", "dim", "p", "q", "reciprocal", "names_hash")
 

@@ -1,4 +1,4 @@
-"""The built-in GPT on running text."""
+"""Trains the built-in GPT on plain text."""
 
 import math
 from collections.abc import Iterator
@@ -31,7 +31,7 @@ def build(spec: LmSpec) -> Job:
     vocabulary = _vocabulary(spec)
     sets = text_windows(spec, vocabulary, spec.data.max_length or settings.context)
     if settings.prompt is not None:
-        vocabulary.encode([settings.prompt])  # refuses unknown characters before training
+        vocabulary.encode([settings.prompt])  # Fail before training if a character is unknown.
     model = GPT(settings, len(vocabulary))
     loss = ts.Supervised(next_token_loss)
     loss.perplexity = True  # type: ignore[attr-defined]
@@ -72,7 +72,10 @@ def next_token_loss(logits: Tensor, targets: Tensor) -> ts.Loss:
 def continue_texts(
     model: Any, prompts: list[str], vocabulary: Vocabulary, settings: LmModel, device: torch.device
 ) -> list[str]:
-    """Never stops early, because ranks with sharded weights must make the same forward passes."""
+    """Generate a continuation of each prompt, and cut it at the end token.
+
+    The loop never stops early, since ranks with sharded weights must all run every forward pass.
+    """
     options, context = settings.generation, settings.context
     encoded = [torch.from_numpy(tokens[-context:]).long() for tokens in vocabulary.encode(prompts)]
     starts = torch.tensor([len(tokens) for tokens in encoded], device=device)[:, None]

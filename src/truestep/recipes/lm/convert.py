@@ -1,4 +1,4 @@
-"""The built-in model and its character vocabulary, as transformers' own classes."""
+"""Converts the built-in model and its character vocabulary to transformers classes."""
 
 from typing import Any
 
@@ -37,7 +37,10 @@ _PERSIMMON = {
 
 
 def as_transformers_model(model: GPT, shape: Shape, end: int | None) -> Any:
-    """Convert to GPT-2, or Persimmon for `modern`. Their biases stay zero, since ours has none."""
+    """Convert to GPT-2, or to Persimmon if the design is `modern`.
+
+    Both architectures have biases, which are left at zero since the built-in model has none.
+    """
     size = {
         "vocab_size": model.head.out_features,
         "hidden_size": shape.width,

@@ -1,4 +1,4 @@
-"""Running text as one long array of tokens, and the windows that a model trains on."""
+"""Tokenizes plain text into one long array, and cuts the array into fixed-length windows."""
 
 import io
 import math
@@ -32,7 +32,7 @@ def cache_home() -> Path:
 
 
 class Corpus:
-    """Plain text files, each one document, and tables with a document in each row.
+    """A set of documents. Each plain text file is one document, and so is each row of a table.
 
     A large corpus's tokens and characters are cached in files, which are memory-mapped.
     """
@@ -67,7 +67,7 @@ class Corpus:
         return self._computed(f"tokens {vocabulary.identity}", dtype, write)
 
     def _pieces(self, after_row: str) -> Iterator[tuple[str, bool]]:
-        """Yield the text in pieces that are cheap to tokenize, and whether each ends a document."""
+        """Yield (text, ends_document) in chunks that are small enough to tokenize cheaply."""
         for path in self._paths:
             if is_table(path):
                 for place, row in files.read_rows(path, [self._column], skip_incomplete=True):
@@ -96,9 +96,9 @@ class Corpus:
 
 
 class Windows:
-    """A window of `length + 1` tokens has `length` targets, so neighbours share one token.
+    """A data set of windows of `length + 1` tokens, or `length` targets, that overlap by a token.
 
-    For evaluation the windows hold every target once, and the last is padded. For training the
+    In evaluation, each target appears once and the last window is padded. In training, the
     tokens wrap around at the end, and each epoch shifts the windows by a new offset.
     """
 
@@ -143,7 +143,7 @@ def _stacked(windows: Tensor | list[Tensor]) -> Tensor:
 
 
 def _joined(lines: Iterable[str]) -> Iterator[tuple[str, bool]]:
-    """Join lines into pieces. Prefer to cut before a word, where a token would end anyway."""
+    """Join lines into chunks. Prefer to cut before an unindented line, so no token is split."""
     held: list[str] = []
     size = 0
     for line in lines:
@@ -167,7 +167,7 @@ def _file_versions(path: str) -> list[dict[str, Any]]:
 
 
 def _write_once(path: Path, write: Callable[[BinaryIO], None]) -> None:
-    """One process writes while the others wait. The file is renamed once it is complete."""
+    """Write a cache file in one process, while the others wait. Rename it once it is complete."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_suffix(".partial")
     with FileLock(path.with_suffix(".lock")):

@@ -1,4 +1,4 @@
-"""Prompts with completions, and chats, as samples with a loss on the answers only."""
+"""Tokenizes prompt-completion pairs and chats into samples whose loss covers only the answers."""
 
 import json
 import re
@@ -74,7 +74,7 @@ class Dialogues:
     def _pairs(self, source: Sequence[str]) -> Iterator[tuple[list[int], list[int]]]:
         columns, template = self._settings.columns, self._template
         table = files.read_table(source, [columns.prompt, columns.completion], skip_incomplete=True)
-        # Tokenizers join a space to the next word, so the template's last space starts the answer.
+        # Move the template's trailing space to the answer: tokenizers join it to the next word.
         space = template[len(template.rstrip(" ")) :]
         end = [] if self._tokenizer.eos_token_id is None else [self._tokenizer.eos_token_id]
         prompts = self.encode_prompts(table.text(columns.prompt))
@@ -125,7 +125,7 @@ class Dialogues:
 
 
 def as_chat(value: Any, place: tuple[str, int]) -> Chat:
-    """Check that a cell is a list of messages. In a CSV file it is JSON text."""
+    """Return a table cell as a validated list of messages. JSON text, as in a CSV, is parsed."""
     try:
         chat: Chat = json.loads(value) if isinstance(value, str) else value
         if chat and all(isinstance(turn["role"], str) and "content" in turn for turn in chat):

@@ -20,8 +20,8 @@ class Shape(ts.Settings):
     context: PositiveInt = 64
     dropout: float = Field(default=0.0, ge=0, lt=1)
     design: Literal["modern", "gpt2"] = "modern"
-    """`gpt2` is nanoGPT's model. `modern` learns sooner at the same size: it has rotary positions,
-    normalised queries and keys, a head of its own, and blocks that start as the identity."""
+    """`gpt2` is nanoGPT's model. `modern` learns faster at the same size: it has rotary positions,
+    normalised queries and keys, an untied output head, and blocks initialised to the identity."""
 
     @property
     def rotary_base(self) -> float:
@@ -35,7 +35,7 @@ class Shape(ts.Settings):
 
 
 class GPT(nn.Sequential):
-    """Tokens to logits. It is a plain sequence of parts, so that a pipeline can split it."""
+    """Maps tokens to logits. It is an `nn.Sequential` so that pipeline parallelism can split it."""
 
     embed: "Embed"
     norm: nn.LayerNorm

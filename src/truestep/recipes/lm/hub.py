@@ -1,4 +1,4 @@
-"""A Hugging Face causal language model on running text, pairs or chats."""
+"""Trains a Hugging Face causal language model on plain text, prompt-completion pairs or chats."""
 
 import functools
 from collections.abc import Iterator

@@ -18,7 +18,7 @@ class LmModel(HubModel, Shape):
     """A Hugging Face causal model if `name` or `config` is set, and else the built-in one."""
 
     characters: str | None = None
-    """The built-in model's vocabulary when it has no tokenizer. The default is the data's."""
+    """The built-in model's vocabulary if it has no tokenizer. By default, the data's characters."""
     format: Format | None = None
     """The kind of data. By default it is inferred from the first training file's columns."""
     generation: Generation = Field(default_factory=Generation)
@@ -71,15 +71,16 @@ class LmData(ts.Settings):
     """The part of the training data to validate on when `valid` is not set."""
     columns: Columns = Field(default_factory=Columns)
     template: str = "{prompt}\n"
-    """The text before a pair's completion."""
+    """How a prompt is formatted before its completion is appended. Must contain `{prompt}`."""
     chat_template: str | None = None
     """A Jinja chat template, in place of the tokenizer's own."""
     max_length: PositiveInt | None = None
-    """Tokens in a sample. The default is the model's context, or at most 1,024 for running text."""
+    """Maximum tokens per sample. The default is the model's context length, which is capped at
+    1,024 for a Hugging Face model on plain text."""
     pack: bool = True
-    """Put several short samples in one row, where that gives the model's own result."""
+    """Pack several short samples into one sequence, if that does not change the model's result."""
     cache: str | None = None
-    """A folder to cache tokens in. By default only a large corpus is, in `~/.cache/truestep`."""
+    """The token cache folder. If unset, only a large corpus is cached, in `~/.cache/truestep`."""
 
     @model_validator(mode="after")
     def _possible(self) -> Self:

@@ -1,4 +1,4 @@
-"""What kind of data the files hold, and how it divides into training, validation and test."""
+"""Detects the data's format, and splits the data into training, validation and test sets."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -44,7 +44,7 @@ def find_format(spec: LmSpec) -> Format:
 
 
 def read_splits(spec: LmSpec, read: Callable[[Sequence[str], str], Any]) -> dict[str, Any]:
-    """The sets that the command needs, by name. `read` returns something that can be sliced."""
+    """Read the data sets that this command needs, by name. `read` must return a sequence."""
     data = spec.data
     if spec.purpose == "use":
         return {}
@@ -63,7 +63,7 @@ def read_splits(spec: LmSpec, read: Callable[[Sequence[str], str], Any]) -> dict
 
 
 def text_windows(spec: LmSpec, vocabulary: Vocabulary, length: int) -> dict[str, Windows]:
-    """Each set as windows of `length` targets."""
+    """Tokenize each data set, and cut it into windows that have `length` target tokens each."""
     sets = read_splits(spec, lambda source, _: corpus(spec.data, source).tokens(vocabulary))
     for name, tokens in sets.items():
         least = length + 1 if name == "train" else 2

@@ -1,4 +1,4 @@
-"""Text to token numbers and back, by characters or by a Hugging Face tokenizer."""
+"""Converts text to token ids and back, by character or with a Hugging Face tokenizer."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,7 +10,7 @@ import truestep as ts
 
 
 class Characters:
-    """A token for each distinct character."""
+    """A character-level vocabulary, with one token for each distinct character."""
 
     end = None
 
@@ -38,7 +38,7 @@ class Characters:
 
 
 class Subwords:
-    """A Hugging Face tokenizer, which here adds no special tokens."""
+    """Wraps a Hugging Face tokenizer, and encodes without adding special tokens."""
 
     def __init__(self, tokenizer: Any) -> None:
         self.tokenizer = tokenizer

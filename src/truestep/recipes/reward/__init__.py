@@ -72,7 +72,7 @@ def _loss(scorer: Scorer, model: nn.Module, batch: dict[str, Any]) -> ts.Loss:
 def _predict(
     trainer: "ts.Trainer", scorer: Scorer, spec: RewardSpec, files: list[str]
 ) -> Iterator[dict[str, Any]]:
-    """The `score` of each row's `answer`, or the scores of its chosen and rejected ones."""
+    """Yield a score for each row's answer, or two scores if rows have chosen and rejected ones."""
     data, images = spec.data, spec.model.kind == "clip"
     first = (data.chosen, "answer", "response", "completion", "image")
     table = read_table(files, [data.prompt, first], [data.rejected])

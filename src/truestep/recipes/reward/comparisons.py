@@ -1,4 +1,4 @@
-"""Pairwise preferences: reading them, and the loss and accuracy of scores for them."""
+"""Reads pairwise preferences, and computes the loss and accuracy of a model's scores on them."""
 
 from typing import Any, NamedTuple
 
@@ -54,10 +54,10 @@ def preferences(comparisons: list[Comparison]) -> dict[str, Tensor]:
 
 
 def preference_loss(scores: Tensor, batch: dict[str, Any]) -> ts.Loss:
-    """Cross-entropy over each row of scores: the chosen answer, the rejected one, then any others.
+    """Cross-entropy loss. Each row of `scores` is (chosen, rejected, any in-batch negatives).
 
-    With two columns this is the Bradley-Terry loss. A tie's target is half of each answer.
-    Accuracy is over the pairs that are not ties, unweighted, and equal scores count half.
+    With two columns this is the Bradley-Terry loss. For a tie, both answers have a target of 0.5.
+    Accuracy ignores ties and weights, and counts a pair with equal scores as half correct.
     """
     ties, weights = batch["ties"], batch["weights"]
     chosen, rejected = F.log_softmax(scores.float(), dim=1)[:, :2].unbind(1)

@@ -1,4 +1,4 @@
-"""One encoder that reads a prompt with an answer, and gives a number."""
+"""A reward model that encodes a prompt and an answer together, and outputs one score."""
 
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,7 +14,7 @@ from truestep.recipes.reward.comparisons import Comparison, preferences
 from truestep.recipes.reward.settings import RewardSpec
 
 _MAX_COMPARISONS = 36
-"""The most comparisons in one sample, to bound memory. It is every pair of nine answers."""
+"""The maximum comparisons in one sample, to bound memory. Nine answers make 36 pairs."""
 
 
 class Group(NamedTuple):
@@ -29,7 +29,7 @@ class GroupCollator:
         self._pad = ts.TokenCollator(tokenizer.pad_token_id)
 
     def length(self, group: Group) -> int:
-        """Lets the trainer split a step by length."""
+        """The group's padded token count, which the trainer uses to split a batch by length."""
         return len(group.answers) * max(map(self._pad.length, group.answers.values()))
 
     def __call__(self, groups: list[Group]) -> dict[str, Any]:
@@ -74,7 +74,7 @@ class ScalarHead:
 
     @staticmethod
     def scores(model: nn.Module, batch: dict[str, Any]) -> Tensor:
-        # F.embedding has a deterministic backward pass, which indexing does not.
+        # Index with F.embedding, since plain indexing has a non-deterministic backward pass.
         return F.embedding(batch["pairs"], model(**batch["answers"]).logits.float()).squeeze(2)
 
     def export(self, folder: Path) -> None:

@@ -13,13 +13,14 @@ from truestep.utils.settings import Period, PositiveFloat, PositiveInt
 
 class ModelSettings(HubModel):
     kind: Literal["scalar", "towers", "clip"] = "scalar"
-    """`scalar` encodes prompt and answer together, `towers` apart, and `clip` takes images."""
+    """`scalar` encodes the prompt and answer together. `towers` encodes them separately.
+    `clip` does too, for answers that are images."""
     in_batch_negatives: bool = True
     """With `towers` or `clip`, also use the other prompts' answers in the step as negatives."""
     shared: bool = True
-    """With `towers`, whether the two have the same weights."""
+    """With `towers`, whether the prompt encoder and the answer encoder share their weights."""
     scale: PositiveFloat = 20.0
-    """With `towers`, what cosine similarity is multiplied by."""
+    """With `towers`, the factor that the cosine similarity is multiplied by."""
 
     fixed: ClassVar = (*HubModel.fixed, "kind", "shared")
 
@@ -40,16 +41,16 @@ class DataSettings(ts.Settings):
     """A second validation set, which does not affect the choice of the best checkpoint."""
     out_of_domain_every: Period | None = None
     by_prompt: bool = False
-    """Make a prompt with all its comparisons one sample, which scores each answer once."""
+    """Group a prompt's comparisons into one sample, so that each answer is scored only once."""
     max_length: PositiveInt | None = None
     """In tokens. The default is the model's limit."""
     prompt: str = "prompt"
     chosen: str = "chosen"
     rejected: str = "rejected"
     tie: str | None = None
-    """A column that is true where neither answer is better: by default `tie`, if it is there."""
+    """The column that is true where neither answer is better. The default is `tie`, if present."""
     weight: str | None = None
-    """The default is `weight`, if it is there."""
+    """The column with each comparison's loss weight. The default is `weight`, if present."""
 
 
 class RewardSpec(Spec):

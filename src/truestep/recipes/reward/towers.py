@@ -26,7 +26,10 @@ class Pair(NamedTuple):
 
 
 class PairCollator:
-    """Has no `length` method, because splitting a step by length would lose its negatives."""
+    """Collates comparisons for a two-tower model.
+
+    It has no `length` method on purpose: splitting a batch by length would lose in-batch negatives.
+    """
 
     def __init__(self, prompts: Callable[[Any], Any], answers: Callable[[Any], Any]) -> None:
         self._prompts, self._answers = prompts, answers
@@ -41,7 +44,7 @@ class PairCollator:
 
 
 class TextTowers(nn.Module):
-    """One encoder or two. An embedding is the mean of a text's last hidden states."""
+    """Embeds prompts and answers with one shared encoder or two, by mean-pooling the last layer."""
 
     def __init__(self, settings: ModelSettings, tokenizer: Any) -> None:
         super().__init__()
@@ -105,7 +108,7 @@ class TwoTowers:
     def scores(self, model: nn.Module, batch: dict[str, Any]) -> Tensor:
         prompts, answers = (each.float() for each in model(batch["prompts"], batch["answers"]))
         own: Tensor = (prompts[:, None] * answers.view(len(prompts), 2, -1)).sum(2)
-        # Evaluation leaves other prompts out, so that its loss does not depend on the batches.
+        # Use in-batch negatives only in training, so the eval loss does not depend on batching.
         if not (model.training and self._settings.in_batch_negatives):
             return own
         others = prompts @ ts.all_gather(answers).T
@@ -129,7 +132,10 @@ def _embed(encoder: nn.Module, tokens: dict[str, Tensor]) -> Tensor:
 
 
 def _related(numbers: Tensor) -> Tensor:
-    """Mask the answers that are not a row's negatives: its prompt's, and copies of its own two."""
+    """A mask of the answers, across all ranks, that each row must not use as negatives.
+
+    Those are the answers to the same prompt, and duplicates of the row's own two answers.
+    """
     everyone = ts.all_gather(numbers)
     same_prompt = numbers[:, :1] == everyone[:, 0].repeat_interleave(2)
     same_answer = (numbers[:, 1:, None] == everyone[:, 1:].flatten()).any(1)

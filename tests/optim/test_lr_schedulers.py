@@ -68,6 +68,11 @@ SCHEDULER = "the scheduler"
     ("before", "after", "expected"),
     [
         ({}, {"lr": 0.5}, "the optimizer's lr"),
+        (
+            lambda_lr(lambda step, *, length=10: warm_up(step, length)),
+            lambda_lr(lambda step, *, length=20: warm_up(step, length)),
+            SCHEDULER,
+        ),
         (COSINE, {**COSINE, "lr": 0.5}, "the optimizer's lr"),
         ({"lr": torch.tensor(0.1)}, {"lr": torch.tensor(0.5)}, "the optimizer's lr"),
         ({}, {"second": {"weight_decay": 0.0}}, "the optimizer's weight_decay"),

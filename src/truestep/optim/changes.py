@@ -141,8 +141,11 @@ def _hash_values(function: Any) -> str | None:
     """
     # Make a new function object, since pickle would store the original only by its name.
     if isinstance(function, FunctionType):
-        code, defaults = function.__code__, function.__defaults__
-        function = FunctionType(code, function.__globals__, None, defaults, function.__closure__)
+        original, defaults = function, function.__defaults__
+        function = FunctionType(
+            original.__code__, original.__globals__, None, defaults, original.__closure__
+        )
+        function.__kwdefaults__ = original.__kwdefaults__
     hashes, pickled = set(), _SmallBuffer()
     with suppress(Exception):
         cloudpickle.dump(function, pickled)

@@ -103,6 +103,8 @@ def test_tensors():
 
     version = compat.tensor_version(x.grad)
     assert compat.tensor_version(x.grad.zero_()) == version + 1
+    with pytest.raises(RuntimeError, match="the reason"):
+        compat.assert_async(torch.tensor(False), "the reason")
     assert compat.tree_leaves({"a": [1, (2,)]}) == [1, 2]
     flat = compat.flatten_dense_tensors(parts := [torch.eye(2), torch.ones(1)])
     torch.testing.assert_close(list(compat.unflatten_dense_tensors(flat, parts)), parts)

@@ -294,6 +294,21 @@ def test_a_batch_norm_layer_that_one_rank_skips_is_named(ranks, skipped, other):
     assert f"This rank {other} while another runs {skipped}" in second
 
 
+def run_different_layers_late():
+    model = nn.ModuleList(nn.BatchNorm1d(3) for _ in range(2))
+    synchronizer = BatchNormSynchronizer(model, all_layers=True)
+    synchronizer.enable()
+    with MicroBatchScope(connect("cpu")[0], False):
+        for _ in range(50):
+            synchronizer.call(lambda model, x: model[0](x), model, torch.eye(3))
+        with pytest.raises(ts.UsageError, match=r"ran different layers.*sync_batch_norm=False"):
+            synchronizer.call(lambda model, x: model[dist.get_rank()](x), model, torch.eye(3))
+
+
+def test_statistics_of_different_layers_are_never_mixed_later_in_a_run(ranks):
+    ranks(2, run_different_layers_late)
+
+
 def fail_once_on_one_rank():
     model = nn.BatchNorm1d(3)
     synchronizer = BatchNormSynchronizer(model, all_layers=True)

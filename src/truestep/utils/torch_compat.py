@@ -29,6 +29,9 @@ flatten_dense_tensors: Callable[..., Tensor] = torch._utils._flatten_dense_tenso
 unflatten_dense_tensors: Callable[..., Any] = torch._utils._unflatten_dense_tensors
 op_schema: Callable[[Any], Any] = attrgetter("_schema")
 
+assert_async = torch._assert_async
+"""Checks a condition on its device. If it is false there, the device's next call fails."""
+
 tensor_version: Callable[[Tensor], int] = attrgetter("_version")
 """How many times a tensor has been changed in place."""
 

@@ -14,7 +14,7 @@ from truestep.errors import UsageError
 if TYPE_CHECKING:
     from truestep.trainer import Trainer
 
-# Other buffers are counters or constants, such as a mask whose -inf would average to NaN.
+# Average only these buffers. Others are counters or constants, and a mask's -inf would become NaN.
 _STATISTICS = ("running_mean", "running_var")
 
 
@@ -49,7 +49,8 @@ class _Average(Callback):
         self.count = state["count"]
         # A pipeline stage holds only some of the names.
         saved = state["weights"].keys() & self._weights().keys()
-        # Add the weights that were frozen in only one of the saved run and this one.
+        # Start from the live value for weights that only one of the saved and current runs
+        # averages.
         self._include(sorted(saved ^ self._averages.keys()))
         for name in saved:
             self._averages[name].fill_from(state["weights"][name])
@@ -71,7 +72,7 @@ class _Average(Callback):
         self._live: list[TensorOrShards] = []
 
     def _add(self, weight: float) -> None:
-        """Blend the model's present weights into the average, with this weight."""
+        """Blend the live parameters into the average, with `weight` as the lerp factor."""
         self._blend(self._averages, weight if self.count else 1.0)
         self.count += 1
 
@@ -89,7 +90,7 @@ class _Average(Callback):
             torch._foreach_lerp_(ours, live, weight)
 
     def _under_all_names(self, averages: dict[str, LocalShards]) -> dict[str, TensorOrShards]:
-        """Tied names share one average."""
+        """Key the averages by state_dict name, listing a tied weight under each of its names."""
         live = self._weights()
         by_identity = {id(live[name]): shards for name, shards in averages.items()}
         return {name: by_identity[id(w)] for name, w in live.items() if id(w) in by_identity}
@@ -133,11 +134,12 @@ class _Periodic(_Average):
 
 
 class EMA(_Periodic):
-    """An exponential moving average: each snapshot weighs `decay` times the next one.
+    """An exponential moving average: `average = decay * average + (1 - decay) * weights`.
 
-    `start` and `every` are steps or epochs, and `start` may be a fraction of the run. Without
-    `debias`, the first snapshot stands in for all time before it, as in `torch.optim.swa_utils`,
-    and so nearly untrained weights make up much of a short run's average.
+    `start` and `every` are steps or epochs, and `start` may be a fraction of the run. `debias`
+    applies Adam-style bias correction. Without it, the average starts as a copy of the first
+    snapshot, as in `torch.optim.swa_utils`, so nearly untrained weights make up much of a short
+    run's average.
     """
 
     def __init__(
@@ -173,8 +175,11 @@ class SWA(_Periodic):
 
 
 class AdaptiveSWA(_Average):
-    """At each validation, keeps the average, extends it with the live weights, or restarts it from
-    them: whichever scores best. That takes two more passes over the sets of `valid.score`."""
+    """A weight average that is updated only when that improves the validation score.
+
+    Each validation picks the best of three options: keep the average, add the live weights to it,
+    or restart it from them. That takes two more passes over the sets of `valid.score`.
+    """
 
     def setup(self, trainer: "Trainer") -> None:
         super().setup(trainer)
@@ -183,7 +188,8 @@ class AdaptiveSWA(_Average):
         self._last: dict[str, Any] = {"step": None, "live_score": None, "score": None}
 
     def on_validation_start(self, trainer: "Trainer") -> None:
-        # A validation that a signal cuts short starts again when the run resumes.
+        # Skip unscheduled validations, and a step that was already handled. The same step comes
+        # again when a run resumes after a signal interrupted its validation.
         if not trainer.scheduled or trainer.step == self._last["step"]:
             return
         early_stopping, live = trainer.early_stopping, trainer.rate()
@@ -224,12 +230,12 @@ def _cadence(owner: Callback, name: str, value: object) -> Cadence:
 
 
 def _precise_copy(shard: Tensor) -> Tensor:
-    """At least fp32, since in 16 bits one step's small contribution would round to nothing."""
+    """Copy in at least fp32, since in 16 bits one step's small contribution would round away."""
     return shard.to(torch.promote_types(shard.dtype, torch.float32), copy=True)
 
 
 def _local_tensors(value: TensorOrShards) -> list[Tensor]:
-    """Looked up each time, since FSDP may give a parameter new storage."""
+    """This rank's shards of a weight. Do not cache them: FSDP may replace their storage."""
     if isinstance(value, LocalShards):
         return value.tensors
     shard = local(value)

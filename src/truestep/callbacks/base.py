@@ -1,4 +1,4 @@
-"""Hooks into a run."""
+"""The base class for callbacks, with the hooks that the trainer calls."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -9,14 +9,16 @@ if TYPE_CHECKING:
 
 
 class Callback:
-    """Override the hooks that you need. They run on every rank, in the order given."""
+    """Override the hooks that you need. Callbacks run on every rank, in the order given."""
 
     passive = False
-    """Set by a callback that neither touches `.grad` nor asks for a stop or a save from a step's
-    hooks. The trainer then skips normalising the gradients early, and a collective a step."""
+    """Set this to True if the per-step hooks never touch `.grad` or request a stop or a save.
+
+    The trainer can then skip normalizing the gradients early, and saves one collective per step.
+    """
 
     def setup(self, trainer: "Trainer") -> None:
-        """Before a checkpoint is loaded. Allocate here any state that is to be loaded."""
+        """Runs before a checkpoint is loaded. Allocate any state that `load_state_dict` fills."""
 
     def teardown(self, trainer: "Trainer") -> None:
         """Runs whenever `fit` ends. After an error, it may run on only some of the ranks."""
@@ -36,28 +38,28 @@ class Callback:
     def on_step_start(self, trainer: "Trainer") -> None: ...
 
     def on_step_end(self, trainer: "Trainer") -> None:
-        """`trainer.step` now counts this step."""
+        """At the end of a step. `trainer.step` already counts this step."""
 
     def on_backward_start(self, trainer: "Trainer") -> None:
         """Before the forward and backward passes over all of a step's micro-batches."""
 
     def on_backward_end(self, trainer: "Trainer") -> None:
-        """`.grad` is the whole batch's gradient, unclipped, and may be changed."""
+        """After the backward passes. `.grad` is the whole batch's, unclipped. You may change it."""
 
     def on_update_start(self, trainer: "Trainer") -> None:
-        """The gradient's norm has been taken. Clipping is part of the update."""
+        """After the gradient norm is computed, and before clipping and the optimizer step."""
 
     def on_update_end(self, trainer: "Trainer") -> None: ...
 
     def on_validation_start(self, trainer: "Trainer") -> None: ...
 
     def on_validation_end(self, trainer: "Trainer") -> None:
-        """`trainer.metrics` and `trainer.score` hold the results."""
+        """After a validation. `trainer.metrics` and `trainer.score` hold the results."""
 
     def on_save_start(self, trainer: "Trainer") -> None: ...
 
     def on_save_end(self, trainer: "Trainer") -> None:
-        """The state has been copied. Writing goes on in the background."""
+        """After the state is copied. Writing the checkpoint continues in the background."""
 
     def on_load_start(self, trainer: "Trainer") -> None: ...
 
@@ -68,7 +70,7 @@ class Callback:
         return None
 
     def state_dict(self) -> dict[str, Any]:
-        """Plain values and tensors to save with the run. Rank 0's are kept."""
+        """Plain values and tensors to save with the run. If ranks differ, rank 0's are kept."""
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None: ...

@@ -115,7 +115,7 @@ class Profiler(Callback):
 
 
 class AnomalyDetection(Callback):
-    """A NaN in the backward pass raises, and shows the forward operation that led to it."""
+    """Raises on a NaN in the backward pass, and shows the forward operation that led to it."""
 
     passive = True
 
@@ -153,7 +153,7 @@ class Debugger(Callback):
     def _wait(self) -> None:
         if self._debugpy.is_client_connected():
             return
-        # Whoever connects can run any code, so never listen beyond this machine.
+        # Listen only on localhost, since whoever connects can run any code.
         address = ("127.0.0.1", self._port)
         try:
             self._debugpy.listen(address)

@@ -13,16 +13,17 @@ from truestep.errors import UsageError
 if TYPE_CHECKING:
     from truestep.trainer import Trainer
 
-# Up to the first index, as in `layers.3`, or else the first numbered part, as in `block3`.
+# Matches a parameter name up to its first index, as in `layers.3`. If it has no index, matches up
+# to the first part that ends in a digit, as in `block3`.
 _BLOCK = re.compile(r"(?:[^.]+\.)*?\d+(?=\.)|.*?\d(?=\.)")
 
 
 class Norms(Callback):
     """Logs `grad_norm/<module>` before clipping, and `weight_norm/<module>` after the update.
 
-    `all` is the whole model. A module is one of a list's blocks, such as `layers.3`, or any layer
-    outside such a list; `depth` groups by that many parts of the name instead. `every` is in
-    steps, and by default follows `log.every`.
+    `<module>` is a numbered block such as `layers.3`, a layer outside such blocks, or `all` for the
+    whole model. With `depth`, modules are instead grouped by the first `depth` parts of their
+    dotted names. `every` is in steps, and by default follows `log.every`.
     """
 
     passive = True

@@ -53,7 +53,8 @@ class CallbackRunner:
         """The hook that raised in `run_or_defer` and all those after it, as (hook, callback)."""
         self._error: BaseException | None = None
 
-        # Ranks may have different callbacks, but must make the same collectives.
+        # Combine the non-passive hooks of all ranks. Ranks may have different callbacks, but the
+        # flags below decide which collectives run, so they must agree.
         own = {
             hook
             for hook in _HOOKS
@@ -76,10 +77,10 @@ class CallbackRunner:
             self._call(hook, name)
 
     def run_or_defer(self, hook: str) -> None:
-        """Run a hook that follows work which cannot be undone, such as the update.
+        """Run a hook that follows irreversible work, such as the update, and defer any error.
 
-        An error is kept for `raise_deferred`, so that the caller can first record that work. Until
-        then no more hooks run. They are listed in `unfinished`, to run when the run resumes.
+        `raise_deferred` raises the error once the caller has recorded that work. Until then,
+        further hooks are not run but added to `unfinished`, to run when the run resumes.
         """
         for name in self._names[hook]:
             if self._error is None:
@@ -102,7 +103,8 @@ class CallbackRunner:
         while self.unfinished:
             hook, name = self.unfinished[0]
             if name in self._names[hook]:
-                # In `on_update_end`, `trainer.step` does not count the present step yet.
+                # Set the step back by one for `on_update_end`, which normally runs before
+                # `trainer.step` is incremented.
                 step = progress.step
                 progress.step = step - 1 if hook == "on_update_end" else step
                 try:
@@ -112,7 +114,7 @@ class CallbackRunner:
             del self.unfinished[0]
 
     def unfinished_state(self) -> dict[str, Any] | None:
-        """The hooks left to run, and the state of the generators that they would draw from."""
+        """The hooks left to run, and the RNG states to restore before running them."""
         if not self.unfinished:
             return None
         return {"hooks": self.unfinished, "generators": self._generator_state}
@@ -139,12 +141,12 @@ class CallbackRunner:
             self._call(hook, name)
         except (Exception, SystemExit) as error:
             self._error, self._generator_state = error, generators or _generator_state()
-            # The hook will run again from its start.
+            # Undo the hook's partial changes, since a resume reruns it from the start.
             if before is None or not before.restore(after_update=True):
                 self.left_partial_state = True
 
     def snapshot(self, *, exact: bool) -> HookSnapshot:
-        """What the user's hooks may change. With `exact`, it reads all the weights."""
+        """Snapshot what the user's hooks may change. `exact` also checksums all the weights."""
         stateful = [self.by_name[name] for name in self._users if self.has_state(name)]
         return HookSnapshot(self._module_state, stateful, exact)
 
@@ -156,7 +158,7 @@ class CallbackRunner:
         return name in self._names["state_dict"]
 
     def average_settings(self) -> dict[str, float]:
-        """The numbers that shape a weight average, such as its decay."""
+        """The float settings of the built-in weight averages, such as EMA's decay."""
         return {
             f"{name}.{key.lstrip('_')}": value
             for name in self._names["final_weights"]
@@ -184,7 +186,7 @@ def _generator_state() -> tuple[Any, ...]:
 
 
 def _by_name(callbacks: Iterable[Callback]) -> dict[str, Callback]:
-    """A callback's state is stored under its class's name, with a number if there are several."""
+    """Key each callback by its name in checkpoints: its class name, plus `#2` etc. for repeats."""
     named = {}
     seen: Counter[str] = Counter()
     for callback in callbacks:

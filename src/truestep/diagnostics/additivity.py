@@ -11,7 +11,8 @@ Split = Callable[..., Measurement]
 """`Trials.in_sequence` or `Trials.across_ranks`."""
 
 _MIN_TOLERANCE = 1e-5
-# Two sets of this many draws from one distribution fail to overlap once in a million times.
+# How many noisy losses to draw for the whole batch and for its parts. If both come from the same
+# distribution, the chance that their ranges do not overlap is about one in a million.
 _NOISY_ROUNDS = 12
 
 _RETURN_A_SUM = "Return ts.Loss(total, count), with the summed loss and the number of its targets."
@@ -32,7 +33,8 @@ _OTHER = (
 def find_non_additive(trials: Trials, split: Split, rows: Rows) -> str | None:
     """Why the loss on these samples changes when they are split, or None if it does not."""
     whole = trials.whole(rows)
-    if trials.returns_class_weighted_mean:  # even if these samples happen to share one class
+    # Report a class-weighted mean even if it adds up here, as when all samples share one class.
+    if trials.returns_class_weighted_mean:
         return WEIGHTED_MEAN
     if not math.isfinite(whole.mean):
         return None
@@ -40,7 +42,8 @@ def find_non_additive(trials: Trials, split: Split, rows: Rows) -> str | None:
         joined = split(parts)
         if not _differs(trials, rows, whole, joined):
             continue
-        if trials.is_noisy or trials.whole(rows) != whole:  # or it has a generator of its own
+        # Also treat the loss as random if a repeat differs, as when it has its own generator.
+        if trials.is_noisy or trials.whole(rows) != whole:
             return _find_fault_despite_noise(trials, split, rows)
         if math.isnan(joined.mean):
             return f"The mean over a micro-batch with no targets is NaN. {_RETURN_A_SUM}"
@@ -54,9 +57,9 @@ def find_non_additive(trials: Trials, split: Split, rows: Rows) -> str | None:
 
 
 def _partitions(rows: Rows, equal: bool) -> list[list[Rows]]:
-    """Two ways to split, since the parts of one might hold equal numbers of targets by chance.
+    """Split `rows` in two ways, since one could hide a fault by having equal target counts.
 
-    A collective may need `equal` parts on all ranks.
+    `equal` makes the parts the same size, which a collective in the loss may require.
     """
     if len(rows) == 2:
         return [[rows[:1], rows[1:]]]
@@ -69,7 +72,8 @@ def _differs(trials: Trials, rows: Rows, whole: Measurement, other: Measurement)
     gap, tolerance = abs(other.mean - whole.mean), _MIN_TOLERANCE * abs(whole.mean)
     if gap <= tolerance:
         return False
-    # 16-bit arithmetic, or a small difference of large terms, has a larger rounding error.
+    # Measure the actual rounding error, which can exceed the tolerance with 16-bit arithmetic or
+    # when large terms cancel.
     for seed in range(3):
         error = abs(trials.whole(rows, mode=RoundingNoise(seed)).mean - whole.mean)
         if gap <= tolerance + 4 * error:
@@ -78,9 +82,10 @@ def _differs(trials: Trials, rows: Rows, whole: Measurement, other: Measurement)
 
 
 def _find_fault_despite_noise(trials: Trials, split: Split, rows: Rows) -> str | None:
-    """A sound loss may mix samples at random, as Mixup does, and then it does not add up.
+    """Check a random loss, reporting only faults that its randomness cannot explain.
 
-    So look only for results that no such loss gives. Mixing copies of one sample changes nothing.
+    A correct loss may mix samples at random, as Mixup does, so that its parts do not add up. The
+    check therefore uses copies of one sample, which mixing leaves unchanged.
     """
     half = [rows[0]] * max(1, len(rows) // 2)
     whole, joined = trials.whole(half * 2), split([half, half])
@@ -94,7 +99,7 @@ def _find_fault_despite_noise(trials: Trials, split: Split, rows: Rows) -> str |
 
 
 def _always_differs(trials: Trials, split: Split, half: Rows) -> bool:
-    """Whether, with real noise, every result of the whole lies to one side of all of the parts'."""
+    """Whether, with real noise, the whole batch's losses are all above or all below the parts'."""
     wholes, parts = [], []
     for _ in range(_NOISY_ROUNDS):
         wholes.append(trials.whole([*half, *half], fix_noise=False).mean)
@@ -105,7 +110,10 @@ def _always_differs(trials: Trials, split: Split, half: Rows) -> bool:
 
 
 def _is_weighted_mean(trials: Trials, rows: Rows) -> bool:
-    """Estimate two samples' weights from their joint loss, and test them on another batch."""
+    """Whether the loss is a mean that weights its samples unequally.
+
+    Infer the weights of samples a and b from the loss on [a, b], and test them on [a, b, b].
+    """
     for a, b in itertools.pairwise(rows[:4]):
         loss_a, loss_b, both = (trials.whole(x).mean for x in ([a, a], [b, b], [a, b]))
         if not min(loss_a, loss_b) < both < max(loss_a, loss_b):

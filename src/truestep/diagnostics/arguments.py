@@ -17,7 +17,7 @@ from truestep.optim.optimizers import EXAMPLE
 if TYPE_CHECKING:
     from truestep.state.run import Run
 
-# These change neither the result nor which collectives a rank makes.
+# These settings may differ between ranks, so `_check_same_on_all_ranks` skips them.
 _MAY_DIFFER = (
     *("device", "num_workers", "run_dir", "init_from", "debug", "max_time"),
     *("log.trackers", "log.progress", "log.project", "parallel.deepspeed", "parallel.wrap"),
@@ -44,14 +44,14 @@ def check_arguments(
 
 
 def check_grad_hooks(model: nn.Module, config: Config, world: Group) -> None:
-    """Sharding replaces the parameters, which would silently drop their hooks."""
+    """Refuse gradient hooks on a model that will be sharded, since sharding would drop them."""
     parallel = config.parallel
     shards = parallel.engine != "ddp" or parallel.tensor > 1 or parallel.pipeline > 1
     find_grad_hooks(model.parameters(), sharded=shards and world.size > 1)
 
 
 def _check_same_on_all_ranks(world: Group, config: Config, **arguments: object) -> None:
-    """Ranks with different settings or data sets would wait for each other for ever."""
+    """Raise if the ranks have different settings or data set names, since they could deadlock."""
     if world.size == 1:
         return
     settings = flatten(redact({"config": config}))

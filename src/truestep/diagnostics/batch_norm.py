@@ -15,14 +15,14 @@ class BatchNormWatcher:
         self._unused: set[nn.Module] = set()
 
     def active(self) -> list[nn.Module]:
-        """Those that would use the batch's statistics if they ran now."""
+        """The BatchNorm layers that currently use batch statistics, not running statistics."""
         return [layer for layer in self._names if layer.training or layer.running_mean is None]
 
     @contextmanager
     def watching(self, *, once: bool = False) -> Iterator[list[str]]:
-        """Yields a list that collects the names of the active layers that run meanwhile.
+        """Yields a list that collects the names of the active layers that run inside the block.
 
-        With `once`, a layer that was found unused is not watched again.
+        With `once`, if none of the layers runs, later calls with `once` do not watch them again.
         """
         ran: list[str] = []
         layers = [layer for layer in self.active() if not (once and layer in self._unused)]

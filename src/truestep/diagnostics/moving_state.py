@@ -9,19 +9,23 @@ from torch import Tensor
 from truestep.diagnostics.trials import Rows, TrialError, Trials
 from truestep.utils.snapshot import GENERATORS, Snapshot
 
-# Past any warm-up, and a multiple of 1 to 16, 100, 128, 1000 and most other periods.
+# The value given to counters to simulate a late step. It is past any warm-up, and is a multiple of
+# 1 to 16, 100, 128, 1000 and most other periods, so that periodic updates trigger.
 _LATE_COUNT = 720_720_000
 
 
 def find_moving_state(trials: Trials, rows: Rows, in_sequence: bool) -> list[object]:
-    """That state, or an empty list. If it is all on other pipeline stages, this rank lists None."""
+    """If one forward pass affects the next one's loss, list the objects that it changes.
+
+    Returns [] if it has no effect, and [None] if all the objects are on other pipeline stages.
+    """
     with trials.undoing():
         trials.run([rows])
         changed = trials.changed_state()
         first = _integers(changed)
         trials.run([rows])
         counters = [key for key, now in _integers(changed).items() if now > first.get(key, now)]
-    # A module's own generator is only noise, so every pass gets the same draws from it.
+    # Reset the modules' own RNGs before each pass, so that their noise is not mistaken for state.
     generators = Snapshot(each for each in changed if isinstance(each, GENERATORS))
 
     def run() -> float:
@@ -39,7 +43,8 @@ def find_moving_state(trials: Trials, rows: Rows, in_sequence: bool) -> list[obj
 
     moving = _if_losses_differ(trials, two_passes, changed)
     if not moving and in_sequence and trials.on_any_rank(bool(counters)):
-        with suppress(TrialError):  # a counter may be an index
+        # Ignore errors: a counter may be used as an index, which a huge value puts out of range.
+        with suppress(TrialError):
             with trials.undoing():
                 passes_late_in_the_run()
                 changed_late = trials.changed_state()
@@ -48,7 +53,7 @@ def find_moving_state(trials: Trials, rows: Rows, in_sequence: bool) -> list[obj
 
 
 def _integers(changed: list[Any]) -> dict[tuple[int, Any], int]:
-    """The whole numbers among these attributes and buffers, by their index in the list and key."""
+    """The integer attributes and scalar buffers in `changed`, keyed by (list index, key)."""
     found: dict[tuple[int, Any], int] = {}
     for index, each in enumerate(changed):
         if isinstance(each, dict):
@@ -61,7 +66,7 @@ def _integers(changed: list[Any]) -> dict[tuple[int, Any], int]:
 def _if_losses_differ(
     trials: Trials, passes: Callable[[], list[float]], changed: list[Any]
 ) -> list[object]:
-    # A teacher that equals its student does not move, so it is pushed away first.
+    # Perturb the state first: an EMA teacher that equals its student would show no change.
     tensors = [x for x in changed if isinstance(x, Tensor) and x.is_floating_point()]
     results = []
     for _ in range(2):
@@ -71,6 +76,7 @@ def _if_losses_differ(
         first, *later = results[0]
         if not any(abs(first - each) > 2e-6 * abs(first) for each in later):
             return []
-    if results[0] != results[1]:  # the loss has noise that cannot be held fixed
+    # Report nothing if two identical attempts disagree, since random noise may be the cause.
+    if results[0] != results[1]:
         return []
     return [each for each in changed if not isinstance(each, GENERATORS)] or [None]

@@ -13,8 +13,10 @@ from torch.overrides import TorchFunctionMode
 from truestep.optim.grad_hooks import is_user_hook
 from truestep.utils.torch_compat import TorchDispatchMode, op_schema
 
-_QUANTILE = 0.1  # below any usual masking rate, so that a masked language model has targets
-# A loop that draws until it gets distinct values would never end on constants.
+# Uniform draws are fixed at this quantile. It is below the usual masking rates, so that a masked
+# language model still has targets.
+_QUANTILE = 0.1
+# Stop fixing draws after this many, or a loop that samples until values differ would never end.
 _MAX_FIXED_DRAWS = 2000
 _SUMS = ("mm", "addmm", "bmm", "baddbmm", "mv", "convolution", "linear", "sum", "mean")
 _NLL_LOSSES = ("nll_loss_forward", "nll_loss2d_forward")
@@ -43,7 +45,7 @@ class FixedNoise(_Mode):
         super().__init__()  # type: ignore[no-untyped-call]
         self._fix_scalars, self._samples, self._draws = fix_scalars, samples, 0
         self.may_mix_samples = False
-        """Whether something was drawn that is not plain noise on each sample's own values."""
+        """Whether a random draw might pair or reorder samples, unlike elementwise noise."""
 
     def call(self, op: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         if torch.Tag.nondeterministic_seeded not in op.tags:
@@ -56,7 +58,8 @@ class FixedNoise(_Mode):
                 return op(*fixed, **{key: x for key, x in kwargs.items() if key != rate})
 
         result = op(*args, **kwargs)
-        if name == "bernoulli_" and not isinstance(given.get("p"), Tensor):  # dropout on a CPU
+        # On a CPU, dropout draws its mask with `bernoulli_`.
+        if name == "bernoulli_" and not isinstance(given.get("p"), Tensor):
             return result.fill_(given.get("p", 0.5) > _QUANTILE)
         self._draws += 1
         distribution, constant = name.rstrip("_").removesuffix("_like"), None
@@ -66,7 +69,8 @@ class FixedNoise(_Mode):
             self.may_mix_samples = True
             return result
         result.copy_(torch.as_tensor(constant))
-        # Mixup, stratified times and negative sampling draw indices, or a number for each sample.
+        # Flag draws of indices, or of at most one number per sample. Mixup, stratified timesteps
+        # and negative sampling make such draws.
         if distribution in ("randint", "randperm") or result.numel() <= self._samples:
             self.may_mix_samples = True
         return result
@@ -91,12 +95,13 @@ def _constant_draw(distribution: str, given: dict[str, Any], result: Tensor) -> 
 
 
 class Observer(_Mode):
-    """Records collectives and in-place writes, and makes a wrongly weighted mean easy to see."""
+    """Records collectives and in-place writes, and rescales NLL losses to expose a wrong mean."""
 
     def __init__(self, watched: Iterable[Tensor], samples: int) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._watched = {_address(tensor): tensor for tensor in watched if tensor.numel()}
-        self._max_gathered_rows = 8 * samples  # a sample may have several views
+        # Allow for up to 8 augmented views of each sample.
+        self._max_gathered_rows = 8 * samples
         self.written: dict[Tensor, Tensor] = {}
         """Each watched tensor that was written to, with a copy of what it held before."""
         self.process_groups: list[Any] = []
@@ -118,11 +123,15 @@ class Observer(_Mode):
                 self.written[tensor] = tensor.detach().clone()
 
     def _nll_mean(self, op: Any, log_probs: Tensor, target: Tensor, weight: Any, *rest: Any) -> Any:
-        """An untrained model gives every target about the same loss, and then any mean of them is
-        the same. Scaling each class differently spreads them out, and keeps a sum a sum."""
+        """Compute the mean NLL loss with each class's log-probabilities scaled differently.
+
+        An untrained model gives all targets about the same loss, which hides a wrongly weighted
+        mean. The scaling makes the losses differ, and a correct loss still adds up.
+        """
         factors = 1 + torch.arange(log_probs.shape[1], device=log_probs.device) % 5
         factors = factors.to(log_probs.dtype).view(-1, *[1] * (log_probs.ndim - 2))
-        # Where samples are gathered, the classes may be the samples, whose order varies.
+        # Skip the scaling if the classes may be samples gathered from all ranks, as in a
+        # contrastive loss, since their order depends on the split.
         if not self.process_groups or log_probs.shape[1] > self._max_gathered_rows:
             log_probs = log_probs * factors
         result = op(log_probs, target, weight, *rest)

@@ -1,7 +1,7 @@
-"""The check, before the first update or score, that splitting a batch does not change its loss.
+"""Checks, before training or evaluating, that splitting a batch does not change its loss.
 
-A step may be split in sequence, into micro-batches, and across data-parallel ranks. The check runs
-the loss on a few samples, whole and in parts, in each of the ways that the run splits.
+A batch may be split into micro-batches ("in sequence") and across data-parallel ranks. For each
+kind of split that the run uses, the check compares the loss on a few samples, whole and in parts.
 """
 
 import math
@@ -39,9 +39,9 @@ from truestep.utils.torch_compat import backward_hooks
 if TYPE_CHECKING:
     from truestep.parallel.loaders import LoaderFactory
 
-# Small micro-batches are tried several times, so that the check sees about this many samples.
+# If micro-batches are small, check several of them, to cover about this many samples.
 _MIN_SAMPLES = 8
-# A term of the loss may start with a weight of zero, so the check is repeated after these steps.
+# Repeat the check after these steps, since a loss term may start with a weight of zero.
 _RECHECK_STEPS = {256, 4096, 65536}
 _WAY_OUT = 'To accept a separate loss for each micro-batch, set guard={"verify": False}.'
 
@@ -67,7 +67,8 @@ class SplitCheck:
 
     def check_training(self, progress: Progress, hooks_precede_forward: bool) -> None:
         self._training_probe = None
-        # A hook may still put BatchNorm in evaluation mode. The step itself then looks at it.
+        # If a hook runs before the forward pass, it may yet put BatchNorm in eval mode. In that
+        # case, leave the BatchNorm check to `guarding`, which wraps the real step.
         self._modes_are_final = not hooks_precede_forward
         hooks = (
             x for module in self.engine.model.modules() for x in backward_hooks(module).values()
@@ -77,7 +78,7 @@ class SplitCheck:
         self._check_training(progress)
 
     def recheck_if_due(self, progress: Progress) -> None:
-        """On the samples of the first check, so that the loader is not disturbed."""
+        """Repeat the check if due, reusing its samples so that the loader is not disturbed."""
         if progress.step in _RECHECK_STEPS and self._training_probe is not None:
             self._check_training(progress)
 
@@ -90,7 +91,10 @@ class SplitCheck:
 
     @contextmanager
     def _refusing_lost_writes(self) -> Iterator[None]:
-        """FSDP gives a forward pass a gathered copy of each weight, and then throws it away."""
+        """Under FSDP, raise if a forward pass in the block writes to a weight.
+
+        The write would be lost, since FSDP discards the gathered copy that the forward pass uses.
+        """
         if not self.engine.dims.uses_fsdp:
             yield
             return
@@ -104,7 +108,7 @@ class SplitCheck:
             )
 
     def check_evaluation(self, loss: LossFunction | None, loader: StepLoader) -> None:
-        """Each loss is tried once for each micro-batch size."""
+        """Check an evaluation's loss, once for each pair of loss and micro-batch size."""
         key = (loss or self.loss, loader.micro_batch_size)
         is_whole = loader.micro_batch_size >= loader.config.batch_size
         is_whole = is_whole and self.engine.dims.batch.size == 1
@@ -118,7 +122,7 @@ class SplitCheck:
 
     @contextmanager
     def guarding(self, batch: Batch) -> Iterator[None]:
-        """Wrap a split step's passes. Raises on the faults that can be seen at no cost."""
+        """Wrap a split step's forward and backward, and raise on faults that are free to detect."""
         if not self.config.guard.verify:
             yield
             return
@@ -129,12 +133,12 @@ class SplitCheck:
                 yield
         else:
             yield
-        # A Hugging Face model's loss can tell exactly that it does not add up.
+        # The Hugging Face loss sets `split_error` when it finds that it does not add up.
         if fault := batch_norm_fault(ran[0]) if ran else getattr(self.loss, "split_error", None):
             raise _refusal("gradient", fault)
 
     def halve(self, batch: Batch, number: int) -> Batch:
-        """After running out of memory: this batch, and all later ones, in smaller micro-batches."""
+        """After running out of memory, halve the micro-batch size of this and all later batches."""
         if self._micro_batch_fault:
             raise _refusal(
                 "gradient", f"Step {number} ran out of memory. {self._micro_batch_fault}"
@@ -165,10 +169,10 @@ class SplitCheck:
     def _check(
         self, loss: LossFunction, loader: StepLoader, position: Position, step: int, result: str
     ) -> str | None:
-        """Raise if the split that was asked for changes the result.
+        """Raise if a split that the user's settings require changes the loss.
 
-        Where the trainer would only have split by its own choice, it keeps batches whole instead,
-        and the reason is returned.
+        If only an optional split does (by length, or after running out of memory), return the
+        reason instead. Batches then stay whole.
         """
         dims = self.engine.dims
         per_rank = math.ceil(loader.config.batch_size / dims.batch.size)
@@ -198,7 +202,7 @@ class SplitCheck:
         step: int,
         in_sequence: bool,
     ) -> str | None:
-        """Why this kind of split changes the loss, with the cure. None if it does not."""
+        """A message on why this kind of split changes the loss and how to fix it, or None."""
         dims, batch_size = self.engine.dims, loader.config.batch_size
         size = self._trial_size(loader)
         zeros = [] if dims.shards_model or step > 0 else list(self.engine.params.values())
@@ -224,7 +228,9 @@ class SplitCheck:
                     f"Could not check that the loss adds up: on part of a batch it raised {error}."
                 )
                 return None
-            if loader.training and not dims.shards_model:  # those expect a backward pass to follow
+            # Look for gradient hooks, except on a sharded model: this trial runs with gradients
+            # enabled but no backward pass, and a sharded model needs that backward pass.
+            if loader.training and not dims.shards_model:
                 trials.look_for_hooks(range(min(2, size // 2)))
 
         if loader.training:
@@ -241,14 +247,19 @@ class SplitCheck:
         size = min(loader.micro_batch_size, per_rank)
         is_auto = self.config.micro_batch_size == "auto"
         ran_out_of_memory = is_auto and size < per_rank
-        # A part gets a single sample only if the run's micro-batches may, as some losses cannot.
+        # Use at least 4 samples, so that each part has 2, since some losses fail on a single one.
+        # Allow 2 if the real micro-batches may hold a single sample too.
         size = max(size, 2 if size == 1 or ran_out_of_memory else 4)
         if is_auto or loader.splits_by_length:
-            return min(size, _MIN_SAMPLES)  # the real micro-batches may be far smaller
+            # Cap the size, since the real micro-batches may be far smaller than the limit.
+            return min(size, _MIN_SAMPLES)
         return size
 
     def _row_multiple(self) -> int:
-        """A tensor plan of the user's own style objects may cut a micro-batch into equal parts."""
+        """The number that a trial's batch size must be a multiple of.
+
+        Custom `ParallelStyle` objects in the tensor plan may split a micro-batch evenly over ranks.
+        """
         styles = (self.config.parallel.tensor_plan or {}).values()
         return 1 if all(isinstance(x, str) for x in styles) else self.config.parallel.tensor
 
@@ -264,7 +275,8 @@ class SplitCheck:
             everyone = [name for x in self.engine.dims.world.all_gather_object(ran) for name in x]
             if everyone:
                 return batch_norm_fault(everyone[0])
-        # With `sync_batch_norm: false`, the user has accepted statistics for each rank.
+        # Run BatchNorm in eval mode so that it does not count as a fault: `sync_batch_norm: false`
+        # accepts per-rank statistics. Synchronized layers keep training in a split across ranks.
         trials.in_eval_mode = [x for x in layers if in_sequence or not is_synchronized(x)]
 
         split = trials.in_sequence if in_sequence else trials.across_ranks
@@ -277,7 +289,10 @@ class SplitCheck:
         return None
 
     def _fails_on_one_rank(self, trials: Trials, rows: Rows) -> bool:
-        """If the parts do add up on one rank, the ranks differ by the user's own design."""
+        """Whether the loss also fails to add up when the parts run in turn on one rank.
+
+        If it adds up there, the user's code differs between ranks on purpose, which is no fault.
+        """
         usual = trials.in_eval_mode
         trials.in_eval_mode = self._batch_norm.active()
         fault = find_non_additive(trials, trials.in_sequence, rows)
@@ -295,7 +310,8 @@ class SplitCheck:
                 f"Each forward pass changes the state of {names}, and the next pass's loss depends "
                 "on it. Leave micro_batch_size unset, or update that state in a callback."
             )
-        # Ranks may keep attributes of their own, but they all get rank 0's buffers after a step.
+        # Across ranks, only buffers that diverge are a fault, since rank 0's overwrite the others
+        # after each step. Plain attributes may differ between ranks.
         with trials.undoing():
             trials.run([rows[::2], rows[1::2]])
             buffers = dict(enumerate(self.module_state.shared_buffers()))
@@ -310,9 +326,12 @@ class SplitCheck:
 
 @contextmanager
 def _without_zeros(params: list[nn.Parameter]) -> Iterator[None]:
-    """A layer that starts at zero gives all samples the same output, which would hide a fault."""
+    """Temporarily fill all-zero weight matrices with noise.
+
+    A zero-initialized layer gives all samples the same output, which would hide a fault.
+    """
     matrices = [p for p in params if type(p) is nn.Parameter and p.ndim > 1 and p.requires_grad]
-    # Its first row tells of nearly any weight that it is not all zeros.
+    # Test the first row first, which cheaply rules out nearly every weight.
     zeros = [p for p in matrices if not p[:1].any() and not p.any()]
     generator = torch.Generator().manual_seed(0)
     for param in zeros:

@@ -1,4 +1,4 @@
-"""The lines with which a run describes itself when it starts."""
+"""Builds the summary of the model, layout and batch size that a run prints when it starts."""
 
 import math
 

@@ -1,4 +1,4 @@
-"""Runs the loss on chosen samples for the split check, and then undoes all that the run changed."""
+"""Runs the loss on chosen samples for the split check, and then undoes its side effects."""
 
 import random
 from collections.abc import Iterator, Sequence
@@ -23,10 +23,10 @@ from truestep.state.module_state import ModuleState
 
 Rows = Sequence[int]
 
-# How long a rank whose loss has raised waits to hear that the other ranks' did too.
+# How long a rank whose loss raised waits for the other ranks to report their results.
 _WAIT_SECONDS = 5.0
 _FROM_THE_CHECK = "This came from guard.verify, which tries the loss on parts of a batch."
-# The attributes of `Trials` that say what the loss was seen to do, on any rank.
+# The flags of `Trials` that record what the loss did. Each is set if it is true on any rank.
 _FINDINGS = (
     "is_noisy",
     "changes_state",
@@ -53,7 +53,7 @@ class Measurement:
 
 
 class Trials:
-    """All ranks have the same samples, and call each method together."""
+    """Runs trial forward passes. All ranks hold the same samples and must make the same calls."""
 
     def __init__(
         self,
@@ -63,7 +63,7 @@ class Trials:
         probe: Probe,
         copies: int,
     ) -> None:
-        """Each micro-batch holds its samples `copies` times over."""
+        """`copies` is how many times each micro-batch repeats its samples."""
         self._engine, self._loss, self._probe = engine, loss, probe
         self._dims, self._copies = engine.dims, copies
         params = [] if self._dims.shards_model else module_state.params().values()
@@ -80,16 +80,16 @@ class Trials:
         self.uses_collectives = self.uses_default_group = False
 
     def whole(self, rows: Rows, **options: Any) -> Measurement:
-        """These samples in one micro-batch on rank 0. The other ranks run them as padding."""
+        """Measure the samples as one micro-batch on rank 0. Other ranks run them as padding."""
         return self.across_ranks([rows], **options)
 
     def in_sequence(self, parts: list[Rows], **options: Any) -> Measurement:
-        """Each part as a micro-batch of its own, one after the other."""
+        """Measure each part as its own micro-batch, one after the other, and add the results."""
         results = [self.whole(rows, **options) for rows in parts]
         return Measurement(sum(x.total for x in results), sum(x.count for x in results))
 
     def across_ranks(self, parts: list[Rows], **options: Any) -> Measurement:
-        """Each part on a data-parallel rank of its own, at the same time."""
+        """Measure each part on its own data-parallel rank, and add the results."""
         with self.undoing():
             return self.run(parts, **options)
 
@@ -121,7 +121,7 @@ class Trials:
         return list({id(each): each for each in changed}.values())
 
     def perturb(self, tensors: list[Tensor]) -> None:
-        """Change some floating-point state, in a way that `undoing` undoes."""
+        """Scale and shift the tensors in place. `undoing` restores them."""
         with self._observer, torch.no_grad():
             for tensor in tensors:
                 tensor.mul_(1.5).add_(0.1)
@@ -132,7 +132,7 @@ class Trials:
         fix_noise: bool = True,
         mode: AbstractContextManager[Any] | None = None,
     ) -> Measurement:
-        """Part `i` on data-parallel rank `i`, leaving the modules' state as the loss leaves it."""
+        """Run part `i` on data-parallel rank `i`, without undoing changes to the modules."""
         rank, seed, error = self._dims.batch.rank, 0, None
         rows = [row % len(self._probe) for row in parts[rank % len(parts)]] * self._copies
         loss = Loss(torch.zeros(()), 0)
@@ -158,11 +158,14 @@ class Trials:
             if error is None:
                 raise
             error.add_note(_FROM_THE_CHECK)
-            raise error from None  # the other ranks are waiting for this one inside the model
+            # The all-reduce failed because the other ranks are blocked in a collective inside the
+            # model, so raise the loss's own error.
+            raise error from None
         total, count, failed, *findings = sums
         for name, found in zip(_FINDINGS, findings, strict=True):
             setattr(self, name, bool(found))
-        if failed and not self._with_grad:  # a gradient penalty, for one, needs gradients
+        # Retry with gradients enabled, since some losses need them, such as a gradient penalty.
+        if failed and not self._with_grad:
             self._with_grad = True
             self._undo()
             return self.run(parts, fix_noise, mode)

@@ -26,7 +26,7 @@ _TOLERANCE = {"fp32": 1e-3, "bf16": 5e-2, "fp16": 1e-2}
 
 @dataclass(frozen=True)
 class Verdict:
-    """How far the split's gradient is from the whole batch's, relative to the latter's size."""
+    """The result of `verify`. `error` is the relative L2 error of the split step's gradient."""
 
     ok: bool
     error: float
@@ -42,7 +42,10 @@ class Verdict:
 
 
 def verify(check: SplitCheck, loader: StepLoader) -> Verdict:
-    """Run the first step as configured, and in one unpacked micro-batch, with dropout off."""
+    """Compare the first step's gradient, split as configured, with that of one unpacked batch.
+
+    Dropout is off for both.
+    """
     dims, tolerance = check.engine.dims, _TOLERANCE[check.config.precision]
     is_whole = loader.micro_batch_size >= math.ceil(check.config.batch_size / dims.batch.size)
     in_sequence = not is_whole or dims.batch.size == 1 or dims.min_micro_batches > 1
@@ -86,13 +89,14 @@ def _is_random(check: SplitCheck, tolerance: float) -> bool:
 def _split_step(check: SplitCheck) -> list[MicroBatch]:
     group = check.engine.dims.batch
     split = _first_step(check, check.config.micro_batch_size, group)
-    if group.size == 1 and len(split) == 1:  # this run does not split, so try what another would
+    # If this run does not split its batches, test a split into two micro-batches instead.
+    if group.size == 1 and len(split) == 1:
         split = _first_step(check, math.ceil(split[0].size / 2), group)
     return split
 
 
 def _whole_step(check: SplitCheck) -> list[MicroBatch]:
-    """The whole batch on rank 0. Every other micro-batch that the engine needs is padding."""
+    """The whole batch as one micro-batch on rank 0, plus any padding that the engine needs."""
     dims, options = check.engine.dims, {"may_split": False, "may_pack": False}
     (whole,) = _first_step(check, None, Group(), min_micro_batches=1, **options)
     micro_batches = [dataclasses.replace(whole, is_padding=dims.batch.rank > 0)]
@@ -135,8 +139,11 @@ def _batch_norms(model: nn.Module) -> list[nn.Module]:
 
 @contextmanager
 def _without_dropout(model: nn.Module) -> Iterator[None]:
-    """Evaluation mode, except for BatchNorm. Call it where the modules' state is preserved."""
-    # cuDNN differentiates a recurrent layer only in training mode.
+    """Switch to eval mode, except for BatchNorm and RNNs.
+
+    Use it inside `ModuleState.preserved`, since it does not restore the RNNs' dropout rate.
+    """
+    # Keep RNNs in training mode with zero dropout, since cuDNN's RNN backward requires that mode.
     recurrent = [module for module in model.modules() if isinstance(module, nn.RNNBase)]
     stay_training = [*recurrent, *_batch_norms(model)]
     with eval_mode(model), torch.enable_grad():

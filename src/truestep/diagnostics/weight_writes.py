@@ -14,8 +14,8 @@ from truestep.state.checksums import checksum
 def watching_weight_writes(model: nn.Module) -> Iterator[set[str]]:
     """Yields a set that collects the names of the weights that a module's `forward` changes.
 
-    Each module is asked about the weights under it that are whole when its `forward` begins, and
-    that no module around it has been asked about.
+    Each weight is compared before and after the `forward` of the outermost module that sees it
+    unsharded.
     """
     written: set[str] = set()
     watched: dict[Tensor, tuple[nn.Module, str, Any]] = {}
@@ -35,7 +35,7 @@ def watching_weight_writes(model: nn.Module) -> Iterator[set[str]]:
     with ExitStack() as stack:
         for prefix, module in model.named_modules():
             stack.enter_context(module.register_forward_pre_hook(functools.partial(before, prefix)))
-            # Before FSDP's own hook, which frees the weights.
+            # Prepend the hook so that it runs before FSDP's, which frees the gathered weights.
             stack.enter_context(module.register_forward_hook(after, prepend=True))
         yield written
 

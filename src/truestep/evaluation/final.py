@@ -18,10 +18,10 @@ class Result:
 
     step: int
     metrics: dict[str, float]
-    """The latest value of each, such as `train/loss`, `valid/loss` and `test/loss`."""
+    """The latest value of each metric, such as `train/loss`, `valid/loss` and `test/loss`."""
     run_dir: str
     stopped: Literal["request", "patience"] | None = None
-    """Why it ended before its limit, if it did."""
+    """Why the run stopped before `max_steps` or `max_epochs`, or None if it did not."""
 
 
 class FinalEvaluation:
@@ -30,10 +30,10 @@ class FinalEvaluation:
         self._logger, self._early_stopping = run.logger, run.validator.early_stopping
 
     def is_already_done(self, changes: list[Change]) -> bool:
-        """Whether this is a finished run whose summary is still true, so that nothing is written.
+        """Whether the run has finished and its saved summary is up to date, so nothing is written.
 
-        The test sets are scored again to find out. Raises if the weights are not the ones that
-        the present settings would give.
+        The test sets are scored again and compared with the summary. Raises if the run finished
+        with settings that give different weights from the current ones.
         """
         run, step = self._run, self._run.progress.step
         if not run.finished:
@@ -48,7 +48,8 @@ class FinalEvaluation:
         with run.module_state.preserved():
             scores = self._test()
         for name, value in scores.items():
-            if repr(float(value)) != repr(summary.get(name)):  # NaN equals NaN this way
+            # Compare the reprs, so that NaN equals NaN.
+            if repr(float(value)) != repr(summary.get(name)):
                 self._logger.latest = latest
                 return False
         limit = (
@@ -63,14 +64,15 @@ class FinalEvaluation:
         if result.stopped == "patience":
             count = self._early_stopping.without_improvement
             say(f"Stopped early: no improvement in {count} validations.")
-        # The run is saved, so from here a signal may end the process as it would any other.
+        # Stop catching signals: the run is saved, so a signal may now end the process.
         run.control.signals.release()
         with logger.phase("validation", "testing"):
             self._load_best()
             before = run.module_state.snapshot() if self.test_sets.sets else None
             logger.log(self._test())
         flush_metrics()
-        # As with a validation, the hook may read what the forward passes have collected.
+        # Undo the test's changes to the modules only after `on_fit_end`, which may read them. Keep
+        # the changes that the hook itself makes.
         after = before and run.module_state.snapshot()
         run.callbacks.run("on_fit_end")
         if before is not None:

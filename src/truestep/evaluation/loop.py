@@ -27,7 +27,8 @@ from truestep.utils.onednn import onednn_matmul
 
 Predictor = Callable[[Any, Any], Any]
 
-_EVALUATION_SEED = 2**31  # keeps these random draws apart from a training step's
+# An extra seed component, so that evaluation draws different random numbers from training.
+_EVALUATION_SEED = 2**31
 _MAX_UNREAD_LOSSES = 256
 
 
@@ -81,7 +82,7 @@ class EvalLoop:
         return metrics | (stateful.compute() if stateful else {})
 
     def draw_seed(self) -> int:
-        """One draw from the caller's generator, so that each `predict` samples afresh."""
+        """Draw a seed from rank 0's global RNG, so that each `predict` call samples differently."""
         own = int(torch.randint(2**62, (), device="cpu"))
         return self.engine.dims.world.broadcast(own)
 
@@ -92,7 +93,7 @@ class EvalLoop:
         with closing(self.loaders.for_prediction(data, collate, seed)) as loader:
             batches = loader.steps(Position(), 0)
             for index in itertools.count():
-                # Entered for each batch, since the caller's own code runs between them.
+                # Enter eval mode for each batch, since the caller's code runs between batches.
                 with self._eval_mode():
                     if (batch := next(batches, None)) is None:
                         return
@@ -102,7 +103,10 @@ class EvalLoop:
     def _forward(
         self, fn: Predictor, batch: Batch, seed: int, index: int
     ) -> list[tuple[MicroBatch, Any]]:
-        """What `fn` returns for those of this rank's micro-batches that count."""
+        """Run `fn` on this rank's micro-batches, and return (micro-batch, output) pairs.
+
+        Padding is dropped. A rank that does not contribute to the loss returns no pairs.
+        """
         dims = self.engine.dims
         seed_generators(dims.device, seed, index, dims.batch.rank, _EVALUATION_SEED)
         results = self.engine.forward(fn, batch.micro_batches)
@@ -118,7 +122,7 @@ class EvalLoop:
 
 
 class EvalSets:
-    """Named data sets. Each has a loader whose workers last from one evaluation to the next."""
+    """Named data sets, each with a loader whose workers persist between evaluations."""
 
     def __init__(self, sets: Mapping[str, Validation], loop: EvalLoop) -> None:
         self.sets, self._loop = dict(sets), loop
@@ -147,7 +151,7 @@ class EvalSets:
 
 
 def evaluate_once(data: Any, loop: EvalLoop) -> dict[str, float]:
-    """The metrics of data or a `Validation`. For a dict of them, each is named `set/metric`."""
+    """Evaluate a data set, a `Validation`, or a dict of them. A dict gives `set/metric` keys."""
     with closing(EvalSets(named_sets(data, "evaluated"), loop)) as sets:
         metrics = sets.evaluate()
     if isinstance(data, dict):

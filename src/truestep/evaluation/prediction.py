@@ -19,7 +19,7 @@ _RULE = (
 
 
 def default_predict(model: Any, batch: Any) -> Any:
-    """The default for `predict`: the model on a batch's inputs."""
+    """The default function for `predict`: call the model on the batch without its labels."""
     if isinstance(batch, Mapping):
         output = model(**{key: batch[key] for key in batch if key not in ("label", "labels")})
         return output["logits"] if isinstance(output, Mapping) and "logits" in output else output
@@ -35,11 +35,12 @@ def gather_outputs(results: list[tuple[MicroBatch, Any]], world: Group) -> Any:
 
 
 def to_cpu(tensor: Tensor) -> Tensor:
-    return tensor.to("cpu", copy=True)  # pickling a view would send its whole storage
+    # Always copy, since pickling a view would send its whole storage.
+    return tensor.to("cpu", copy=True)
 
 
 def join(parts: Any, sizes: list[int] | None = None, order: Any = None) -> Any:
-    """Concatenate outputs. Tensors that differ in shape become a list, a sample each."""
+    """Concatenate outputs. If the tensors differ in shape, return a list with one per sample."""
     first = parts[0]
     if first is None:
         return None

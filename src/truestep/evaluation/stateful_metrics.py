@@ -17,7 +17,7 @@ from truestep.losses.contract import Loss
 
 
 class StatefulMetrics:
-    """Metrics that are not sums, such as AUROC. Rank 0 sees all outputs, so any metric is exact."""
+    """Computes metrics that are not sums, such as AUROC, exactly, from all outputs on rank 0."""
 
     def __init__(self, metrics: Mapping[str, Any], world: Group, device: torch.device) -> None:
         self._world, self._device = world, device
@@ -53,7 +53,7 @@ class StatefulMetrics:
 
 
 def _numbers(name: str, value: Any) -> Iterator[tuple[str, float]]:
-    """A metric may give a dict, or a number for each class."""
+    """Flatten a metric's result, such as a dict or per-class values, into (name, number) pairs."""
     if isinstance(value, Tensor | np.ndarray):
         value = value.squeeze().tolist()
     if not isinstance(value, Mapping | list | tuple):

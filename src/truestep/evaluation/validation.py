@@ -18,12 +18,12 @@ class Validation:
     data: Any
     _: KW_ONLY
     every: Cadence | int | str | None = None
-    """Its own cadence, in place of `valid.every`."""
+    """How often to evaluate this set. Overrides `valid.every`."""
     loss: LossFunction | None = None
     metrics: Mapping[str, Any] | None = None
     """torchmetrics objects by name. Each is updated with every `Loss.outputs`."""
     max_batches: int | None = None
-    """Evaluate only this many times `batch_size` samples, from the start."""
+    """Evaluate only the first `max_batches * batch_size` samples."""
     collate: Callable[[list[Any]], Any] | None = None
 
     def __post_init__(self) -> None:
@@ -42,7 +42,7 @@ class Validation:
 
 
 def named_sets(given: Any, default_name: str) -> dict[str, Validation]:
-    """One set or a dict of them, each as data or as a `Validation`."""
+    """Convert a data set, a `Validation`, or a dict of either, to `Validation`s by name."""
     if given is None:
         return {}
     sets = given if isinstance(given, dict) else {default_name: given}
@@ -84,7 +84,7 @@ class EarlyStopping:
         return sum(metrics[key] for key in self.keys) / len(self.keys)
 
     def is_better(self, score: float, than: float | None, by: float = 0.0) -> bool:
-        """A NaN is never better."""
+        """Whether `score` beats `than` by more than `by`. A NaN score never does."""
         if than is None or math.isnan(than):
             return not math.isnan(score)
         return score < than - by if self.mode == "min" else score > than + by

@@ -1,4 +1,4 @@
-"""Validation during a run: which sets are due, running them, and what follows from the score."""
+"""Validates during training, and passes the score to early stopping and the schedulers."""
 
 import math
 from collections.abc import Mapping
@@ -39,15 +39,18 @@ class Validator:
         cadences = cadences_of(self.data.sets, self.config)
         self.early_stopping = EarlyStopping(self.config.valid, cadences)
         self.score: float | None = None
-        """That of the latest validation."""
+        """The latest validation's score, or None if it gave none."""
         self.scheduled = True
-        """Whether the latest validation was due by its cadence."""
+        """Whether the latest validation was a periodic one, not an extra one such as at a stop."""
         self.pending: list[str] = []
-        """The sets that are due. If a signal cancels them, the resumed run begins with them."""
+        """The sets due for validation. If a signal cancels it, the resumed run does them first."""
         self._done_at: dict[str, int] = {}
 
     def check(self, plateaus: list[Any]) -> None:
-        """Raise if the run would wait for a score that never comes, or misread it."""
+        """Raise if a setting needs a validation score and there is no validation data.
+
+        Also raise if a `ReduceLROnPlateau` in `plateaus` has a different mode from the score.
+        """
         config = self.config
         needs_score = {
             "valid.patience": config.valid.patience,
@@ -77,8 +80,9 @@ class Validator:
     ) -> None:
         """Evaluate some sets and log the results.
 
-        With `save_score`, the score is saved with this step's weights. Only a `scheduled` one
-        counts towards early stopping and `ReduceLROnPlateau`, since an unbroken run has no other.
+        With `save_score`, the score is saved with this step's weights. Only a `scheduled`
+        validation counts towards early stopping and `ReduceLROnPlateau`, so that an extra one at a
+        stop does not change the resumed run.
         """
         self.scheduled, self.score = scheduled, None
         try:
@@ -90,8 +94,8 @@ class Validator:
         if save_score:
             self._record(names, schedulers)
 
-        # `on_validation_end` may read what the forward passes have collected in the model, so
-        # their changes are undone after it. The changes that it makes itself are kept.
+        # Undo the evaluation's changes to the modules only after `on_validation_end`, which may
+        # read them. Keep the changes that the hook itself makes.
         after = self.module_state.snapshot() if self.callbacks.has("on_validation_end") else None
         self.callbacks.run_or_defer("on_validation_end")
         before.restore(unless_changed_since=after)
@@ -112,7 +116,8 @@ class Validator:
             if hook_state is not None:
                 for name in names:  # a hook may have changed a data set
                     self.data.loaders[name].reload()
-                # A hook that has swapped the weights must get to swap them back.
+                # If `on_validation_start` changed the weights, do not let a signal cancel the
+                # validation, since `on_validation_end` must run to change them back.
                 world = self.module_state.engine.dims.world
                 if any(world.all_gather_object(hook_state.weights_changed())):
                     after_batch = self.control.sync
@@ -124,7 +129,7 @@ class Validator:
         except BaseException:
             if before is not None:
                 before.restore()
-            # The resumed run calls `on_validation_start` again.
+            # Undo `on_validation_start`, since the resumed run will call it again.
             if hook_state is not None and not hook_state.restore():
                 callbacks.left_partial_state = True
             raise
@@ -180,7 +185,7 @@ class Validator:
             self.data.loaders[name].restore_edits(state["scored"][name])
 
     def scores_incomparable(self, state: Mapping[str, Any]) -> str | None:
-        """Why the saved scores could not be compared with new ones, if they could not."""
+        """The reason why the saved scores are not comparable with new ones, or None if they are."""
         was, now = state["scored"], self.state_dict()["scored"]
         if not state["done_at"] or not now:
             return None

@@ -1,1 +1,1 @@
-"""What a run remembers: its checkpointed state, and how changes to that state are undone."""
+"""Saves and restores a run's state, and undoes unwanted changes to it."""

@@ -24,15 +24,17 @@ _MAX_DEPTH = 6
 
 
 def digest(value: Any, depth: int = 0) -> Any:
-    """Something that compares equal if and only if the value's content is the same.
+    """A summary of the value's content, to compare with a later one to detect a change.
 
-    At depth 0 an object counts by its class alone, since its fields have paths of their own.
+    At depth 0, a user's object is summarized by its class alone, since `Attributes` tracks each of
+    its fields separately.
     """
     if value is None:
         return None
     if type(value) in SCALARS:
         return repr(value)
-    if depth == 0 and type(value) is nn.Parameter:  # one of a module outside the model
+    # Compare a parameter by content if it belongs to a module outside the model, such as the loss.
+    if depth == 0 and type(value) is nn.Parameter:
         value = value.detach()
     if is_plain_tensor(value):
         return value.dtype, value.shape, int(checksum(value))
@@ -51,7 +53,7 @@ def digest(value: Any, depth: int = 0) -> Any:
         return [_digest_item(item, depth) for item in value]
     if 0 < depth < _MAX_DEPTH and is_user_object(value):
         return digest(vars(value), depth + 1)
-    # Sharding changes a module's class to a subclass, so a module counts by its identity.
+    # Identify a module by `id`, not by class, since sharding changes its class to a subclass.
     return id(value) if isinstance(value, nn.Module) else (type(value), _name(value))
 
 
@@ -66,7 +68,8 @@ def _name(value: Any) -> Any:
 
 def unsavable_parts(value: Any, initial: Any = None) -> list[Any]:
     """The objects in a value that `encode` cannot take."""
-    if isinstance(value, (enum.Enum, *GENERATORS)):  # these load into one that the script made
+    # An enum member or an RNG can be loaded only if the initial value has the same type.
+    if isinstance(value, (enum.Enum, *GENERATORS)):
         return [] if type(initial) is type(value) else [value]
     if isinstance(value, Mapping):
         value = list(value.values())
@@ -76,10 +79,11 @@ def unsavable_parts(value: Any, initial: Any = None) -> list[Any]:
 
 
 def encode(value: Any, initial: Any = None) -> Any:
-    """A tree of plain values and tensors. Containers and tensors are `(kind, ...)` tuples."""
+    """Convert a value to nested `(kind, ...)` tuples that hold plain values and tensors."""
     if isinstance(value, Tensor):
         data = value.detach() if type(value) is nn.Parameter and value is initial else value
-        if not is_plain_tensor(data):  # a weight, or a view of one, which the model saves
+        # Skip a weight or a view of one, since the model's state_dict saves it.
+        if not is_plain_tensor(data):
             return ("keep",)
         return "tensor", data.detach(), data.is_cpu, value is initial
     if isinstance(value, GENERATORS):
@@ -97,8 +101,11 @@ def encode(value: Any, initial: Any = None) -> Any:
 
 
 def decode(saved: Any, present: Any, device: torch.device) -> Any:
-    """The value that was encoded. A container or a tensor that is there already is filled in
-    place, which keeps its class, and other references to it."""
+    """The inverse of `encode`. `present` is the attribute's current value.
+
+    An existing container or tensor is filled in place, so that it keeps its class and other
+    references to it stay valid.
+    """
     match saved:
         case ("plain", value):
             return value

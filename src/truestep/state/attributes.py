@@ -39,17 +39,21 @@ class Attributes:
     def __init__(
         self, modules: Mapping[str, nn.Module], others: Mapping[str, Any], device: torch.device
     ) -> None:
-        """`modules` are the model's, whose weights are saved already. `others` are saved whole."""
+        """Track the attributes of the model's `modules`, and of `others`, such as the loss.
+
+        Parameters and persistent buffers are tracked only for `others`, since the model's
+        state_dict has those of `modules`.
+        """
         self._owners, self._others, self._device = {**modules, **others}, others, device
         self._initial = {path: slot.get() for path, slot in self._slots(None).items()}
         self._digests = {path: digest(value) for path, value in self._initial.items()}
         self._loaded: Mapping[str, Any] | None = None
         self._undecided: dict[str, list[Any]] = {}
-        """Attributes that cannot be saved. The next step shows whether that matters."""
+        """Changed attributes that cannot be saved. `deciding` checks if a resume needs them."""
         self._outputs: set[str] = set()
-        """Those that a step overwrites without reading, such as its last output."""
+        """Unsavable attributes that a step overwrites without reading, such as its last output."""
         self._constants: set[str] = set()
-        """Those that a step only reads. They were built lazily, and are built again on a resume."""
+        """Unsavable attributes that a step only reads. They are built lazily, also on a resume."""
 
     def state_dict(self) -> dict[str, Any]:
         state: dict[str, Any] = {"values": {}, "replaced": {}, "not_saved": {}}
@@ -62,7 +66,9 @@ class Attributes:
                 is_buffer = isinstance(parent, nn.Module) and slot.namespace is buffer_dict(parent)
                 state["values"][path] = is_buffer, encode(value, initial)
             elif callable(value):
-                if callable(initial):  # a function that is set lazily is set again on a resume
+                # Record only a function that replaced another. One that was set lazily will be set
+                # again on a resume.
+                if callable(initial):
                     state["replaced"][path] = _describe(value)
             elif path not in self._outputs and not self._saves_itself(path):
                 state["not_saved"][path] = True
@@ -79,7 +85,10 @@ class Attributes:
 
     @contextmanager
     def recording_initial_values(self, has_hooks: bool) -> Iterator[None]:
-        """Wrap `on_fit_start`. What it sets counts as the initial state, as on the first start."""
+        """Wrap `on_fit_start`, and treat the values that it sets as initial values, not changes.
+
+        On a resume, the checkpoint's values are loaded again afterwards, so they take precedence.
+        """
         if not has_hooks and self._loaded is None:
             yield
             return
@@ -95,7 +104,7 @@ class Attributes:
             self._check_resumed(loaded, slots)
 
     def settings(self) -> dict[str, float]:
-        """The numbers that the script gave the modules and the loss, such as a dropout rate."""
+        """The initial float attributes of the modules and the loss, such as a dropout rate."""
         return {
             path: x for path, x in self._initial.items() if type(x) is float and math.isfinite(x)
         }
@@ -132,7 +141,8 @@ class Attributes:
             value = decode(saved, slot and slot.get(), self._device)
             if slot is not None:
                 slot.namespace[slot.key] = value
-            elif is_buffer:  # a forward pass registered it
+            elif is_buffer:
+                # Register the buffer again, since the saved run created it in a forward pass.
                 parent.register_buffer(key, value, persistent=False)
             elif isinstance(parent, nn.Module) or is_user_object(parent):
                 vars(parent)[key] = value
@@ -152,10 +162,10 @@ class Attributes:
         return {path: slot for path, slot in slots if self._digests.get(path) != digest(slot.get())}
 
     def _slots(self, initial: Mapping[str, Any] | None) -> dict[str, _Slot]:
-        """Every attribute by its dotted path.
+        """Every attribute, keyed by its dotted path.
 
-        The fields of the user's own object are listed too, if the script starts with an object of
-        that class there. Otherwise a resumed run would have nothing to load them into.
+        The fields of a user's object are listed too, but only if that path initially held an object
+        of the same class. Otherwise a resumed run would have no object to load them into.
         """
         slots, seen = {}, set(map(id, self._owners.values()))
 
@@ -212,8 +222,8 @@ def _describe(function: Any) -> str:
 
 @contextmanager
 def _recording_reads(objects: Mapping[str, list[Any]]) -> Iterator[set[str]]:
-    """Yields a set that collects the paths whose objects have an attribute read meanwhile."""
-    # Reading from an iterator, such as itertools.count, shows only as a change of it.
+    """Yields a set that collects a path when the block reads an attribute of one of its objects."""
+    # Assume that iterators such as itertools.count are read: `next` bypasses `__getattribute__`.
     read = {path for path, parts in objects.items() if any(isinstance(x, Iterator) for x in parts)}
 
     def recording(original: Any, path: str) -> type:

@@ -1,4 +1,4 @@
-"""Compares a resumed run's settings with the saved ones: a change is applied or refused by name."""
+"""Compares a resumed run's settings with the saved ones, and accepts or refuses each change."""
 
 import math
 import re
@@ -13,7 +13,8 @@ SCORES = "The saved scores could not be compared with the new ones."
 _ORDER = "It decides the order of the samples, so some would be repeated and some missed."
 _FIXED = "The saved weights belong to the old value."
 
-_HASHES = "vars.content_hashes"  # where the recipes record their base model's files
+# The recipes record the hashes of their base model's files under this key.
+_HASHES = "vars.content_hashes"
 _IGNORED = ("trainer.run_dir", "trainer.init_from")
 _SHAPE_THE_WEIGHTS = (
     "trainer.batch_size",
@@ -24,14 +25,15 @@ _SHAPE_THE_WEIGHTS = (
     "trainer.clip_value",
     "trainer.guard.spike",
 )
-# A hyperparameter is taken to shape the weights, unless its name says that it is about evaluation
-# or export, or about where and how the job runs.
+# Assume that a hyperparameter affects the weights, unless its name matches one of these patterns.
+# The first is for evaluation and export, the second for where and how the job runs.
 _SHAPES_THE_EVALUATION = re.compile(
     r"(^|\.)(test|val|valid|validation|eval)(_(data|set|file|path|dir|every|batch_size))?(\.|$)"
     r"|^model\.(prompt$|generation\.|lora\.merge$)"
 )
 _SHAPES_NOTHING = re.compile(
-    r"^data\.train|^recipe$"  # paths that may move. The data's content is compared instead.
+    # Ignore these paths, since files may move. The data's content is compared instead.
+    r"^data\.train|^recipe$"
     r"|(^|[._])(workers|device|gpus?|host|hostname|job|job_id|local_rank|world_size|time|timestamp|date"
     r"|dir|resume|log|verbose|notes?|run_name|commit)$|(^|\.)(log|save)_"
 )
@@ -42,16 +44,20 @@ class Change(NamedTuple):
     old: Any
     new: Any
     effect: Literal["weights", "evaluation", "none"] = "weights"
-    """What the setting shapes. A layout or a cadence shapes nothing."""
+    """What the setting affects. The parallel layout and the logging interval are "none"."""
 
 
 def changed_settings(
     saved: Mapping[str, Any], now: Mapping[str, Any], fixed: Iterable[str], has_scores: bool
 ) -> list[Change]:
-    """The changes that can apply. Raises on one that cannot. `fixed` lists prefixes of keys."""
+    """List the changed settings, and raise if one of them must not change on a resume.
+
+    `fixed` lists the prefixes of additional keys that must not change.
+    """
     refused = {"trainer.seed": _ORDER, "trainer.shuffle": _ORDER} | dict.fromkeys(fixed, _FIXED)
     if any(_is_under(key, _HASHES) for key in now.keys() - saved.keys()):
-        refused["model.name"] = _FIXED  # an older run has only the name to tell its base model by
+        # The checkpoint lacks some file hashes, so identify its base model by name instead.
+        refused["model.name"] = _FIXED
     if has_scores:
         refused |= dict.fromkeys(["trainer.valid.score", "trainer.valid.mode"], SCORES)
     for prefix, reason in refused.items():
@@ -70,7 +76,8 @@ def changed_settings(
                 )
 
     changes = []
-    for key, old in saved.items():  # a setting that a later release added is no change
+    # Compare only the saved keys, so that a setting added by a later release is not a change.
+    for key, old in saved.items():
         if key in now and not key.startswith(_IGNORED) and setting_changed(key, old, now[key]):
             changes.append(Change(key.removeprefix("trainer."), old, now[key], _effect(key)))
     return changes
@@ -82,7 +89,10 @@ def changed_numbers(saved: Mapping[str, float], now: Mapping[str, float]) -> lis
 
 
 def changed_init(saved: Mapping[str, Any], now: Mapping[str, Any]) -> list[Change]:
-    """A run that resumes ignores `init_from`, but a finished run must not pass for another's."""
+    """Report a changed `init_from`. This is called only for a finished run.
+
+    A resume ignores `init_from`, so the run would wrongly seem to have used the new value.
+    """
     key = "trainer.init_from.path"
     if key in now and setting_changed(key, saved.get(key), now[key]):
         return [Change("init_from", saved.get(key), now[key])]
@@ -90,7 +100,7 @@ def changed_init(saved: Mapping[str, Any], now: Mapping[str, Any]) -> list[Chang
 
 
 def check_nothing_to_apply(changes: list[Change], step: int, is_past_limit: bool) -> None:
-    """A finished run has no step left to which a change could apply."""
+    """Raise if a finished run has a change that affects training, since no step is left to run."""
     for change in changes:
         lowered_limit = is_past_limit and change.name in ("max_steps", "max_epochs")
         if change.name == "valid.patience":

@@ -1,4 +1,4 @@
-"""Saving, resuming and rolling back, with the hooks and the log's events around each."""
+"""Saves, resumes and rolls back a run, calling the hooks and logging an event for each."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -35,7 +35,7 @@ class Checkpointer:
     def resume_or_initialize(
         self, settings: Mapping[str, Any], fixed: list[str]
     ) -> tuple[bool, list[Change]]:
-        """Returns whether there was a checkpoint, and what the script has changed since."""
+        """Returns whether the run resumed, and the settings that changed since the checkpoint."""
         run = self._run
         run.module_state.start_training()
         checkpoint = self._manager.latest()
@@ -53,7 +53,7 @@ class Checkpointer:
         return True, changes
 
     def start_log(self, changes: list[Change]) -> None:
-        """Describe the run, and cut its log back to the checkpoint that it resumes from."""
+        """Print the run's summary and start the log. A resume truncates it to the checkpoint."""
         run = self._run
         logger, step = run.logger, run.progress.step
         say(describe_run(run.engine, run.config, run.loader, run.total_steps))
@@ -71,13 +71,14 @@ class Checkpointer:
         run.control.start_timers()
 
     def should_save(self, due: bool, validated: bool) -> bool:
-        """Whether to save now, by the cadence, on request, or for a score among the best.
+        """Whether a save is due, was requested, or would be kept as one of the best scores.
 
-        A save is put off while a rollback may need the checkpoint that it would replace. One that
-        is only due by the cadence is also put off while the object store does not answer.
+        Every save is postponed while a rollback may need the checkpoint that it would replace. A
+        periodic save is also postponed while the object store is unreachable.
         """
         run = self._run
-        self._manager.check()  # raises an error of the background writer
+        # Raise any error from the background writer.
+        self._manager.check()
         self._save_due |= due
         self._save_required |= run.control.pop(SAVE)
         if validated and (score := run.progress.score) is not None:
@@ -90,7 +91,7 @@ class Checkpointer:
     def save(self, flush_metrics: Callable[[], None], log_position: Any = None) -> None:
         """Copy the state, and write it in the background.
 
-        `log_position` is where a resumed run's log continues, if not at its present end.
+        `log_position` is where a resumed run continues the log. The default is its current end.
         """
         run = self._run
         progress, logger = run.progress, run.logger
@@ -108,14 +109,15 @@ class Checkpointer:
             progress.unsaved = self._save_required = self._save_due = False
             logger.event("save", progress.step, score=progress.score)
             run.control.restart_timer("checkpoint")
-            # The engine waits for the copy before an update. Other code must not write sooner.
+            # Wait for the copy to finish if a hook or a forward pass may write to the weights.
+            # Otherwise the engine waits for it later, just before the next update.
             if run.callbacks.may_write_weights or run.module_state.step_changes_params:
                 self._manager.wait_for_staging()
             run.callbacks.run("on_save_end")
             flush_metrics()
 
     def wait_and_raise_if_interrupted(self) -> None:
-        """Wait until the last save is committed."""
+        """Wait until the last save is committed. Then raise if the run has been interrupted."""
         run = self._run
         with run.logger.phase("saving", "saving"):
             self._manager.wait()
@@ -128,7 +130,7 @@ class Checkpointer:
             raise Interrupted(EXIT_CODES[cause], step)
 
     def roll_back(self) -> None:
-        """Go back to the last checkpoint's weights, but keep the present place in the data."""
+        """Restore the last checkpoint's weights, but keep the current position in the data."""
         run = self._run
         checkpoint, step = self._manager.latest(), run.progress.step
         assert checkpoint is not None, "a run that may roll back saves at its start"

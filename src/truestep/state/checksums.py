@@ -17,12 +17,13 @@ from truestep.metrics.sums import to_python
 
 
 def checksum(array: Tensor | np.ndarray) -> Any:
-    """A hash of the elements. For a tensor on a GPU it is a scalar there, so nothing waits."""
+    """A hash of the elements. For a GPU tensor it stays on the GPU, to avoid a host sync."""
     if isinstance(array, np.ndarray):
         return xxhash.xxh3_64_intdigest(array.tobytes())
     if array.layout != torch.strided or array.is_meta or not array.numel():
         return 0
-    if array.is_cpu:  # `.numpy()` would forbid resizing its storage, as FSDP does
+    if array.is_cpu:
+        # Use DLPack, since `.numpy()` makes the storage non-resizable and FSDP must resize it.
         return xxhash.xxh3_64_intdigest(np.from_dlpack(as_bytes(array.detach())).data)
     return device_checksum(array.detach()).sum()
 
@@ -46,7 +47,7 @@ def find_drift(weights: Mapping[str, Any], world: Group) -> tuple[str, int, int]
 
 
 class DriftError(TrainingError):
-    """Ranks that must hold the same weights do not."""
+    """Replicas of a weight differ between ranks."""
 
 
 def check_replicas(weights: Mapping[str, Any], world: Group, step: int) -> None:

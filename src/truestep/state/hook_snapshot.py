@@ -1,4 +1,4 @@
-"""Undoes a hook, so that a run can be saved after an error and run that hook again."""
+"""Undoes a failed hook's changes, so that the run can be saved and can rerun the hook on resume."""
 
 from typing import Any
 
@@ -10,8 +10,9 @@ from truestep.utils.torch_compat import tensor_version
 class HookSnapshot:
     """A copy of the callbacks' attributes, the optimizers' settings and the modules' attributes.
 
-    The weights are not copied. `exact` takes their checksums, which is too slow for every step.
-    Otherwise a write to one shows in torch's count of its changes, unless it goes through `.data`.
+    The weights are not copied, only checked for changes. With `exact` the check uses checksums,
+    which is too slow for every step. Otherwise it uses the tensors' version counters, which miss
+    writes through `.data`.
     """
 
     def __init__(self, module_state: ModuleState, callbacks: list[Any], exact: bool) -> None:
@@ -29,7 +30,7 @@ class HookSnapshot:
         return was_written or self._module_state.unwatched_changes(by_hooks=after_update)
 
     def restore(self, after_update: bool = False) -> bool:
-        """Returns False, and changes nothing, if the weights have changed."""
+        """Restore the copy and return True. If the weights have changed, only return False."""
         if self.weights_changed(after_update):
             return False
         self._settings.restore()
@@ -38,6 +39,7 @@ class HookSnapshot:
 
     def _read_versions(self) -> list[int]:
         engine = self._module_state.engine
-        if engine.dims.shards_model:  # such an engine writes to the parameters itself
+        # Ignore the version counters of a sharded model, since its engine writes to parameters.
+        if engine.dims.shards_model:
             return []
         return list(map(tensor_version, engine.params.values()))

@@ -31,8 +31,8 @@ from truestep.utils.torch_compat import (
     unflatten_dense_tensors,
 )
 
-# Above these sizes, a tensor or the parameters are copied for an evaluation only if training has
-# been seen to change them outside the optimizer.
+# Before an evaluation, copy a tensor (first limit) or all the parameters (second limit) only up to
+# this size. Larger ones are copied only if a training step changed them outside the optimizer.
 _MAX_TENSOR_COPY_BYTES = 2**28
 _MAX_PARAMS_COPY_BYTES = 2**24
 
@@ -45,14 +45,13 @@ class ModuleState:
         self.is_training = False
         """Whether `fit` is running."""
         self._has_tensor_attributes = False
-        # An embedding with max_norm rescales its weight in the forward pass.
+        # Start with the embeddings that have max_norm, since their forward rescales the weight.
         self._changing: set[str | int] = {
             name
             for name in engine.params
             if getattr(self._modules.get(f"model.{name}".rpartition(".")[0]), "max_norm", None)
         }
-        """What changes between the start of a step and its update: parameters by name, and other
-        tensors by id."""
+        """The tensors that change in a step before its update: parameters by name, others by id."""
         self._list_step_mutables()
         self._watched: list[tuple[dict[Any, Any], dict[Any, Any]]] = []
         """For each watched step, the checksums from its start and from before its update."""
@@ -76,14 +75,14 @@ class ModuleState:
         return self._attributes
 
     def state_dict(self) -> dict[str, Any]:
-        """Each rank saves its own, since an attribute such as a hidden state follows its data."""
+        """This rank's attributes. They can differ between ranks, as an RNN's hidden state does."""
         own = self.attributes.state_dict()
         own["changing"] = sorted(key for key in self._read_changing() if isinstance(key, str))
         return {str(self.engine.dims.world.rank): own}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         world = self.engine.dims.world
-        # On another layout, each attribute comes from the first rank that has it.
+        # If the world size has changed, take each attribute from the lowest rank that saved it.
         ranks = [world.rank] if len(state) == world.size else reversed(range(len(state)))
         merged: dict[str, Any] = {"values": {}, "replaced": {}, "not_saved": {}}
         for saved in (state[str(rank)] for rank in ranks):
@@ -93,16 +92,17 @@ class ModuleState:
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        """Wrap a step up to its update, to learn which tensors change and so must be copied."""
+        """Wrap a step up to its update, to find the tensors that change and so need snapshots."""
         self._list_step_mutables()
         before = self.checksums()
         with self.attributes.deciding():
             yield
         self._watched.append((before, self.checksums()))
         self._unread += 1
-        if len(self._watched) == 1:  # later steps must not wait for the device
+        # Read the checksums at once only for the first watched step, since that syncs the GPU.
+        if len(self._watched) == 1:
             self._read_changing()
-            # This also finds what cannot be saved, long before the first save.
+            # Calling `state_dict` here also finds unsavable attributes before the first save.
             tensors: list[Tensor] = []
             map_tensors(tensors.append, self.attributes.state_dict())
             self._has_tensor_attributes = any(each.is_floating_point() for each in tensors)
@@ -114,10 +114,10 @@ class ModuleState:
         return any(isinstance(key, str) for key in self._read_changing())
 
     def unwatched_changes(self, *, by_hooks: bool = False) -> bool:
-        """Whether tensors that a step's snapshot does not copy may have changed since it was taken.
+        """Whether a tensor that the step's snapshot did not copy may have changed since then.
 
-        A tensor that the watched steps left alone is not copied, so it must still be as it was.
-        With `by_hooks`, the snapshot was taken before a hook that follows the update.
+        The snapshot omits tensors that did not change in the watched steps, so it cannot restore
+        them. Pass `by_hooks` if it was taken after the update, just before a hook.
         """
         if len(self._watched) < 2:
             return not self._watched or self.step_changes_params
@@ -136,16 +136,18 @@ class ModuleState:
     def snapshot_for_step(self, *, hooks: bool = False) -> "StepSnapshot":
         """A snapshot that is cheap enough to take at every step.
 
-        torch's own layers do not change their attributes, so they are left out, unless for `hooks`.
+        It skips the attributes of torch.nn layers, since their forward does not change them. A hook
+        might, so `hooks=True` includes them.
         """
         return StepSnapshot(self._all_mutables if hooks else self._step_mutables, self.buffers())
 
     def snapshot(
         self, *, attributes: bool | None = None, max_bytes: int = _MAX_TENSOR_COPY_BYTES
     ) -> Snapshot:
-        """A snapshot of all that an evaluation may change.
+        """A snapshot of everything that an evaluation may change.
 
-        Outside `fit`, it leaves out `attributes` by default: the caller may want to read them.
+        Outside `fit`, plain attributes are left out by default, since the caller may want to read
+        what the evaluation stored in them.
         """
         changing, owners = self._read_changing(), list(self._owners.values())
         if not (self.is_training if attributes is None else attributes):
@@ -172,15 +174,16 @@ class ModuleState:
     def isolated(
         self, batches: Iterator[Any], context: Callable[[], AbstractContextManager[None]]
     ) -> Iterator[Any]:
-        """Compute each item inside `context()`, and yield it with the modules' state as it was.
+        """Compute each item of `batches` in `context()`, and restore the modules before yielding.
 
-        State that one batch leaves for the next, such as an RNN's, is put back for that batch.
+        State that carries over between batches, such as an RNN's, is reapplied for the next batch.
         """
         changed: list[Any] | None = None
         carried, end = Snapshot([]), object()
         while True:
             with context():
-                # The first batch shows which tensors the later ones need to copy.
+                # Take a full snapshot for the first batch. After that, copy only the tensors that
+                # are known to change.
                 before = self.snapshot() if changed is None else self.snapshot(max_bytes=0)
                 also_before = Snapshot(changed or [])
                 try:
@@ -196,7 +199,10 @@ class ModuleState:
             yield outputs
 
     def name_of(self, mutable: object) -> str:
-        """The name of the module that holds an object which a snapshot has copied."""
+        """The name and class of the module that owns `mutable`, for use in error messages.
+
+        `mutable` is a tensor, a container or an attribute dict, as `Snapshot.changed` lists them.
+        """
         for name, owner in self._owners.items():
             params = owner.parameters(recurse=False) if isinstance(owner, nn.Module) else ()
             if any(each is mutable for each in (*find_mutables([owner]), *params)):
@@ -204,11 +210,13 @@ class ModuleState:
         return "the model"
 
     def finish_step(self, before: "StepSnapshot", skipped: Tensor) -> None:
-        """Undo a skipped step's changes to the buffers, and give all ranks those of rank 0.
+        """Undo a skipped step's changes to the buffers, and broadcast rank 0's buffers.
 
-        Broadcasting them at every step, not just before a save, keeps saves from changing the run.
+        The broadcast runs at every step, not just before a save, so that the result does not depend
+        on when the run saves.
         """
-        if self._has_tensor_attributes and skipped:  # only such a model waits for the device here
+        # Reading `skipped` syncs the GPU, so do it only if there are tensor attributes to restore.
+        if self._has_tensor_attributes and skipped:
             before.restore()
         if not self._persistent_buffers:
             return
@@ -222,7 +230,7 @@ class ModuleState:
             torch._foreach_copy_(buffers, unflatten_dense_tensors(values, buffers))
 
     def buffers(self) -> list[Tensor]:
-        """Looked up each time, since a module may replace a buffer instead of changing it."""
+        """The model's persistent buffers, looked up afresh since a module may reassign one."""
         buffers = (namespace[name] for namespace, name in self._persistent_buffers)
         return [
             buffer
@@ -232,12 +240,12 @@ class ModuleState:
         ]
 
     def shared_buffers(self) -> list[Tensor]:
-        """The buffers that one process would have one copy of: the model's and the loss's."""
+        """The buffers that should be equal on all data-parallel ranks: the model's and loss's."""
         others = [owner for owner in self._others.values() if isinstance(owner, nn.Module)]
         return [*self.buffers(), *(x for module in others for x in module.buffers(recurse=False))]
 
     def params(self) -> dict[str, Tensor]:
-        """This rank's parameters and those of the other modules, as tensors that own their data."""
+        """This rank's parameters or shards as plain tensors, including those outside the model."""
         params: dict[str, Tensor] = dict(self.engine.params)
         if self.engine.dims.shards_model:
             shards = self.engine.local_shards(list(self.engine.params.values()))
@@ -248,13 +256,13 @@ class ModuleState:
         return {name: p for name, p in params.items() if type(p) in (Tensor, nn.Parameter)}
 
     def checksums(self) -> dict[Any, Any]:
-        """Of the parameters, and of the tensors and arrays other than persistent buffers."""
+        """Checksum the parameters and all other tensors and arrays, except persistent buffers."""
         persistent = set(map(id, self.buffers()))
         tensors: dict[Any, Any] = self.params()
         for each in find_mutables(list(self._owners.values())):
             if isinstance(each, Tensor | np.ndarray) and id(each) not in persistent:
                 tensors[id(each)] = each
-        # Each tensor is kept with its checksum, so that its id is not used again.
+        # Keep a reference to each tensor, so that Python cannot reuse its id.
         return {key: (tensor, checksum(tensor)) for key, tensor in tensors.items()}
 
     def _read_changing(self) -> set[str | int]:
@@ -283,7 +291,7 @@ class ModuleState:
 
 
 class StepSnapshot:
-    """Module attributes and buffers. The buffers are copied in one operation for each dtype."""
+    """A copy of the modules' attributes and buffers, with one flat copy for each buffer dtype."""
 
     def __init__(self, mutables: list[Any], buffers: list[Tensor]) -> None:
         self._attributes = Snapshot(mutables)
@@ -294,12 +302,13 @@ class StepSnapshot:
         self._attributes.restore()
         for dtype, buffers in self._buffers.items():
             values = self.flat_buffers[dtype]
-            if len(values) == sum(buffer.numel() for buffer in buffers):  # none has been resized
+            # Restore the buffers only if their total size is unchanged.
+            if len(values) == sum(buffer.numel() for buffer in buffers):
                 torch._foreach_copy_(buffers, unflatten_dense_tensors(values, buffers))
 
 
 def _is_eager_module(owner: object) -> bool:
-    """A scripted module keeps its state in C++, not in Python's dicts."""
+    """True for a module that is not TorchScript, which keeps its state in C++, not in dicts."""
     return isinstance(owner, nn.Module) and not isinstance(owner, torch.jit.ScriptModule)
 
 
@@ -312,7 +321,7 @@ def _differing(before: Mapping[Any, Any], after: Mapping[Any, Any]) -> set[Any]:
 def _by_dtype(buffers: Iterable[Tensor]) -> dict[torch.dtype, list[Tensor]]:
     groups = defaultdict(list)
     for buffer in buffers:
-        # An expanded buffer cannot be written to, so nothing has changed it.
+        # Skip expanded (stride 0) buffers: they cannot be written to, so they cannot change.
         if buffer.numel() and (buffer.is_contiguous() or 0 not in buffer.stride()):
             groups[buffer.dtype].append(local(buffer).detach())
     return groups

@@ -14,12 +14,13 @@ from truestep.utils.snapshot import SCALARS, is_library, is_table, is_user_attri
 
 
 def find_owners(model: nn.Module, loss: Any) -> tuple[dict[str, nn.Module], dict[str, Any]]:
-    """The model's modules by name, and the modules and callable objects outside it.
+    """Returns two dicts by name: the model's modules, and the modules and callables outside it.
 
-    Those are the loss itself, a criterion or a teacher that the loss function refers to, and a
-    module that the model keeps in a plain list so that it is not registered.
+    The second holds the loss, any criterion or teacher that the loss function refers to, and any
+    unregistered module, such as one that the model keeps in a plain list.
     """
-    # A wrapper such as torch.compile's has its module's name, so the module takes its place.
+    # A wrapper such as torch.compile's gets the same name as the module inside it. The inner module
+    # comes later, so it overwrites the wrapper in this dict.
     modules = {canonical_name(name): each for name, each in model.named_modules(prefix="model")}
     seen = set(map(id, model.modules()))
     others: dict[str, Any] = {}
@@ -62,7 +63,7 @@ def _parts(value: Any) -> Iterator[tuple[Any, Any]]:
 
 
 def _used_by(function: Any) -> list[tuple[str, Any]]:
-    """What a function calls: from its closure, its module's globals, or its bound arguments."""
+    """The callables that a function refers to through its closure, globals or bound arguments."""
     if inspect.ismethod(function):
         return [("self", function.__self__)]
     used: dict[str, Any] = {}

@@ -1,4 +1,4 @@
-"""How far a run has come."""
+"""A run's progress: its step count, position in the data and latest score."""
 
 from dataclasses import dataclass, field
 
@@ -10,7 +10,7 @@ class Progress:
     step: int = 0
     """Optimizer steps finished."""
     position: Position = field(default_factory=Position)
-    """The place in the training data."""
+    """The position in the training data."""
     score: float | None = None
     """The validation score of this step's weights, if they have been validated."""
     unsaved: bool = False

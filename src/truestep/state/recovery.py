@@ -1,11 +1,11 @@
 """Saves the last finished step when a run ends with an error.
 
-Until the update, everything that a step does can be undone. After the update, the step is finished
-and only hooks are left, which run again on a resume. Only an error inside the optimizer, or a
-change to the weights that cannot be undone, leaves nothing to save.
+An error before the optimizer update undoes the current step. After the update the step counts as
+finished, and its remaining hooks run on resume. Nothing is saved if the error comes from inside the
+optimizer, or follows a change to the weights that cannot be undone.
 
-With several ranks, all of them must take part in the save. The failing rank tells the others
-through the control flags. If they are waiting in a collective that it cannot join, it gives up.
+All ranks must take part in a save, so the failing rank notifies the others through the control
+flags. It gives up if they are blocked in a collective that it cannot join.
 """
 
 import signal
@@ -26,12 +26,12 @@ from truestep.state.module_state import StepSnapshot
 from truestep.state.run import Run
 from truestep.utils.messages import say, warn
 
-# These mean that the state is not worth saving, that saving is what failed, or that it is done.
+# Do not save after these errors: the state is bad, saving itself failed, or it is already saved.
 _NOT_SAVED_AFTER = (DivergenceError, DriftError, CheckpointError, Interrupted)
 # A failing rank waits this long for the others, in addition to the length of a step.
 _WAIT_SECONDS = 5.0
-# These steps are watched for state that changes outside the optimizer. A teacher that starts equal
-# to its student changes only from the second on, and other state may begin after a warm-up.
+# Check these steps for state that changes outside the optimizer. An EMA teacher that starts equal
+# to its student first changes in step 2, and other state may change only after a warm-up.
 _WATCHED_STEPS = {1, 2, 16, 256, 4096}
 
 
@@ -64,7 +64,7 @@ class Recovery:
         return self._dims.world.size > 1 and (communicates or self._callbacks.has_pre_forward_hooks)
 
     def begin_step(self) -> AbstractContextManager[None]:
-        """Take the snapshots that undo a step. Wrap the step, up to its update, in the result."""
+        """Snapshot the state for undoing a step. Returns a context to hold until the update."""
         self._steps_begun += 1
         self._began_at = time.monotonic()
         modules = self._run.module_state
@@ -86,7 +86,7 @@ class Recovery:
         self._snapshots = self._run.module_state.snapshot_for_step(), hook_state
 
     def before_forward(self) -> StepSnapshot:
-        """Returns the modules' state as the forward pass will find it."""
+        """Returns a snapshot of the modules from just before the forward pass."""
         assert self._snapshots is not None
         if self.syncs_before_forward:
             self._control.sync()
@@ -100,7 +100,10 @@ class Recovery:
 
     @contextmanager
     def waiting_for_all_ranks(self) -> Iterator[None]:
-        """A launcher kills all ranks when one exits, so none may exit while another still saves."""
+        """After a shared failure, wait for all ranks before leaving the block.
+
+        A launcher kills every rank as soon as one exits, which could cut another's save short.
+        """
         self._all_ranks_know, self._steps_begun = False, 0
         try:
             yield
@@ -129,7 +132,8 @@ class Recovery:
     def _is_worth_saving(self, error: BaseException) -> bool:
         if isinstance(error, KeyboardInterrupt) and self._control.signals.received == signal.SIGINT:
             return False  # a second Ctrl-C means "quit at once"
-        if isinstance(error, LockLostError):  # a save then rescues the state to a new folder
+        # If the run directory's lock was lost, the save goes to a new folder.
+        if isinstance(error, LockLostError):
             return self._run.progress.step > 0 and not self._run.weights.loaded
         peer_is_gone = lost_a_peer(error) and not isinstance(error, PeerFailure)
         if isinstance(error, _NOT_SAVED_AFTER) or peer_is_gone:
@@ -167,7 +171,7 @@ class Recovery:
             loading = False
         communicates = self._dims.shards_model or check.found_collectives is not False
         if (in_forward or loading) and not communicates:
-            # The next collective of the other ranks is the gradients' all-reduce.
+            # Join the gradient all-reduce, the other ranks' next collective, to send the flag.
             self._control.request(FAILED)
             with suppress(PeerFailure):
                 self._step.reduce([])
@@ -202,8 +206,9 @@ class Recovery:
         if all(report.unfinished_hooks == first.unfinished_hooks for report in reports):
             return True
 
-        # A hook failed on only some ranks. It cannot run again on a resume, since the others have
-        # run it. If it has no state and has left the weights alike, nothing of it is missing.
+        # The ranks have different hooks left, so a hook failed on only some of them. A resume
+        # cannot rerun it, since the other ranks already ran it. Skip it and run the remaining hooks
+        # now. That is safe only if its callback has no state and the ranks' weights still match.
         failed = {report.unfinished_hooks[0][1] for report in reports if report.unfinished_hooks}
         is_stateless = not any(map(self._callbacks.has_state, failed))
         if not all(self._dims.world.all_gather_object(is_stateless)):

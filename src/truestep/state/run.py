@@ -1,4 +1,4 @@
-"""The parts that the trainer builds, for the code that saves, resumes and ends a run."""
+"""Bundles the trainer's components, for the code that saves, resumes and ends a run."""
 
 import math
 from dataclasses import dataclass
@@ -73,7 +73,8 @@ class Run:
             return
         is_due = self.progress.step % every == 0
         if at_end:
-            is_due = not is_due  # unless this very step has been checked
+            # Check at the end, unless the periodic check has already covered this step.
+            is_due = not is_due
         if is_due:
             check_replicas(self.weights.live(), world, self.progress.step)
 

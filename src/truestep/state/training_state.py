@@ -28,7 +28,7 @@ class TrainingState:
         self._run, self._engine, self._scheduler_source = run, run.engine, scheduler
         self._initially_trainable = self._trainable()
         self.schedulers = LRSchedulers(run.engine.optimizers, run.engine.params, None, None)
-        """Replaced by the user's when the run starts, since the run's length is known only then."""
+        """A placeholder. The user's schedulers are built when the run starts and has a length."""
 
     def initialize(self, settings: Mapping[str, Any]) -> None:
         """Set up a new run."""
@@ -76,12 +76,14 @@ class TrainingState:
     def resume(
         self, checkpoint: Checkpoint, settings: Mapping[str, Any], fixed: list[str]
     ) -> list[Change]:
-        """Load a checkpoint. Returns what the script has changed, and raises if it cannot apply."""
+        """Load a checkpoint and return the changed settings. Raises if one must not change."""
         run = self._run
         tree, loop, progress = checkpoint.tree, read_tensors(checkpoint.tree["loop"]), run.progress
         has_scores = bool(loop["validation"]["done_at"])
         changes = changed_settings(loop["settings"], flatten(redact(settings)), fixed, has_scores)
-        if not self._has_batch_norm_over_ranks():  # the default has changed between releases
+        # Ignore a change to sync_batch_norm where it has no effect, since its default differs
+        # between releases.
+        if not self._has_batch_norm_over_ranks():
             changes = [each for each in changes if each.name != "parallel.sync_batch_norm"]
         hint = f" Restore it, {NEW_RUN}."
         run.weights.check(tree["model"], "the run's checkpoint", checkpoint, hint)
@@ -119,7 +121,7 @@ class TrainingState:
         self._run.callbacks.load_state_dict(tree["callbacks"])
 
     def _build_schedulers(self, earlier_steps: int) -> None:
-        """`earlier_steps` were made by another run, whose schedule this one continues."""
+        """`earlier_steps` is the step count of another run whose schedule this one continues."""
         run = self._run
         source, self._scheduler_source = self._scheduler_source, None
         if source is not None:
@@ -161,7 +163,10 @@ class TrainingState:
         return {name: param.requires_grad for name, param in self._engine.params.items()}
 
     def _load_requires_grad(self, loop: Mapping[str, Any]) -> list[Change]:
-        """Freeze and unfreeze what callbacks did during the run. Returns the script's changes."""
+        """Reapply the `requires_grad` changes that callbacks made during the saved run.
+
+        Returns a change if the script now freezes different parameters at the start.
+        """
         for name, param in self._engine.params.items():
             if name in loop["toggled"]:
                 param.requires_grad_(loop["toggled"][name])

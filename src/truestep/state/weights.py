@@ -1,4 +1,4 @@
-"""Loads weights into the model, for good or for the length of an evaluation."""
+"""Loads weights into the model, either permanently or just for an evaluation."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
@@ -31,7 +31,7 @@ class Weights:
         checkpoint: Checkpoint | None = None,
         hint: str = "",
     ) -> None:
-        """Raise unless `given` fits the model. Only a checkpoint must have all the weights."""
+        """Raise unless `given` fits the model. Keys may be missing only if `checkpoint` is None."""
         dynamic = self.dynamic_buffers.names()
         if checkpoint is not None:
             dynamic |= read_tensors(checkpoint.tree.get("loop", {}).get("dynamic_buffers", {}))
@@ -49,7 +49,10 @@ class Weights:
         self.loaded = True
 
     def final(self, given: Mapping[str, Any] | None = None) -> AbstractContextManager[None]:
-        """Hold the weights to evaluate: those given, else a callback's average, else the live."""
+        """Temporarily load the weights to evaluate: `given`, or else a callback's average.
+
+        The model keeps its own weights if there is neither. The average is not used after `load`.
+        """
         if given is not None:
             self.check(given, "the given weights")
         elif not self.loaded:

@@ -342,3 +342,42 @@ def test_outside_fit_the_caller_may_read_what_predict_collected():
     trainer = make_trainer(tagger().insert(1, Counter()))
     trainer.predict(tagged(21))
     assert trainer.model[1].calls == 3
+
+
+def test_numbers_that_a_callback_changed_and_did_not_save_are_named_on_resume(caplog):
+    def run(*callbacks):
+        weights = {"kl": 0.0, "constant": 1.0}
+
+        class Anneal(ts.Callback):
+            def __init__(self):
+                self.tau, self.decay, self.began = 1.0, 0.9, 0
+
+            def on_fit_start(self, trainer):
+                self.began = trainer.step + 1
+
+            def on_epoch_start(self, trainer):
+                weights["kl"] = trainer.epoch + 1.0
+
+            def on_step_end(self, trainer):
+                self.tau *= self.decay
+
+        make_trainer(max_steps=3, callbacks=[Anneal(), *callbacks]).fit()
+        return caplog.text
+
+    assert "was not saved" not in run(stop_at(2))
+    assert "Anneal.tau, weights.kl changed during the run" in run()
+
+
+def test_a_collate_with_its_own_generator_is_reported(caplog):
+    class Masking:
+        generator = None
+
+        def __call__(self, samples):
+            return torch.utils.data.default_collate(samples)
+
+    collate = Masking()
+    make_trainer(max_steps=1, collate=collate, run_dir=None).fit()
+    assert "generator of its own" not in caplog.text
+    collate.generator = torch.Generator()
+    make_trainer(max_steps=1, collate=collate).fit()
+    assert "generator of its own" in caplog.text

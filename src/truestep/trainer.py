@@ -156,6 +156,7 @@ class Trainer:
         attributes = run.module_state.attributes
         with attributes.recording_initial_values(run.callbacks.has("on_fit_start")):
             run.callbacks.run("on_fit_start")
+        run.callbacks.unsaved_numbers.warn_if_lost()
         run.callbacks.run_unfinished()  # hooks that an error interrupted before the last save
         self._flush_metrics()
         run.control.sync()

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from truestep.callbacks.base import Callback
+from truestep.callbacks.unsaved_numbers import UnsavedNumbers
 from truestep.checkpoint.load import read_tensors
 from truestep.distributed.shards import TensorOrShards
 from truestep.errors import UsageError, nearest
@@ -46,6 +47,8 @@ class CallbackRunner:
         self._users = [
             name for name, each in self.by_name.items() if not is_library(type(each).__module__)
         ]
+        users = {name: self.by_name[name] for name in self._users}
+        self.unsaved_numbers = UnsavedNumbers(users, _HOOKS)
         self.left_partial_state = False
         """Whether a hook has failed after changing something that cannot be put back."""
         self._generator_state: Any = None

@@ -21,6 +21,7 @@ from truestep.data.from_dataloader import Source
 from truestep.distributed.group import Group
 from truestep.errors import UsageError
 from truestep.utils.messages import warn
+from truestep.utils.snapshot import GENERATORS
 
 
 class DataMonitor:
@@ -156,6 +157,11 @@ class DataMonitor:
     def after_step_read(self, ends_epoch: bool) -> None:
         if not self.has_read:
             self.has_read, self._just_restored = True, False
+            if self._training and _has_own_generator(self._source.collate):
+                warn(
+                    "The collate has a generator of its own, so a resumed run will not match an "
+                    "unbroken one. Leave out its seed: the global generators are seeded for it."
+                )
             self.edits.ignore_changes()
         self._between_epochs = ends_epoch and self.has_hooks
         if self._between_epochs:
@@ -253,6 +259,13 @@ class DataMonitor:
         samples: Fingerprint = self._hash_samples()(quick_hash)
         self.edits.ignore_changes()
         return samples
+
+
+def _has_own_generator(collate: Any) -> bool:
+    attributes = getattr(collate, "__dict__", {})
+    # transformers' collators make their generator on first use, which may be in a worker.
+    is_seeded = "generator" in attributes and attributes.get("seed") is not None
+    return is_seeded or any(isinstance(value, GENERATORS) for value in attributes.values())
 
 
 def _digests(hashes: Hashes) -> dict[str, str]:

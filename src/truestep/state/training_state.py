@@ -66,6 +66,7 @@ class TrainingState:
                 "toggled": dict(self._trainable().items() - initial.items()),
                 "numbers": self._numbers(),
                 "dynamic_buffers": run.weights.dynamic_buffers.names(),
+                "unsaved_numbers": run.callbacks.unsaved_numbers.state_dict(),
                 "unfinished_hooks": run.callbacks.unfinished_state(),
             },
         }
@@ -103,6 +104,7 @@ class TrainingState:
         run.logger.accumulator.load_state_dict(loop["window"])
         run.validator.load_state_dict(loop["validation"])
         run.callbacks.load_unfinished_state(loop.get("unfinished_hooks"))
+        run.callbacks.unsaved_numbers.load_state_dict(loop.get("unsaved_numbers", {}))
         run.train_step.skip_policy.load_state_dict(loop["skips"])
         if run.train_step.scaler and loop["loss_scale"]:
             run.train_step.scaler.load_state_dict(loop["loss_scale"])

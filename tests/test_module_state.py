@@ -381,3 +381,22 @@ def test_a_collate_with_its_own_generator_is_reported(caplog):
     collate.generator = torch.Generator()
     make_trainer(max_steps=1, collate=collate).fit()
     assert "generator of its own" in caplog.text
+
+
+def test_a_cache_of_the_weights_is_built_again():
+    class Caching(torch.nn.Sequential):
+        def __init__(self):
+            super().__init__(*tagger())
+            self.by_name = {}
+
+        def forward(self, x):
+            if not self.by_name:
+                self.by_name.update(self.named_parameters())
+            if not hasattr(self, "first"):
+                self.first = [self[0].weight]
+            return super().forward(x) * self.first[0].mean() + self.by_name["0.weight"].mean()
+
+    make_trainer(Caching(), max_steps=4, callbacks=[stop_at(2)]).fit()
+    make_trainer(Caching(), max_steps=4).fit()
+    make_trainer(Caching(), max_steps=4, run_dir="unbroken").fit()
+    assert_identical(ts.load_weights("run"), ts.load_weights("unbroken"))

@@ -101,7 +101,7 @@ def make_plan(
 
     plan = Plan()
     planned_bytes: Counter[FileKind] = Counter()
-    # Cache holders and layouts, since tensors with the same spec and sources are sharded alike.
+    # Tensors with the same spec and sources are sharded alike, so work out each layout only once.
     holders_cache: dict[object, tuple[dict[Region, list[int]], int]] = {}
     layout_cache: dict[object, tuple[int, list[Region]]] = {}
     for name, spec in _merge_specs(specs).items():

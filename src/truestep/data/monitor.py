@@ -229,7 +229,7 @@ class DataMonitor:
         return [name for name, was in self._unsaved.items() if not was or values.get(name) != was]
 
     def _missing_edits(self) -> list[str]:
-        """After a resume, name whatever differs from how the hooks had left the data."""
+        """Name the data attributes that hooks edited before the save and a resume did not redo."""
         if not self._was_edited:
             return []
         missing = self.edits.names(only_missing=True)

@@ -29,8 +29,9 @@ class TokenCollator:
 
     Args:
         pad: The token that pads fields named `*input_ids`, or a tokenizer that has one.
-        pack: Put samples end to end in rows, with `position_ids` that restart, in place of
-            padding and an `attention_mask`. For causal models that keep such samples apart.
+        pack: Join several samples in each row. `position_ids` restart at 0 for each sample, and
+            there is no `attention_mask`. The model must be causal, and must use `position_ids` to
+            stop attention between samples.
         causal: Give samples that have no `labels` their `input_ids` as labels. `pack` implies it.
         pad_values: Padding by field. The default is -100 for `labels` and 0 for the rest.
         multiple: Round widths up to a multiple of this, so that `compile` sees fewer shapes.

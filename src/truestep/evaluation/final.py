@@ -30,10 +30,10 @@ class FinalEvaluation:
         self._logger, self._early_stopping = run.logger, run.validator.early_stopping
 
     def is_already_done(self, changes: list[Change]) -> bool:
-        """Whether the run has finished and its saved summary is up to date, so nothing is written.
+        """Whether the run has finished and its saved summary is still up to date.
 
-        The test sets are scored again and compared with the summary. Raises if the run finished
-        with settings that give different weights from the current ones.
+        Scores the test sets again and compares them with the summary. Raises if a finished run's
+        settings have changed in a way that affects training, since no step is left to run.
         """
         run, step = self._run, self._run.progress.step
         if not run.finished:

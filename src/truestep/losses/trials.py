@@ -58,8 +58,9 @@ def trial_copy(model: nn.Module) -> Iterator[Any]:
 
 
 def _trial_weight(weight: nn.Parameter) -> Tensor:
-    """Return a new parameter for the trial copy. It shares memory unless zeros are randomized.
+    """Return a new parameter for the trial copy, normally sharing memory with `weight`.
 
+    A plain float weight that is at least half zeros is copied, with noise in place of the zeros.
     A new object is needed because quantized layers modify their weights' attributes.
     """
     values = weight.detach()

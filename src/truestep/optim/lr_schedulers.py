@@ -173,7 +173,10 @@ class LRSchedulers:
     def _restore_settings(
         self, was: Mapping[str, Any], saved: Mapping[str, Any], replayed: bool
     ) -> None:
-        """Load each saved setting, unless the script or a replayed scheduler has set it."""
+        """Restore the optimizers' saved settings, except those that the script has changed since.
+
+        If `replayed`, the schedulers were rerun up to the saved step, so keep what they set too.
+        """
         groups, now = self._groups(), self._as_built["groups"]
         for key, live in self._settings().items():
             if key not in saved:

@@ -23,6 +23,10 @@ _DEFAULT_FACTORIES = {each.__name__: each for each in (int, float, list, dict, s
 _MAX_DEPTH = 6
 
 
+class MissingWeightError(Exception):
+    """The saved attribute referred to a weight, and the new model has not filled it in yet."""
+
+
 def digest(value: Any, depth: int = 0) -> Any:
     """A summary of the value's content, to compare with a later one to detect a change.
 
@@ -33,7 +37,8 @@ def digest(value: Any, depth: int = 0) -> Any:
         return None
     if type(value) in SCALARS:
         return repr(value)
-    # Compare a parameter by content if it belongs to a module outside the model, such as the loss.
+    # At depth 0 a parameter is itself a tracked attribute, as those of a loss module are, so
+    # compare it by content.
     if depth == 0 and type(value) is nn.Parameter:
         value = value.detach()
     if is_plain_tensor(value):
@@ -107,6 +112,8 @@ def decode(saved: Any, present: Any, device: torch.device) -> Any:
     references to it stay valid.
     """
     match saved:
+        case ("keep",) if present is None:
+            raise MissingWeightError
         case ("plain", value):
             return value
         case ("tensor", tensor, on_cpu, was_changed_in_place):

@@ -14,7 +14,13 @@ import torch
 from torch import nn
 
 from truestep.errors import UsageError
-from truestep.state.attribute_values import decode, digest, encode, unsavable_parts
+from truestep.state.attribute_values import (
+    MissingWeightError,
+    decode,
+    digest,
+    encode,
+    unsavable_parts,
+)
 from truestep.utils.messages import warn
 from truestep.utils.snapshot import SCALARS, is_table, is_user_attribute, is_user_object
 from truestep.utils.torch_compat import (
@@ -138,7 +144,10 @@ class Attributes:
         slots = self._slots(self._initial)
         for path, (is_buffer, saved) in values.items():
             slot, parent, key = slots.get(path), self._parent(path), path.rpartition(".")[2]
-            value = decode(saved, slot and slot.get(), self._device)
+            try:
+                value = decode(saved, slot and slot.get(), self._device)
+            except MissingWeightError:
+                continue  # It is a cache of the weights, which a forward pass will build again.
             if slot is not None:
                 slot.namespace[slot.key] = value
             elif is_buffer:

@@ -29,7 +29,7 @@ _SHAPE_THE_WEIGHTS = (
 # The first is for evaluation and export, the second for where and how the job runs.
 _SHAPES_THE_EVALUATION = re.compile(
     r"(^|\.)(test|val|valid|validation|eval)(_(data|set|file|path|dir|every|batch_size))?(\.|$)"
-    r"|^model\.(prompt$|generation\.|lora\.merge$)"
+    r"|^data\.(test|valid)|^model\.(prompt$|generation\.|lora\.merge$)"
 )
 _SHAPES_NOTHING = re.compile(
     # Ignore these paths, since files may move. The data's content is compared instead.

@@ -30,12 +30,12 @@ from truestep.utils.torch_compat import tensor_version
 @contextmanager
 def process_groups(backend: str) -> Iterator[None]:
     """Start DeepSpeed's communication, and make the groups that it asks for inside the block."""
-    # This extension serves only inference. Building it takes a compiler and a minute, and a
-    # killed build leaves a lock on which every later start waits for ever.
+    # Skip building DeepSpeed's shared-memory extension, which only inference uses. The build needs
+    # a compiler and takes a minute, and if it is killed, its lock file blocks every later start.
     with patch.object(sys.modules["deepspeed.comm.torch"], "build_shm_op", lambda: None):
         deepspeed.init_distributed(backend)
     groups = deepspeed.utils.groups
-    groups.mpu = groups._WORLD_GROUP = None  # forget an earlier engine's
+    groups.mpu = groups._WORLD_GROUP = None  # forget an earlier engine's process groups
 
     def new_group(ranks: Any) -> Any:
         return _cached_group(dist.group.WORLD, tuple(ranks), backend)
@@ -46,7 +46,7 @@ def process_groups(backend: str) -> Iterator[None]:
 
 @functools.cache
 def _cached_group(default_group: Any, ranks: tuple[int, ...], backend: str) -> Any:
-    """DeepSpeed's own groups would time out during a long save, and each engine would add more."""
+    """Create each process group once for all engines, with a timeout that outlasts a long save."""
     return dist.new_group(list(ranks), COLLECTIVE_TIMEOUT, backend)
 
 
@@ -58,15 +58,15 @@ class Fragment:
     """The part of a flattened parameter that this rank updates."""
 
     shape: tuple[int, ...]
-    """The whole parameter's."""
+    """The shape of the whole parameter."""
     start: int
     master: Tensor
     """The elements that the optimizer steps."""
     working: Tensor
-    """The same elements as the model reads them. Without offloading, also the same memory."""
+    """The model's copy of those elements. Without offloading, it shares memory with `master`."""
 
     def shards(self, flat: Tensor) -> LocalShards:
-        """Describe a flat tensor that is laid out like this fragment, such as Adam's moments."""
+        """Describe a fragment-sized tensor, such as an Adam moment, as shards of the whole."""
         return LocalShards.of_flat(flat, self.start, self.shape)
 
 
@@ -80,7 +80,8 @@ class FlatPartition:
         self.fragments: dict[Tensor, Fragment] = {}
         (self._master,) = zero.single_partition_of_fp32_groups
         working = zero.parallel_partitioned_bit16_groups[0][rank]
-        if not self.offloaded:  # one copy of the weights is enough
+        # Let the master weights share the model's memory, to avoid a second copy.
+        if not self.offloaded:
             self._master.data = working.detach()
         self._spans: list[slice] = []
         for param in zero.params_in_partition[0]:
@@ -148,7 +149,7 @@ def zero3_shards(tensor: Tensor, rank: int) -> LocalShards:
 
 
 class LostEditCheck:
-    """ZeRO 3: finds an in-place edit of a parameter that did not reach this rank's piece of it."""
+    """ZeRO 3: raises if a parameter was edited in place but its shard on this rank was not."""
 
     def __init__(self, params: dict[str, Any], rank: int) -> None:
         self._params = {n: p for n, p in params.items() if len(zero3_fragment(p, rank).working)}
@@ -171,7 +172,7 @@ class LostEditCheck:
 
 
 def partition_parameters(params: Iterator[Any], settings: dict[str, Any]) -> None:
-    """Make them ZeRO-3 parameters one at a time, so that the device never holds the whole model."""
+    """Partition the parameters one at a time, so that the device never holds the whole model."""
     first, group = next(params), deepspeed.utils.groups._get_data_parallel_group()
     deepspeed.zero.Init(nn.ParameterList([first]), group, config_dict_or_path=settings)
     for param in params:
@@ -179,12 +180,12 @@ def partition_parameters(params: Iterator[Any], settings: dict[str, Any]) -> Non
 
 
 def release_parameters(engine: Any) -> None:
-    """Free ZeRO 3's gathered weights. The engine's own method also runs a slow `gc.collect()`."""
+    """Free ZeRO 3's gathered weights, without the slow `gc.collect()` of DeepSpeed's own method."""
     engine.optimizer.empty_partition_cache()
 
 
 def memory_efficient_linear() -> AbstractContextManager[Any]:
-    """torch's `linear` saves a view of the gathered weight, which ZeRO 3 then cannot free."""
+    """Use DeepSpeed's `linear`, since torch's keeps ZeRO 3 from freeing the gathered weight."""
     return patch.object(nn.functional, "linear", zero3_linear_wrap)
 
 
@@ -215,14 +216,15 @@ def finish_step(engine: Any) -> None:
 
 
 class PresplitPipelineModule(PipelineModule):  # type: ignore[misc]
-    """Takes the stages as we cut them, and lets `around` wrap each forward pass."""
+    """A `PipelineModule` with given stage boundaries. `around` wraps each forward pass."""
 
     around: Callable[[Callable[[Any], Any], Any], Any] | None = None
 
     def __init__(self, layers: list[nn.Module], starts: list[int]) -> None:
         self.parts = [0, *starts, len(layers)]
         super().__init__(layers, num_stages=len(starts) + 1, dynamic_shape=True)
-        # DeepSpeed's reentrant checkpoint would drop the gradient of a first embedding.
+        # Use non-reentrant checkpointing. DeepSpeed's reentrant version would drop the gradient of
+        # an embedding that is the first layer.
         self.activation_checkpoint_func = functools.partial(checkpoint, use_reentrant=False)
 
     def _partition_layers(self, method: str) -> None:
@@ -246,7 +248,8 @@ class _PassesOnly(schedule.TrainSchedule):  # type: ignore[misc]
             if isinstance(command, schedule.SendGrad):
                 map_tensors(_ensure_gradient, self._buffers["inputs"][command.buffer_id])
             if isinstance(command, schedule.BackwardPass):
-                with next(self._scopes):  # DeepSpeed runs the command while this is suspended
+                # DeepSpeed runs the command during the `yield`, and therefore inside the scope.
+                with next(self._scopes):
                     yield [command]
             elif not isinstance(command, skipped):
                 yield [command]
@@ -265,6 +268,6 @@ def run_pipeline(engine: Any, around: Callable[..., Any], scopes: list[Any]) -> 
 
 
 def _ensure_gradient(tensor: Tensor) -> None:
-    """DeepSpeed sends a gradient for each of a stage's inputs, even one that was not used."""
+    """Give an unused stage input a zero gradient, since DeepSpeed sends one for every input."""
     if tensor.requires_grad and tensor.grad is None:
         tensor.grad = torch.zeros_like(tensor)

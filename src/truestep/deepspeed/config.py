@@ -1,7 +1,7 @@
 """Reads a DeepSpeed configuration, and reconciles it with the `Config`.
 
-What the file sets and the `Config` does not is adopted. Where both set a value they must agree.
-`"auto"` sets nothing.
+A value that only the DeepSpeed file sets is copied into the `Config`. A value that both set must be
+equal. `"auto"` counts as not set.
 """
 
 import math
@@ -37,7 +37,7 @@ def read_file(config: Config) -> File:
     """The configuration without its `"auto"` values."""
     source = config.parallel.deepspeed
     if isinstance(source, str):
-        # DeepSpeed's own parser, which also takes comments and trailing commas.
+        # Parse with hjson, as DeepSpeed does, which allows comments and trailing commas.
         hjson = require("hjson", "deepspeed")
         try:
             source = hjson.loads(Path(source).expanduser().read_text(encoding="utf-8-sig"))
@@ -72,7 +72,7 @@ def pipeline_split(config: Config) -> str | list[str]:
 
 
 def adopt_file(config: Config, world_size: int) -> Config:
-    """The `Config` with what the file adds to it."""
+    """Return the `Config` updated with the values that the DeepSpeed file sets."""
     file = read_file(config)
     _refuse_what_cannot_work(file)
     config = _adopt_pipeline(config, file)
@@ -127,7 +127,7 @@ def _adopt_pipeline(config: Config, file: File) -> Config:
 
 
 def _adopt_batch_sizes(config: Config, file: File, replicas: int) -> Config:
-    """DeepSpeed's rule is that batch = micro-batch × accumulation steps × replicas."""
+    """Adopt the file's batch sizes, where batch = micro-batch × accumulation steps × replicas."""
     keys = "train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"
     batch, micro, accumulation = (_count(file, key) for key in keys)
     if batch:

@@ -1,7 +1,7 @@
 """The engine on DeepSpeed, which partitions, gathers, reduces and offloads.
 
-Weighting, precision, clipping, skipping and the optimizer stay the trainer's, so they are the same
-as on any other engine. DeepSpeed sees an fp32 model and an optimizer that does nothing.
+The trainer still handles loss weighting, precision, clipping, skipped steps and the optimizer, so
+these work as on any other engine. DeepSpeed sees an fp32 model and an optimizer that does nothing.
 """
 
 import dataclasses
@@ -72,7 +72,9 @@ class DeepSpeedEngine:
             broadcast_weights(model, dims.world, on_host=True)
             self._stage = apply_pipeline(model, dims, config, pipeline_split(config))
             only = self._stage.tensors
-        elif self._zero_stage == 3:  # parameters follow once the optimizers have seen their shapes
+        # Materialise only the buffers now. The optimizers must see the parameters' full shapes
+        # before ZeRO 3 partitions them.
+        elif self._zero_stage == 3:
             only = set(model.buffers())
         uninitialized = materialize(model, dims.device, config.seed, only)
         self.optimizers = self._build_optimizers(optimizer, file, names_before)
@@ -86,7 +88,8 @@ class DeepSpeedEngine:
             self._deepspeed, *_ = deepspeed.initialize(
                 model=root, optimizer=NoOpOptimizer(self._trainable), config=settings
             )
-        # DeepSpeed's hooks would take the gradients of whatever trains this model next.
+        # Destroy the DeepSpeed engine along with this one, or its hooks would take the gradients
+        # when the model is trained again.
         destroy = weakref.finalize(self, self._deepspeed.destroy)
         destroy.atexit = False
         is_sharded = self._zero_stage == 3 or dims.groups["pipeline"].size > 1
@@ -112,7 +115,7 @@ class DeepSpeedEngine:
         self._steppers = {each: stepper(each, config.clip_value) for each in self.optimizers}
 
         self._caller = ModelCaller(model, config, dims, uninitialized)
-        # At stage 3, autocast's cache would come to hold a copy of the whole model.
+        # Turn off autocast's cache at stage 3, where it would end up holding the whole model.
         self._caller.autocast_cache = self._zero_stage < 3
         self._runner: ZeroRunner | DeepSpeedPipelineRunner
         if self._stage is None:
@@ -130,7 +133,7 @@ class DeepSpeedEngine:
     def forward_backward(
         self, loss_fn: LossFunction, micro_batches: list[MicroBatch], params: Params, scale: Scale
     ) -> list[Loss]:
-        """Also reduces the gradients, which ZeRO must do even on one process."""
+        """Run the passes, then reduce the gradients, which ZeRO needs even on one process."""
         self._check_can_step()
         self._check_edits()
         self._step_is_unfinished = True
@@ -149,7 +152,8 @@ class DeepSpeedEngine:
         fragments = self._fragments.items()
         for (param, fragment), grad in zip(fragments, self._partition.gradients(), strict=True):
             fragment.master.grad = None if param in unused else grad
-        if self._zero_stage == 3:  # which can only take the mean over the ranks
+        # Stage 3 can only average gradients over the ranks, so turn the mean back into a sum.
+        if self._zero_stage == 3:
             divide_grads(self, params, 1 / self.dims.batch.size)
         return losses
 
@@ -184,7 +188,7 @@ class DeepSpeedEngine:
         self._finish_step()
 
     def zero_grad(self, params: Params) -> None:
-        """Frees all gradients. DeepSpeed can do that only in a step, which resends the weights."""
+        """Free all gradients. That takes a DeepSpeed step, which also syncs the weights."""
         if self._has_gradients:
             self._refresh_masters()
         self._finish_step()
@@ -251,7 +255,7 @@ class DeepSpeedEngine:
         return optimizers
 
     def _partition_parameters(self, settings: File, seed: int) -> set[str]:
-        """Stage 3. Returns the names of the meta parameters that nothing initialised."""
+        """Partition for stage 3. Return the names of meta parameters that nothing initialised."""
         on_meta = {name: param for name, param in self.model.named_parameters() if param.is_meta}
 
         def allocated() -> Iterator[Tensor]:
@@ -272,7 +276,8 @@ class DeepSpeedEngine:
             root = Root(self.model)
         else:
             root = compat.PresplitPipelineModule(*self._stage.splitter.chain())
-        if not any(param.requires_grad for param in root.parameters()):  # DeepSpeed needs one
+        # Add a dummy parameter if none is trainable, since DeepSpeed needs at least one.
+        if not any(param.requires_grad for param in root.parameters()):
             root.dummy = nn.Parameter(torch.zeros(1, device=self.dims.device))
         return root
 
@@ -300,7 +305,7 @@ class DeepSpeedEngine:
                 )
 
     def _reduce(self) -> set[Tensor]:
-        """Reduce what the passes have not. Returns the parameters that no rank used."""
+        """Reduce any gradients not yet reduced. Return the parameters that no rank used."""
         group, params, order = self.dims.batch, self._trainable, []
         if not self._zero_stage:  # at stage 0, a callback may freeze or unfreeze any parameter
             params = [param for param in self._deepspeed.module.parameters() if param.requires_grad]
@@ -327,7 +332,7 @@ class DeepSpeedEngine:
         return set(unused)
 
     def _refresh_masters(self) -> None:
-        """With offloading, the optimizer steps a copy. Edits of the model must reach that copy."""
+        """Copy the model's weights to the offloaded master copy, so that edits are not lost."""
         for fragment in self._fragments.values():
             if fragment.master.data_ptr() != fragment.working.data_ptr():
                 fragment.master.copy_(fragment.working)

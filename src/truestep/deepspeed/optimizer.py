@@ -1,7 +1,7 @@
 """Steps the user's optimizer on this rank's fragments of the parameters.
 
-DeepSpeed would step it on one flat tensor, with one step count. A parameter that a step did not
-use would then decay and move, and no other engine could take the state over.
+DeepSpeed would step the optimizer on one flat tensor, with a single step count. Weight decay and
+momentum would then move unused parameters, and no other engine could load the optimizer's state.
 """
 
 from collections.abc import Callable, Mapping
@@ -20,22 +20,23 @@ from truestep.optim.optimizers import OptimizerStepper, parameters_of, unwrap
 from truestep.optim.state_dict import load_optimizer_state_dict
 from truestep.parallel.sharded_optimizers import is_elementwise, swap_parameters, works_by_matrix
 
-# torch.optim's state that is not per element, though a scalar parameter has the same shape.
+# State keys that are never per element. They go by name, since for a scalar parameter the shape
+# cannot tell them from per-element state.
 _SCALAR_STATE = ("step", "mu_product", "eta", "mu")
 
 
 class NoOpOptimizer(Optimizer):
-    """What DeepSpeed's engine gets in place of the user's optimizers, which step just before it."""
+    """The placeholder optimizer given to DeepSpeed. The user's optimizers step just before it."""
 
     def __init__(self, params: list[nn.Parameter]) -> None:
         super().__init__(params, {"lr": 0.0})
 
     def step(self, closure: Any = None) -> None:  # type: ignore[override]
-        """DeepSpeed's own step, around this one, sends out the weights and frees the gradients."""
+        """Do nothing. DeepSpeed's enclosing step syncs the weights and frees the gradients."""
 
 
 class FragmentStepper:
-    """The optimizer keeps the model's parameters, but its state for each is the fragment's."""
+    """Steps an optimizer on fragments. Its state is keyed by parameter, but fragment-sized."""
 
     def __init__(
         self, optimizer: Optimizer, clip_value: float | None, fragments: Mapping[Tensor, Fragment]
@@ -67,7 +68,7 @@ class FragmentStepper:
         return result
 
     def load_state_dict(self, names: Mapping[Tensor, str], stored: Mapping[str, Any]) -> None:
-        """Read only this rank's elements."""
+        """Load the optimizer's state, reading only this rank's elements."""
         params = [p for p in parameters_of(self._optimizer) if p in self._masters and p in names]
         own = {}
         for param in params:
@@ -78,7 +79,7 @@ class FragmentStepper:
             load_optimizer_state_dict([self._optimizer], master_names, own)
 
     def _cut(self, key: str, value: Any, param: Tensor) -> Any:
-        """Of per-element state, this rank's fragment. Other state is kept whole."""
+        """Return this rank's fragment of a per-element state tensor, or any other value whole."""
         fragment = self._fragments[param]
         is_tensor = isinstance(value, Tensor | LazyTensor)
         if not is_tensor or key in _SCALAR_STATE or tuple(value.shape) != fragment.shape:

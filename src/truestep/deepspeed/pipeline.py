@@ -46,7 +46,10 @@ class DeepSpeedPipelineRunner:
 
 
 def _sendable(tensor: Tensor) -> Tensor:
-    """DeepSpeed calls backward on every floating-point output, even a frozen stage's."""
+    """Make an output contiguous and, if it is floating-point, make it require grad.
+
+    DeepSpeed calls backward on every floating-point output, even those of a frozen stage.
+    """
     tensor = tensor.contiguous()
     is_frozen = tensor.is_floating_point() and not tensor.requires_grad
     return tensor.detach().requires_grad_() if is_frozen else tensor

@@ -1,7 +1,7 @@
 """The optimizer and the scheduler that a DeepSpeed configuration names.
 
-The optimizer is torch's own of that name. It does the same arithmetic as DeepSpeed's, has fused
-kernels that need no compiler, and keeps state that every other engine can take over.
+The optimizer is the `torch.optim` class of that name. It computes the same as DeepSpeed's version,
+its fused kernels need no compiler, and every other engine can load its state.
 """
 
 import inspect
@@ -60,7 +60,7 @@ def check_optimizers(file: File, optimizers: list[Optimizer]) -> None:
 
 
 def scheduler_from(file: File, given: SchedulerSource | None) -> SchedulerSource | None:
-    """A section whose values are all `"auto"` leaves the schedule to the user's scheduler."""
+    """Return the user's scheduler or the file's. If both exist, the file's must be all "auto"."""
     if "scheduler" not in file:
         return given
     name, settings = lookup(file, "scheduler.type"), lookup(file, "scheduler.params") or {}

@@ -28,7 +28,7 @@ _MONITORS = ("tensorboard", "wandb", "csv_monitor", "comet")
 
 
 def import_deepspeed(device: torch.device) -> Any:
-    """DeepSpeed chooses its kind of device once, from `DS_ACCELERATOR`, on its first import."""
+    """Import DeepSpeed for this device type. It reads `DS_ACCELERATOR` only on first import."""
     with patch.dict(os.environ, {"DS_ACCELERATOR": device.type}):
         deepspeed = require("deepspeed", "deepspeed")
         kind = deepspeed.get_accelerator().device_name()
@@ -62,7 +62,7 @@ def check_model(model: object, device: torch.device) -> None:
 
 @contextmanager
 def local_rank_in_environment(device: torch.device) -> Iterator[None]:
-    """DeepSpeed takes its device's index from `LOCAL_RANK`, at the start and during steps."""
+    """Set `LOCAL_RANK` temporarily. DeepSpeed reads its device index there, even during steps."""
     before = os.environ.get("LOCAL_RANK")
     if device.index is not None or before is None:
         os.environ["LOCAL_RANK"] = str(device.index or 0)
@@ -77,7 +77,7 @@ def local_rank_in_environment(device: torch.device) -> Iterator[None]:
 
 @contextmanager
 def starting(world: Group, device: torch.device) -> Iterator[Any]:
-    """Gives the module `deepspeed`, ready to build an engine inside the block."""
+    """Yield the `deepspeed` module, set up so that an engine can be built inside the block."""
     deepspeed = import_deepspeed(device)
     from truestep.deepspeed.compat import process_groups
 
@@ -106,20 +106,21 @@ def engine_settings(deepspeed: Any, file: File, model: nn.Module) -> File:
         "zero_force_ds_cpu_optimizer": False,
         "timers": {"throughput": {"enabled": False}},
     }
-    if "pipeline" in settings:  # otherwise DeepSpeed replaces our activation checkpoint function
+    # Set `use_reentrant`, or DeepSpeed would replace our activation checkpoint function.
+    if "pipeline" in settings:
         settings["pipeline"] = {**settings["pipeline"], "use_reentrant": True}
     try:
         zero = deepspeed.DeepSpeedConfig(settings).zero_config
     except (deepspeed.DeepSpeedConfigError, AssertionError, TypeError, ValueError) as error:
         raise UsageError(f"DeepSpeed refuses its configuration: {error}") from None
-    # DeepSpeed allocates a whole bucket, however small the model is.
+    # Cap the bucket at the model's size, since DeepSpeed always allocates the whole bucket.
     size = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
     settings["zero_optimization"]["reduce_bucket_size"] = min(zero.reduce_bucket_size, size + 1)
     return settings
 
 
 def _zero_settings(given: File, model: nn.Module) -> File:
-    # These defaults are transformers' values for "auto". DeepSpeed's own is a bucket of 2 GB.
+    # Default to the sizes that transformers uses for "auto". DeepSpeed's default bucket is 2 GB.
     width = getattr(getattr(model, "config", None), "hidden_size", None) or 2048
     zero = {"reduce_bucket_size": width * width, **given}
     if zero["stage"] == 3:
@@ -129,9 +130,12 @@ def _zero_settings(given: File, model: nn.Module) -> File:
         }.items():
             if key not in zero:
                 zero.setdefault(f"stage3_{key}", size)
-    if zero["stage"] == 1:  # overlapping loses gradients that the last pass did not touch
+    # Turn off overlap at stage 1, where it loses gradients that the last backward pass did not
+    # touch.
+    if zero["stage"] == 1:
         zero["overlap_comm"] = False
     if isinstance(offload := zero.get("offload_optimizer"), dict):
         zero["offload_optimizer"] = {**offload, "ratio": 1.0}
-    # This setting would patch `F.linear` for good. The runner patches it only during a step.
+    # Turn off `memory_efficient_linear`, which would patch `F.linear` permanently. The runner
+    # applies that patch itself, only during a step.
     return {**zero, "memory_efficient_linear": False}

@@ -22,7 +22,7 @@ class ZeroRunner:
         self.gradient_order: list[Tensor] = []
         """From stage 2 on: the step's parameters, in the order that they got gradients."""
         self.used: set[Tensor] = set()
-        """From stage 2 on: those that the loss really depends on."""
+        """From stage 2 on: the parameters that the loss really depends on."""
         self._deepspeed, self._caller, self._stage = deepspeed, caller, zero["stage"]
         self._patches_linear = self._stage == 3 and zero.get("memory_efficient_linear", True)
         self._loss_is_constant = False
@@ -56,7 +56,7 @@ class ZeroRunner:
             self.used.add(param)
 
     def _differentiable(self, work: Callable[[], Tensor]) -> Tensor:
-        """The loss, or for a constant one a zero that depends on the model's outputs.
+        """Return the loss. Replace a constant loss with a zero that depends on the model's outputs.
 
         From stage 2 on, every rank must produce every gradient in every backward pass.
         """

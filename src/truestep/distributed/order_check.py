@@ -21,7 +21,7 @@ _unawaited: list[Any] = []
 def check_order(group: Group, action: str, advice: str) -> None:
     """Raise unless the previous rank is at the same point. `action` reads like "runs layers.3".
 
-    Each rank hears from one neighbour, on the host, so the cost does not grow with the job.
+    Each rank compares with one neighbour, over the CPU, so the cost is the same for any world size.
     """
     if group.size == 1:
         return
@@ -33,7 +33,7 @@ def check_order(group: Group, action: str, advice: str) -> None:
 
 
 def report_failure(group: Group) -> None:
-    """Take the place of this rank's next check, without waiting, so that no neighbour hangs."""
+    """Send a failure notice in place of the next check, so no neighbour hangs. Does not block."""
     if group.size > 1:
         _unawaited.append(_exchange(group, _FAILED))
 

@@ -1,4 +1,4 @@
-"""BatchNorm over the samples of all data-parallel ranks, on any device and with uneven shares.
+"""Synchronised BatchNorm that works on any device, and with different batch sizes per rank.
 
 A layer keeps its class and its own `forward`, and only its call of `F.batch_norm` is replaced. So
 subclasses work too, and outside the engine's calls the model is unchanged.
@@ -24,8 +24,8 @@ _ADVICE = (
     "BatchNorm shares its statistics, so all ranks must run the same layers in the same order. "
     "Run each for every batch, or set parallel.sync_batch_norm=False."
 )
-# `check_order` names any mismatch, but doubles a layer's cost. So it runs only on the first
-# micro-batches. After that, `_check_same_layer` still keeps a mismatch from being silent.
+# Run `check_order` only on the first micro-batches: it names the mismatched layer, but doubles a
+# layer's cost. Later, the cheaper `_check_same_layer` still raises on a mismatch.
 _CHECKED_MICRO_BATCHES = 50
 _synchronized: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
@@ -39,7 +39,7 @@ def uses_batch_statistics(layer: nn.Module) -> bool:
 
 
 def is_synchronized(module: nn.Module) -> bool:
-    """Whether the engine that was last built on this layer takes its statistics over all ranks."""
+    """Whether the most recently built engine synchronises this layer across ranks."""
     return module in _synchronized
 
 
@@ -58,7 +58,8 @@ class BatchNormSynchronizer:
             forward = functools.partial(_forward, layer, mode, vars(layer).get("forward"))
             self._patches.append(patch.object(layer, "forward", forward))
         if any(isinstance(layer, nn.SyncBatchNorm) for layer in layers):
-            # torch's own version needs a GPU, counts padding, and ignores the data-parallel group.
+            # Bypass `nn.SyncBatchNorm.forward`, which needs a GPU, counts padding samples, and
+            # ignores the data-parallel group.
             self._patches.append(patch.object(nn.SyncBatchNorm, "forward", BatchNorm.forward))
 
     def enable(self) -> None:
@@ -148,7 +149,8 @@ def _batch_norm(
     count, mean, variance = _statistics(values, layer_index)
     if running_mean is not None and running_var is not None:
         with torch.no_grad():
-            rate = torch.where(count > 1, momentum, count.new_zeros(()))  # a variance needs two
+            # Skip the update with fewer than two values, since the variance is then undefined.
+            rate = torch.where(count > 1, momentum, count.new_zeros(()))
             unbiased = variance * count / (count - 1).clamp(min=1)
             running_mean += rate * (mean - running_mean)
             running_var += rate * (unbiased - running_var)
@@ -177,7 +179,7 @@ def _statistics(values: Tensor, layer_index: int) -> tuple[Tensor, Tensor, Tenso
 
     counts = counts.detach()
     total = counts.sum(0)
-    # If all ranks hold padding, their own statistics at least keep the activations finite.
+    # If every rank has only padding, weight the ranks equally so that the activations stay finite.
     shares = torch.where(total > 0, counts / total, 1 / group.size)
     mean = (shares * means).sum(0)
     return total[0], mean, (shares * (variances + (means - mean) ** 2)).sum(0)
@@ -186,6 +188,6 @@ def _statistics(values: Tensor, layer_index: int) -> tuple[Tensor, Tensor, Tenso
 def _check_same_layer(is_same: Tensor) -> None:
     message = f"The ranks ran different layers, but {_ADVICE}"
     if not is_same.is_cpu:
-        assert_async(is_same, message)  # reading it would make the host wait at every layer
+        assert_async(is_same, message)  # avoids a device sync at every layer
     elif not is_same:
         raise UsageError(message)

@@ -40,8 +40,8 @@ def _checkpointed(
     name: str, forward: Forward, buffers: list[tuple[nn.Module, str]], /, *args: Any, **kwargs: Any
 ) -> Any:
     values = [*args, *kwargs.values()]
-    # Recomputing would append to a transformers key-value cache twice. So an empty cache is
-    # dropped, and a block that is given a filled one is not checkpointed.
+    # Drop an empty transformers key-value cache, and skip checkpointing if the cache is filled.
+    # Otherwise recomputing the block would append to the cache a second time.
     caches = [value for value in values if hasattr(value, "get_seq_length")]
     if any(name in getattr(cache, "left_empty_by", ()) for cache in caches):
         raise UsageError(
@@ -55,7 +55,8 @@ def _checkpointed(
     values = [None if hasattr(value, "get_seq_length") else value for value in values]
     count, keywords = len(args), list(kwargs)
 
-    # checkpoint() restores the RNG state only of devices that it sees in positional arguments.
+    # Pass all inputs by position, since checkpoint() restores the RNG state only for the devices of
+    # its positional arguments.
     def run(*values: Any) -> Any:
         return forward(*values[:count], **dict(zip(keywords, values[count:], strict=True)))
 
@@ -68,7 +69,10 @@ def _checkpointed(
 def _checkpoint_with_buffers(
     forward: Forward, buffers: list[tuple[nn.Module, str]], values: list[Any]
 ) -> Any:
-    """Recompute on copies of the buffers' old values, so that the real ones are updated once."""
+    """Checkpoint a block that has buffers, such as BatchNorm's running statistics.
+
+    The recomputation uses copies of the buffers' old values, so the real ones are updated once.
+    """
     before = [getattr(module, name).clone() for module, name in buffers]
     first = True
 

@@ -34,7 +34,7 @@ class BlockOrderCheck:
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _require_backward(self, block: nn.Module, inputs: Any, output: Any) -> None:
-        """A rank whose loss ignores this output must still join the block's reduce-scatter."""
+        """Force a backward pass through the block, so every rank joins its reduce-scatter."""
         if self.enabled:
             require_backward(tree_leaves(output))
 

@@ -13,11 +13,11 @@ Wrap = Callable[..., bool] | list[str] | None
 
 
 def find_blocks(model: nn.Module, wrap: Wrap, min_size: int = 0) -> dict[str, nn.Module]:
-    """The blocks by name, with outer ones before those that they contain.
+    """Return the blocks by name. An outer block comes before the blocks inside it.
 
-    They are what `wrap` selects, or else what a Hugging Face model declares, or else the members
-    of a list that share a class and have at least `min_size` parameters. A BatchNorm layer is
-    never a block: it is too small to gain, and synchronising it also replaces its `forward`.
+    The blocks are the modules that `wrap` selects. Without `wrap`, they are the ones that a Hugging
+    Face model declares, or else repeated layers with at least `min_size` parameters. BatchNorm is
+    never a block: it is too small to benefit, and synchronising it also replaces its `forward`.
     """
     modules = {name: each for name, each in model.named_modules() if name and _is_callable(each)}
     if callable(wrap):
@@ -41,7 +41,7 @@ def find_blocks(model: nn.Module, wrap: Wrap, min_size: int = 0) -> dict[str, nn
 
 
 def _repeated(parent: nn.Module) -> Iterator[nn.Module]:
-    """The outermost modules that have weights, and a sibling of their class in the same list."""
+    """Yield the outermost layers with weights whose class repeats in a ModuleList or Sequential."""
     listed = isinstance(parent, nn.ModuleList | nn.Sequential)
     counts = Counter(map(type, parent.children() if listed else ()))
     for child in parent.children():

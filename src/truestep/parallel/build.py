@@ -1,4 +1,4 @@
-"""From the settings to an engine, and to the loss and scheduler that go with it."""
+"""Builds the engine from the config, and adapts the loss and the scheduler to that engine."""
 
 import math
 from collections.abc import Callable
@@ -29,7 +29,7 @@ _MICRO_BATCHES_PER_STAGE = 4
 
 
 def resolve_config(config: Config, model: nn.Module, world: Group, device: torch.device) -> Config:
-    """The settings with nothing left open. Raises if they cannot work on these ranks."""
+    """Fill in the config's automatic values. Raise if the config cannot work on these ranks."""
     if config.parallel.engine == "deepspeed":
         config = deepspeed_config.adopt_file(config, world.size)
         check_model(model, device)
@@ -52,7 +52,8 @@ def build_engine(
 ) -> Engine:
     """Spread the model over the ranks, and build its optimizers. `config` must be resolved.
 
-    The engine calls `before_write` before it changes a weight, to wait for a save that is copying.
+    The engine calls `before_write` before it changes any weight. That call waits until a checkpoint
+    save in progress has finished copying the weights.
     """
     model = adopt_model(model, config.precision)
     if any(map(is_dtensor, model.parameters())):
@@ -67,7 +68,7 @@ def build_engine(
 
 
 def prepare_loss(loss: LossFunction, config: Config) -> LossFunction:
-    """The loss as the engine should be given it: compiled, if the settings say so."""
+    """Return the loss for the engine, compiled if the config asks for that."""
     if not deepspeed_config.uses_pipeline(config):
         return compile_function(loss, config)
     if type(loss).__call__ is not Supervised.__call__ and loss is not missing_loss:
@@ -79,7 +80,7 @@ def prepare_loss(loss: LossFunction, config: Config) -> LossFunction:
 
 
 def resolve_scheduler(config: Config, given: SchedulerSource | None) -> SchedulerSource | None:
-    """The function that makes each optimizer's scheduler. DeepSpeed's file may name one."""
+    """Return the scheduler factory: the one given, or the one in the DeepSpeed config."""
     if config.parallel.engine != "deepspeed":
         return given
     return scheduler_from(deepspeed_config.read_file(config), given)

@@ -16,7 +16,10 @@ _WITHOUT_CUDA_GRAPHS = {"reduce-overhead": "default", "max-autotune": "max-autot
 
 
 def uses_cuda_graphs(config: Config) -> bool:
-    """A graph needs weights at fixed addresses, and each backward right after its forward."""
+    """Whether the config asks for CUDA graphs and the parallel layout allows them.
+
+    CUDA graphs need weights at fixed addresses, and each backward pass right after its forward.
+    """
     parallel = config.parallel
     whole_model = parallel.engine == "ddp" and parallel.tensor == parallel.pipeline == 1
     return whole_model and config.compile in _WITHOUT_CUDA_GRAPHS
@@ -35,18 +38,18 @@ def compile_function(function: Callable[..., Any], config: Config) -> Callable[.
     def run(*args: Any) -> Any:
         if graphs:
             torch.compiler.cudagraph_mark_step_begin()
-        # Otherwise recomputed dropout on a GPU draws from generators of its own.
-        # Nothing reseeds those, so a resumed run would draw other masks.
+        # Make recomputed dropout use the default generator. On a GPU it would otherwise use
+        # separate generators that nothing reseeds, so a resumed run would draw different masks.
         with without_graphsafe_rng():
             result = compiled(*args)
-        # A graph's next replay overwrites its outputs, and losses are read many steps later.
+        # Clone a CUDA graph's outputs: its next replay overwrites them before the losses are read.
         return map_tensors(Tensor.clone, result) if graphs else result
 
     return run
 
 
 def mark_batch_size_static(tensor: Tensor) -> Tensor:
-    """Compile for each batch size separately.
+    """Mark the batch dimension as static, so that each batch size is compiled separately.
 
     Otherwise an epoch's short last batch would switch all later steps to kernels for dynamic
     shapes. A resumed run starts with static ones again, and would round differently.

@@ -1,8 +1,8 @@
 """Data parallelism: every rank holds the whole model, and gradients are summed in buckets.
 
-This calls `all_reduce` itself instead of wrapping the model in `DistributedDataParallel`. So the
-model stays unwrapped, and a small model's whole step takes one collective: the last bucket also
-carries the loss, its count, and which parameters were used.
+This module calls `all_reduce` itself instead of using `DistributedDataParallel`, so the model stays
+unwrapped. A small model needs only one collective per step, because the last bucket also carries
+the loss, the loss's count, and flags for unused parameters.
 """
 
 import functools
@@ -46,7 +46,7 @@ def broadcast_coalesced(tensors: list[Tensor], process_group: Any) -> None:
 
 
 class DDPReducer:
-    """Sums gradients over replicas. Given `hooks`, it overlaps that with the last backward pass."""
+    """Sums gradients over replicas. With `hooks`, the sums overlap the last backward pass."""
 
     def __init__(
         self, model: nn.Module, params: Iterable[Tensor], group: Group, hooks: GradientHooks | None
@@ -65,7 +65,8 @@ class DDPReducer:
     def prepare(self, is_last: bool) -> None:
         trainable = tuple([param.requires_grad for param in self._dense])
         if trainable not in self._plans:
-            # Optimizers that take turns keep a plan each. Unfreezing a layer replaces the plan.
+            # Cache one bucket plan per set of trainable parameters, for optimizers that alternate.
+            # Drop old plans that overlap the new one, as happens when a layer is unfrozen.
             plan = _Plan([param for param in self._dense if param.requires_grad])
             params = set(plan.params)
             self._plans = {
@@ -112,8 +113,9 @@ class DDPReducer:
                     "with use_reentrant=False."
                 )
             self._plan.early[index].ready += 1
-        # All ranks must start collectives in one order, but a bucket fills later on a rank that
-        # skips one of its parameters. So buckets wait for the loss's own collectives.
+        # Hold back the buckets while the loss's backward pass may still run collectives. All ranks
+        # must start collectives in the same order, but a bucket fills later on a rank that skips
+        # one of its parameters.
         if backward_may_communicate():
             return
         for bucket in self._plan.early[len(self._sent) :]:
@@ -136,7 +138,7 @@ class DDPReducer:
 
 
 class _Plan:
-    """Buckets of the parameters in reverse order, which is roughly that of the backward pass."""
+    """Groups parameters into buckets in reverse order, roughly as their gradients arrive."""
 
     def __init__(self, params: list[Tensor]) -> None:
         self.params = params[::-1]
@@ -161,7 +163,7 @@ class _Plan:
 
 
 class _Bucket:
-    """Gradients side by side in one flat tensor, followed by a tail for other numbers."""
+    """A flat tensor of gradients. Its `tail` has room for extra scalars, such as the loss."""
 
     def __init__(self, params: list[Tensor], tail_size: int, device: torch.device) -> None:
         self.params = params

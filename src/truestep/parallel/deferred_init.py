@@ -1,8 +1,9 @@
 """Lets initialisation code write to whole tensors, while a rank keeps only its own shards.
 
-Most weights end with a fill of the whole tensor, such as `normal_` or `zero_`. Such a fill is only
-recorded. It runs later in chunks of rows, each with its own seed, so a rank draws just the chunks
-that overlap its shards. Any other operation gets the whole tensor, for as long as it needs it.
+Most weights get their final values from a fill of the whole tensor, such as `normal_` or `zero_`. A
+fill is recorded and run later, in chunks of rows that each have their own seed, so a rank generates
+only the chunks that overlap its shards. For any other operation, the whole tensor is allocated
+temporarily.
 """
 
 import math
@@ -18,7 +19,7 @@ from truestep.utils.torch_compat import TorchDispatchMode, op_schema, tree_leave
 _aten = torch.ops.aten
 _RANDOM_FILLS = (_aten.normal_.default, _aten.uniform_.default)
 _FILLS = (*_RANDOM_FILLS, _aten.fill_.Scalar, _aten.zero_.default)
-# Changing this changes the initial values that a seed gives.
+# The approximate number of elements per chunk. Changing it changes the weights that a seed gives.
 _CHUNK_ELEMENTS = 2**16
 
 
@@ -30,7 +31,8 @@ class DeferredTensor:
         self.storage = self.tensor.untyped_storage()
         self.storage.resize_(0)
         self._shards, self._seed = shards, seed
-        self._whole = self.tensor.detach()  # an initialiser may assign to `tensor.data`
+        # Keep a separate alias of the storage, since an initialiser may reassign `tensor.data`.
+        self._whole = self.tensor.detach()
         self._fill: tuple[Any, Any] | None = None
         """The recorded operation and its arguments, if nothing has written to the tensor since."""
         self._written = False
@@ -43,9 +45,9 @@ class DeferredTensor:
         self.storage.resize_(0)
 
     def load(self, for_writing: bool) -> None:
-        """Give it memory and its values so far.
+        """Allocate the whole tensor, and restore the values written so far.
 
-        Elements that only other ranks kept are NaN, so `finish` finds a value computed from them.
+        Elements in other ranks' shards become NaN, so `finish` detects values computed from them.
         """
         if not self.storage.nbytes():
             self.storage.resize_(self._whole.nbytes)
@@ -66,7 +68,7 @@ class DeferredTensor:
         self.storage.resize_(0)
 
     def finish(self, final: Tensor) -> bool:
-        """Fill the shards, given what the module now holds. Returns whether all have values."""
+        """Fill the shards from `final`, the module's tensor. Return whether all got values."""
         self.unload()
         if final.is_meta:
             return False
@@ -105,7 +107,7 @@ class DeferredInitMode(TorchDispatchMode):
 
     def __init__(self, tensors: Iterable[DeferredTensor]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        # Views and `.data` share their tensor's storage, so the storage identifies it.
+        # Look tensors up by their storage, which views and `.data` share with the original.
         self._by_storage = {id(tensor.storage): tensor for tensor in tensors}
         self._loaded: set[DeferredTensor] = set()
 

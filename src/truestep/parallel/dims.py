@@ -13,7 +13,7 @@ from truestep.distributed.init import split
 from truestep.distributed.shards import is_dtensor
 
 AXES = ("pipeline", "replicate", "shard", "tensor")
-"""Outermost first. Adjacent ranks have the fastest links, so they form the tensor groups."""
+"""The grid's axes, outermost first. `tensor` is last, as adjacent ranks have the fastest links."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,20 +30,20 @@ class ParallelDims:
     shards_model: bool
     """Whether ranks communicate inside the model's forward and backward passes.
 
-    If they do, no rank can abandon a micro-batch without leaving the others waiting.
+    If so, a rank that abandons a micro-batch leaves the other ranks waiting.
     """
     description: str = ""
     """The layout in a few words, for the summary at the start of a run."""
 
     @functools.cached_property
     def contributes_loss(self) -> bool:
-        """Whether this rank's losses count. Of ranks that see the same samples, only one's do."""
+        """Whether this rank reports losses. Only one of the ranks that share a batch does."""
         stages = self.groups["pipeline"]
         return stages.rank == stages.size - 1 and self.groups["tensor"].rank == 0
 
     @functools.cached_property
     def seed_rank(self) -> int:
-        """Ranks that must draw the same dropout masks in training share this number."""
+        """The rank to seed with. It is the same across a tensor group, so dropout masks match."""
         return self.groups["pipeline"].rank * self.batch.size + self.batch.rank
 
     @property
@@ -56,14 +56,14 @@ class ParallelDims:
         """The grid as a `DeviceMesh`, without the axes that are not in use."""
         from torch.distributed.device_mesh import DeviceMesh
 
-        # FSDP needs its axis even if that has one rank, in order to sum over the replicas.
+        # Keep FSDP's shard axis even at size 1, since FSDP needs it to sum over the replicas.
         axes = [a for a in AXES if self.groups[a].size > 1 or (a == "shard" and self.uses_fsdp)]
         groups: list[Any] = [_group(self.world, self.grid, axis).process_group for axis in axes]
         grid = self.grid.view([self.groups[axis].size for axis in axes])
         return DeviceMesh.from_group(groups, self.device.type, grid, mesh_dim_names=tuple(axes))
 
     def is_first_holder(self, weight: Tensor) -> bool:
-        """Whether this is the first of its stage's ranks that hold these elements of the weight."""
+        """Whether this is the lowest rank in its pipeline stage that holds this weight shard."""
         replicated = {"replicate", "shard", "tensor"} - sharded_axes(weight)
         return all(self.groups[axis].rank == 0 for axis in replicated)
 
@@ -83,7 +83,7 @@ def build_dims(config: Config, world: Group, device: torch.device) -> ParallelDi
 
 
 def uses_fsdp(config: Config, batch_ranks: int) -> bool:
-    """FSDP also sums the gradients of replicated tensor groups, as it handles `DTensor`s."""
+    """Whether to apply FSDP. DDP with tensor parallelism uses it too, as it handles `DTensor`s."""
     return batch_ranks > 1 and (config.parallel.engine == "fsdp" or config.parallel.tensor > 1)
 
 

@@ -25,7 +25,7 @@ class Shard(NamedTuple):
     name: str
     weight: Tensor
     grad: Tensor | None
-    """A view that may be changed in place: a sparse gradient's values, a complex one as reals."""
+    """A writable view: only the values of a sparse gradient, or a real view of a complex one."""
     is_owner: bool
     """True on the one rank that counts these elements in a global norm."""
 
@@ -37,7 +37,7 @@ class Engine(Protocol):
     """This rank's parameters, under the model's original names. A tied one appears once."""
     optimizers: list[Optimizer]
     grad_scale: Number
-    """The gradients now held, divided by this, are those of the mean loss. The step sets it."""
+    """Divide the current gradients by this to get the mean loss's gradients. Each step sets it."""
 
     def forward(self, fn: Callable[[Any, Any], Any], micro_batches: list[MicroBatch]) -> list[Any]:
         """`fn(model, batch)` for each micro-batch, in the run's precision, with no backward pass.
@@ -76,7 +76,7 @@ class Engine(Protocol):
         """Step on the gradients divided by `grad_scale`, unless `found_inf` is 1."""
 
     def zero_grad(self, params: Params) -> None:
-        """Free the gradients. It ends a step, also one that was not applied."""
+        """Free the gradients. This call ends every step, even a skipped one."""
 
     def state_dict(self, *, optimizer: bool = True) -> dict[str, Any]:
         """Live views of this rank's state, under `"model"` and `"optimizer"`."""

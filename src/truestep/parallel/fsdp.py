@@ -1,6 +1,7 @@
-"""FSDP2, alone, over replicas, or over tensor groups.
+"""Shards a model with FSDP2, optionally combined with replication (HSDP) or tensor parallelism.
 
-Each block is an FSDP unit. So is the `Root` around the loss, which holds all other weights.
+Each block is an FSDP unit. The `Root` module, which wraps the loss call, is the unit that holds all
+remaining weights.
 """
 
 import functools
@@ -29,9 +30,10 @@ from truestep.parallel.grads import find_unused
 from truestep.parallel.runner import AUTOCAST_DTYPES, Root
 from truestep.utils.torch_compat import fsdp_lazy_init, fsdp_param_group, fsdp_unsharded
 
-# An all-gather of fewer parameters than this costs more time than it saves memory.
+# Blocks with fewer parameters are not worth an all-gather of their own.
 _MIN_BLOCK_SIZE = 2**18
-# Unsharded gradients up to this size are kept until a step's last micro-batch, and reduced once.
+# If the model's full gradients fit in this much memory, accumulate them unsharded and reduce them
+# only once, after the step's last micro-batch.
 _SPARE_BYTES_ON_CPU = 2**26
 _SPARE_SHARE_OF_A_GPU = 1 / 32
 
@@ -95,7 +97,11 @@ class FSDPReducer:
         model.forward = functools.update_wrapper(forward, model.forward, updated=())
 
     def prepare(self, is_last: bool) -> None:
-        """Replicas reduce after the last micro-batch. So do shards, if the gradient fits easily."""
+        """Choose which reductions the next backward pass runs.
+
+        Replicas all-reduce only after the last micro-batch. Shards reduce-scatter after every
+        micro-batch, or only after the last if the full gradients fit easily in memory.
+        """
         self._replicated.prepare(is_last)
         reduces = is_last or not self._has_room
         for unit in self._units:
@@ -122,7 +128,7 @@ class FSDPReducer:
             unit.reshard()
 
     def abort(self) -> None:
-        """After an error, drop what FSDP has kept, so that it does not reach a later step."""
+        """Clear FSDP's state and partial gradients after an error, so no later step sees them."""
         if hasattr(self._root, "reset_iter_state"):  # new in torch 2.13
             self._root.reset_iter_state()
         self._used.clear()
@@ -132,19 +138,20 @@ class FSDPReducer:
                 unsharded.grad = None
 
     def call_as_root(self, work: Callable[[], Any]) -> Any:
-        """`work()` with the root's weights gathered. A tensor that it returns is the loss."""
+        """Run `work()` with the root's weights gathered. `work` returns the loss, or None."""
         self._order.enabled, self._differentiated_in_forward = True, False
         try:
             result = self._root(functools.partial(self._inside_root, work))
         except Exception as error:
             self.abort()
-            if "mixed torch.Tensor and DTensor" in str(error):  # it has no class of its own
+            # Match on the message, since torch has no exception class for this error.
+            if "mixed torch.Tensor and DTensor" in str(error):
                 _refuse_use_of_a_shard(cause=error)
             raise
         finally:
             self._order.enabled = False
         if self._differentiated_in_forward:
-            # A double backward reads weights before FSDP's hooks would gather them.
+            # Gather all weights now, since a double backward reads them before FSDP's hooks run.
             for unit in self._units:
                 unit.unshard()
                 unit.set_reshard_after_backward(False, recurse=False)
@@ -159,7 +166,7 @@ class FSDPReducer:
         return scope.attach(loss)
 
     def _call_model(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """The model's `forward`. It lets a callback, or a script after `fit`, call the model."""
+        """Replaces the model's `forward`, so that callbacks and scripts can call it directly."""
         if self._hooks.in_engine_call or self._order.enabled:
             return forward(*args, **kwargs)
         outputs = []
@@ -169,10 +176,10 @@ class FSDPReducer:
         return outputs[0]
 
     def _initialize_root(self) -> None:
-        """Run FSDP's lazy set-up now, or it would take the first module that runs for its root.
+        """Initialise FSDP now. Left to itself, it treats the first module that runs as the root.
 
-        A unit learns its gradients' dtype here, from its trainable weights. So a frozen unit is
-        unfrozen meanwhile, in case a callback unfreezes it later.
+        Frozen weights are unfrozen during the call, in case a callback unfreezes them later: each
+        unit takes its gradient dtype from the weights that are trainable at this point.
         """
         frozen = [p for p in self._sharded if not p.requires_grad and p.dtype == torch.float32]
         if any(p.requires_grad and p.dtype != torch.float32 for p in self._sharded):
@@ -185,13 +192,17 @@ class FSDPReducer:
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _watch_unsharded(self, unit: nn.Module, inputs: Any) -> None:
-        """Gradients accumulate in the unsharded parameters, which a unit holds while it runs."""
+        """Hook the unit's unsharded parameters, since gradients accumulate there."""
         self._hooks.watch(unit.parameters())
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _reduce(self, group: Any, post_backward: Callable[[], None], *_: object) -> None:
-        """Wraps a unit's reduce-scatter. That sends the gradients that exist, so fill in zeros."""
-        if self._hooks.in_forward:  # torch.autograd.grad in the loss: there is nothing to reduce
+        """Give unused parameters zero gradients, then run the unit's reduce-scatter.
+
+        FSDP skips missing gradients, so without the zeros, ranks could send different parameters.
+        """
+        # Skip the reduction if this backward pass comes from torch.autograd.grad inside the loss.
+        if self._hooks.in_forward:
             self._differentiated_in_forward = True
             forget_required_backward()
             return
@@ -205,7 +216,8 @@ class FSDPReducer:
                 self._used.add(param.sharded_param)
             elif param.sharded_param.requires_grad:
                 unsharded.grad = torch.zeros_like(unsharded)
-            # Gradients kept from earlier micro-batches are fp32, and all must share one dtype.
+            # FSDP needs one gradient dtype per unit. If earlier micro-batches left fp32 gradients,
+            # convert the other gradients to fp32 too.
             param.accumulate_unsharded_grad_if_needed()
             if keeps_fp32:
                 param.to_accumulated_grad_if_needed()
@@ -213,13 +225,13 @@ class FSDPReducer:
 
 
 def _can_cast(param: Tensor) -> bool:
-    """Autocast leaves fp64, complex and quantised weights as they are, so FSDP must too."""
+    """Whether FSDP may cast the weight. Like autocast, skip fp64, complex and quantised ones."""
     is_plain = type(param) in (nn.Parameter, DTensor)
     return is_plain and param.dtype in (torch.float32, torch.bfloat16, torch.float16)
 
 
 def _kept_in_fp32(block: nn.Module) -> set[nn.Parameter]:
-    """Small weights that autocast would not cast, such as norms'. These are not sharded."""
+    """The small weights that autocast would not cast, as in norm layers. They stay unsharded."""
     return {
         param
         for module in block.modules()

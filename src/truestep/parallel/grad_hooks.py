@@ -24,7 +24,7 @@ class GradientHooks:
         self._allows_backward = False
 
     def watch(self, params: Iterable[Tensor]) -> None:
-        """Hook the trainable ones that have no hook yet. A callback may unfreeze more later."""
+        """Hook each trainable parameter that has no hook yet, such as a newly unfrozen one."""
         for param in params:
             if param.requires_grad and id(param) not in self._params:
                 self._params[id(param)] = param
@@ -39,7 +39,7 @@ class GradientHooks:
         self.in_engine_call = self._has_gradients = False
 
     def call(self, fn: Callable[[Any, Any], Any], model: Any, batch: Any) -> Any:
-        """`fn(model, batch)`, which must leave earlier micro-batches' gradients as they are."""
+        """Call `fn(model, batch)`, and raise if it changes the gradients accumulated so far."""
         before = self._gradient_versions() if self._has_gradients else None
         self.in_forward = True
         try:

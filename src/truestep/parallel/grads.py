@@ -30,7 +30,8 @@ def grad_norm(engine: Engine, params: Params) -> Tensor:
     dims = engine.dims
     if dims.shards_model:
         grads = [s.grad for s in engine.local_shards(params) if s.is_owner and s.grad is not None]
-    else:  # the same list, but quicker, which matters for a small model
+    # Nothing is sharded, so skip `local_shards`, whose overhead matters for a small model.
+    else:
         grads = [grad for grad in map(_grad_elements, params) if grad is not None]
     own = norm(grads) if grads else torch.zeros((), device=dims.device)
     if not dims.shards_model:
@@ -46,7 +47,8 @@ def parameter_norms(engine: Engine, kind: Literal["weights", "gradients"]) -> di
         if shard.is_owner and tensor is not None:
             norms[shard.name] = norm([tensor])
     dims = engine.dims
-    if dims.shards_model:  # pipeline stages hold different names, so the names travel too
+    # Gather the names along with the norms, since pipeline stages hold different parameters.
+    if dims.shards_model:
         squares: Counter[str] = Counter()
         for theirs in dims.world.all_gather_object({n: float(x) ** 2 for n, x in norms.items()}):
             squares.update(theirs)
@@ -101,7 +103,7 @@ def _grad_elements(param: Tensor) -> Tensor | None:
 
 
 def all_reduce(values: Tensor, group: Group) -> Tensor:
-    """Their sum over the group, in fp32: only a rank that has the loss knows the loss's dtype."""
+    """Sum `values` over the group. Use fp32, as ranks without a loss do not know its dtype."""
     values = values.float()
     if group.size > 1:
         dist.all_reduce(values, group=group.process_group)
@@ -120,7 +122,8 @@ def find_unused(
     Ranks sum zeros for the parameters that they did not use. If no rank used one, its gradient
     must become None again, as on one process, or weight decay and momentum would still move it.
     """
-    if not unused_here:  # then the counts need not be read, which would wait for the device
+    # If this rank used every parameter, skip reading the counts, which would force a device sync.
+    if not unused_here:
         return [], sum_over_ranks(nn.functional.pad(scalars, (len(params), 0)))[len(params) :]
     flags = scalars.new_tensor([param in unused_here for param in params])
     sums = sum_over_ranks(torch.cat([flags, scalars]))

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 
 class Batching(NamedTuple):
-    """What a collate function that knows the samples' lengths may do for this model."""
+    """Which splitting and packing a length-aware collate function may use with this model."""
 
     may_split: bool
     may_pack: bool
@@ -38,7 +38,7 @@ class Batching(NamedTuple):
         config: Config,
         world: Group,
     ) -> "Batching":
-        """This may run the model, so call it before the model is sharded."""
+        """Decide what the model allows. This may run the model, so call it before sharding."""
         collates = [collate, *(getattr(each, "collate", None) for each in sets)]
         collates += [collate_of(getattr(each, "data", each)) for each in sets]
         could_stay_whole = world.size == 1 and config.micro_batch_size is None
@@ -64,7 +64,7 @@ class LoaderFactory:
     config: Config
     batching: Batching
     collate: Any
-    """The trainer's, which is used for any data that has none of its own."""
+    """The trainer's collate function, used for any data that has none of its own."""
     train_data: Any
 
     def __post_init__(self) -> None:

@@ -1,7 +1,8 @@
-"""Gives a model that was built on the meta device its memory and its first values.
+"""Allocates and initialises a model that was built on the meta device.
 
-Every rank runs the model's own initialisation on the CPU, on the tensors of `deferred_init.py`.
-The seeds come from the names of the modules and tensors, so the layout changes no value.
+Every rank runs the model's own initialisation code on the CPU, but keeps only its own shards of the
+result (see `deferred_init.py`). Seeds are derived from module and tensor names, so the initial
+weights are the same however the model is sharded.
 """
 
 import inspect
@@ -34,10 +35,11 @@ Slot = tuple[dict[str, Any], str]
 def materialize(
     model: nn.Module, device: torch.device, seed: int, only: Collection[Tensor] | None = None
 ) -> set[str]:
-    """Put the model's tensors, or `only` some, on the device, and initialise the meta ones.
+    """Move the model's tensors (or those in `only`) to the device, and initialise the meta ones.
 
-    Each stays the same object, so that ties and optimizers hold. Returns the names of those that
-    nothing initialised, which must be loaded.
+    Each parameter stays the same Python object, so weight tying and optimizers keep working.
+    Returns the names of the tensors that nothing initialised, which must be loaded from a
+    checkpoint.
     """
     tensors = {name: x for name, x in named_tensors(model).items() if only is None or x in only}
     targets = {name: tensor for name, tensor in tensors.items() if tensor.is_meta}
@@ -45,7 +47,8 @@ def materialize(
         allocate(tensor, device)
     missed = initialize(model, {name: LocalShards.of(x) for name, x in targets.items()}, seed)
     if only is None and not any(map(is_dtensor, tensors.values())):
-        model.to(device)  # some layers do more than move, such as quantising their weights
+        # Use `to`, since some layers override it, for example to quantise their weights.
+        model.to(device)
     else:
         for tensor in tensors.values():
             if not is_dtensor(tensor):
@@ -85,7 +88,7 @@ def initialize(model: nn.Module, targets: Mapping[str, LocalShards], seed: int) 
     for name, tensor in tensors.items():
         if name in targets or tensor.is_meta:
             shards = targets.get(name) or LocalShards(tuple(tensor.shape), tensor.dtype, [])
-            # 63 bits, so that adding a chunk's index to the seed cannot overflow.
+            # Keep 63 bits of the seed, so that adding a chunk's index cannot overflow.
             deferred[name] = DeferredTensor(shards, derive(seed, _seed_key(name)) >> 1)
             substitute = _like(tensor, deferred[name].tensor)
         else:
@@ -116,10 +119,11 @@ def initialize(model: nn.Module, targets: Mapping[str, LocalShards], seed: int) 
 
 
 def _initializers(model: nn.Module) -> list[tuple[str, nn.Module, Callable[[], Any]]]:
-    """The calls that initialise the model, each with a name for its seed and with its module.
+    """List the calls that initialise the model, as (name for the seed, module, function).
 
-    They are in a constructor's order. First each module resets itself, children before parents.
-    Then, in a Hugging Face model, the nearest enclosing model initialises each module again.
+    The order is the same as when the model is constructed. First each module resets itself,
+    children before parents. Then the nearest enclosing Hugging Face model, if any, initialises each
+    module again.
     """
     names = {module: canonical_name(name) for name, module in model.named_modules()}
     resets, overrides = [], []
@@ -143,7 +147,7 @@ def _initializers(model: nn.Module) -> list[tuple[str, nn.Module, Callable[[], A
 
 
 def _check_loadable(model: nn.Module, missed: set[str]) -> None:
-    """Refuse meta tensors without values that are in no state dict, and so cannot be loaded."""
+    """Raise for an uninitialised meta tensor that is not in the state dict, as none can load it."""
     for prefix, module in model.named_modules():
         lost = [key for key, x in vars(module).items() if isinstance(x, Tensor) and x.is_meta]
         for key in non_persistent_buffers(module):
@@ -167,7 +171,7 @@ def _like(tensor: Tensor, data: Tensor) -> Tensor:
 
 
 def _throwaway(tensor: Tensor) -> Tensor:
-    """What an initialiser gets in place of a tensor whose values it must not change."""
+    """Return a stand-in for `tensor`, so that an initialiser cannot change the real values."""
     if not isinstance(tensor, nn.Parameter):
         return tensor.clone()
     return _like(tensor, torch.empty(tensor.shape, dtype=tensor.dtype, device="meta"))

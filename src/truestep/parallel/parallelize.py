@@ -30,14 +30,14 @@ class ParallelModel:
 
 
 def parallelize(model: nn.Module, dims: ParallelDims, config: Config) -> ParallelModel:
-    """Change the model in place. Each kind is imported only if it is used, as some take seconds."""
+    """Parallelise the model in place. Imports are lazy, since some take seconds."""
     parallel, stage, fsdp_root, summed_modules = config.parallel, None, None, []
     if dims.uses_fsdp or parallel.tensor > 1:
         _make_shardable(model)
     if dims.shards_model:
         broadcast_weights(model, dims.world, on_host=True)
 
-    # First the model itself is changed.
+    # First, transform the model.
     if parallel.activation_checkpointing:
         from truestep.parallel.activation_checkpoint import apply_activation_checkpointing
 
@@ -59,7 +59,7 @@ def parallelize(model: nn.Module, dims: ParallelDims, config: Config) -> Paralle
     if not dims.shards_model:
         broadcast_weights(model, dims.batch)
 
-    # Then each kind adds what runs the passes, or what sums the gradients along its axes.
+    # Then choose the runner for the passes, and add a gradient reducer per kind of parallelism.
     caller = ModelCaller(model, config, dims, uninitialized)
     result = ParallelModel(caller, SequentialRunner(caller), stage=stage)
     if fsdp_root is not None:
@@ -84,7 +84,7 @@ def parallelize(model: nn.Module, dims: ParallelDims, config: Config) -> Paralle
 
 
 def check_embeddings(model: nn.Module, sharding: str, hint: str) -> None:
-    """Refuse the options of embeddings that need the whole weight on one rank."""
+    """Refuse embeddings with `sparse` or `max_norm`, which need the whole weight on one rank."""
     for name, module in model.named_modules():
         is_embedding = isinstance(module, nn.Embedding | nn.EmbeddingBag)
         if is_embedding and (module.sparse or module.max_norm):

@@ -84,7 +84,11 @@ class ModelCaller:
     def loss(
         self, loss_fn: Function, micro_batch: MicroBatch, scale: Scale, losses: list[Loss]
     ) -> tuple[Tensor, Number]:
-        """The summed loss, and its weight in the gradient. A loss that counts joins `losses`."""
+        """Return the summed loss and the factor to scale its gradient by.
+
+        Also appends the loss to `losses`, unless the micro-batch is padding or another rank reports
+        it.
+        """
         loss = as_loss(self.call(loss_fn, micro_batch), micro_batch.size)
         if self.dims.shards_model and is_dtensor(loss.total):
             raise UsageError(
@@ -99,13 +103,13 @@ class ModelCaller:
         return loss.total, scale(loss)
 
     def mark_loaded(self, weights: Mapping[str, Any], source: Mapping[str, Any]) -> None:
-        """Note that the weights named in `source` have values now, under any of their names."""
+        """Mark the weights that `source` names as initialised, along with any tied to them."""
         if self._uninitialized:
             loaded = {id(weight) for name, weight in weights.items() if name in source}
             self._uninitialized = {n for n in self._uninitialized if id(weights[n]) not in loaded}
 
     def _is_whole_share(self, micro_batch: MicroBatch) -> bool:
-        """Whether this is a rank's whole part of a training step, which has few possible sizes."""
+        """Whether this micro-batch is the rank's whole training batch, whose size rarely varies."""
         whole = self.config.micro_batch_size is None and isinstance(micro_batch.rows, range)
         return whole and torch.is_grad_enabled()
 
@@ -118,10 +122,10 @@ def weighted_backward(total: Tensor, weight: Number) -> None:
 
 
 class Root(nn.Module):
-    """The outermost module for FSDP and ZeRO, whose `forward` is a whole call of the loss.
+    """The outermost module under FSDP and ZeRO. Its `forward` runs the whole loss function.
 
-    They gather a module's weights for the length of its `forward`. With this root, the loss may
-    call the model's methods and submodules as often as it likes.
+    FSDP and ZeRO keep a module's weights gathered while its `forward` runs. So inside this root,
+    the loss may call the model's methods and submodules any number of times.
     """
 
     def __init__(self, model: nn.Module) -> None:
@@ -179,7 +183,7 @@ class SequentialRunner:
 
 
 def _copy_gradients(model: nn.Module) -> None:
-    """A gradient may be a CUDA graph's own output, which the graph's next replay overwrites."""
+    """Clone the gradients, since the next CUDA graph replay may overwrite their memory."""
     for param in model.parameters():
         if param.grad is not None:
             param.grad = param.grad.clone()

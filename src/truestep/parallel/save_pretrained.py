@@ -22,7 +22,7 @@ ShardsOf = Callable[[Tensor], LocalShards]
 def gather_in_save_pretrained(
     model: nn.Module, world: Group, shards_of: ShardsOf = LocalShards.of
 ) -> None:
-    """From now on all ranks call `save_pretrained` together, and rank 0 gathers and writes."""
+    """Patch `save_pretrained` to gather the weights and write on rank 0. All ranks must call it."""
     for module in model.modules():
         if hasattr(type(module), "save_pretrained"):
             vars(module)["save_pretrained"] = functools.partial(_save, module, world, shards_of)
@@ -54,7 +54,7 @@ def _save(module: Any, world: Group, shards_of: ShardsOf, /, *args: Any, **kwarg
 
 
 def _is_whole(value: Any) -> bool:
-    """ZeRO 3 leaves parameters empty, and a pipeline leaves other stages' on the meta device."""
+    """False for a DTensor, an empty ZeRO-3 parameter, or another pipeline stage's meta tensor."""
     if not isinstance(value, Tensor):
         return True
     return not is_dtensor(value) and not value.is_meta and value.numel() > 0

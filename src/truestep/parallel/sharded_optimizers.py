@@ -26,7 +26,7 @@ _BY_MATRIX = ("Adafactor", "Muon")  # by name, to include other libraries' versi
 def with_rebinding(source: OptimizerSource, names_before: Mapping[int, str]) -> OptimizerSource:
     """Sharding replaces parameters, so point optimizers that were built earlier at the new ones.
 
-    `names_before` has the name of each old parameter, by its id.
+    `names_before` maps the `id()` of each old parameter to its name.
     """
 
     def build(model: nn.Module) -> Any:
@@ -56,9 +56,10 @@ def swap_parameters(
     unwrap: Callable[[Any], Any] = lambda value: value,
     wrap: Callable[[Any, Tensor], Any] = lambda value, param: value,
 ) -> Iterator[None]:
-    """Inside the block the optimizer holds only the substitutes, each in its parameter's place.
+    """Temporarily replace the optimizer's parameters with `substitutes`, hiding any without one.
 
-    State is passed to the substitute through `unwrap`, and new state comes back through `wrap`.
+    On entry, `unwrap` converts each state value for the substitute. On exit, `wrap` converts new
+    state values back for the original parameter.
     """
     state, members = optimizer.state, [group["params"] for group in optimizer.param_groups]
     held = {p: substitutes[p] for params in members for p in params if p in substitutes}
@@ -81,10 +82,11 @@ def swap_parameters(
 
 
 class DTensorStepper:
-    """Steps an optimizer whose parameters are `DTensor`s, on plain tensors where that is exact.
+    """Steps an optimizer over `DTensor`s, using plain tensors where the result is the same.
 
-    An elementwise optimizer gets this rank's shards, which keeps its fused kernel. One that works
-    on whole matrices gets them gathered, one at a time. Any other gets the `DTensor`s themselves.
+    An elementwise optimizer such as Adam gets this rank's shards, so it can use its fused kernel. A
+    matrix optimizer such as Muon gets whole parameters, gathered one at a time. Any other optimizer
+    gets the `DTensor`s themselves.
     """
 
     def __init__(self, optimizer: Optimizer, clip_value: float | None) -> None:
@@ -104,10 +106,12 @@ class DTensorStepper:
             with swap_parameters(optimizer, shards, local, _as_dtensor):
                 step(grad_scale, found_inf, closure)
         elif not self._by_matrix or found_inf:
-            with implicit_replication():  # for state that is not shaped like its parameter
+            # Treat plain tensors as replicated, for state that is not shaped like its parameter.
+            with implicit_replication():
                 step(grad_scale, found_inf, closure)
         else:
-            on_host = torch.zeros((), device="cpu")  # `found_inf` need not be read again
+            # `found_inf` is known to be 0 here. Pass a CPU zero to avoid more device syncs.
+            on_host = torch.zeros((), device="cpu")
             for param in params:
                 whole = _substitute(param, _gather)
                 with swap_parameters(optimizer, {param: whole}, _gather, _shard_like):
@@ -125,7 +129,10 @@ def works_by_matrix(optimizer: Optimizer) -> bool:
 
 
 def _defines_step(kind: type) -> bool:
-    """torch copies a wrapped `step` into each subclass, so only its name tells who wrote it."""
+    """Whether the class defines `step` itself.
+
+    This compares qualified names, since torch copies a wrapped `step` into every subclass.
+    """
     step = vars(kind).get("step")
     return step is not None and step.__qualname__ == f"{kind.__qualname__}.step"
 

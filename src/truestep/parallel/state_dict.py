@@ -17,7 +17,7 @@ from truestep.utils.torch_compat import EXTRA_STATE, buffer_dict, has_custom_loa
 
 
 def model_state_dict(model: nn.Module) -> dict[str, Any]:
-    """Live weights and buffers. Tied names share one object."""
+    """The model's weights and buffers by name, not copied. Tied weights are the same object."""
     return _flatten(model.state_dict(keep_vars=True))
 
 
@@ -71,7 +71,7 @@ def check_weights(
     partial: bool = False,
     dynamic: Collection[str] = (),
 ) -> None:
-    """Refuse weights that are not this model's. One of a tied weight's names is enough.
+    """Raise if the `given` weights do not match the model. A tied weight needs only one name.
 
     The buffers named in `dynamic` may be missing, new or of another shape.
     """
@@ -110,7 +110,7 @@ def _takes_any_shape(modules: Mapping[str, nn.Module], name: str) -> bool:
         return False
     if has_custom_loader(module):
         return True
-    # A norm layer's statistics are None because it was built not to track them.
+    # Exclude norm layers: their running statistics are None only if tracking is turned off.
     if attribute not in buffer_dict(module) or hasattr(module, "track_running_stats"):
         return False
     buffer = buffer_dict(module)[attribute]
@@ -121,7 +121,7 @@ def _takes_any_shape(modules: Mapping[str, nn.Module], name: str) -> bool:
 def load_model_state_dict(
     model: nn.Module, own: Mapping[str, Any], source: Mapping[str, Any], complete: bool = False
 ) -> None:
-    """Load those of this rank's weights, `own`, that `source` names.
+    """Load `source` into this rank's weights, `own`. Parameters not in `source` are unchanged.
 
     Tensors are first filled in place, which reads only this rank's shards, one at a time. The
     model's own `load_state_dict` is then given those same tensors, so that its hooks and custom
@@ -136,14 +136,15 @@ def load_model_state_dict(
     computed = {}
     for name, value in source.items():
         target = own.get(name)
-        # What `state_dict` computes is a new object on each call, so filling it would do nothing.
+        # Fill only the model's real tensors in place. An entry that `state_dict` computes is a new
+        # object on each call, so filling it would have no effect.
         is_live = isinstance(target, LocalShards) or target is current.get(name)
         is_live = is_live and isinstance(target, TensorOrShards) and _shape(value) == _shape(target)
         if is_live and not name.endswith(EXTRA_STATE):
             _fill(own[name], value)
-        elif name in own or name not in current:  # The rest belong to other pipeline stages.
+        elif name in own or name not in current:  # skip other pipeline stages' entries
             computed[keys.get(name, name)] = read_tensors(value, target)
-    # After its first forward pass, bitsandbytes' 8-bit layer refuses to load its own scales.
+    # Leave out bitsandbytes' 8-bit scales, which a layer refuses to load after its first forward.
     for key in [key for key in state_dict if key.rpartition(".")[2] == "SCB"]:
         del state_dict[key]
     state_dict.update(computed)
@@ -159,7 +160,7 @@ def _call_own_loader(
     except RuntimeError as error:
         raise UsageError(f"The model's load_state_dict refused the weights. {error}") from error
 
-    # The optimizers hold the old parameters, so undo a loader's assigning of new ones.
+    # If a loader assigned a new parameter, copy it into the old one, which the optimizers hold.
     for name, new in list(model.named_parameters(remove_duplicate=False)):
         if params.get(name, new) is not new:
             params[name].copy_(new)
@@ -184,7 +185,8 @@ def _match_buffers(
     own, modules, buffers = dict(own), _modules(model), _buffers(model)
     current = model_state_dict(model)
     device = next((p.device for p in model.parameters() if not p.is_meta), None)
-    # Weights that were converted as a whole, say to bf16, are cast back like the parameters.
+    # Detect a checkpoint that was cast to another dtype, such as bf16. Its buffers are then cast
+    # back to the model's dtypes, as its parameters are.
     is_converted = any(
         isinstance(value, nn.Parameter)
         and getattr(source.get(name), "dtype", value.dtype) != value.dtype

@@ -25,7 +25,7 @@ from truestep.parallel.grads import all_reduce
 from truestep.utils.modules import canonical_name
 from truestep.utils.transformers_compat import tensor_parallel_plan
 
-# The names are those of transformers.
+# The style names are the same as in transformers' tensor-parallel plans.
 STYLES: dict[str, Callable[[], ParallelStyle | None]] = {
     "colwise": ColwiseParallel,
     "rowwise": RowwiseParallel,
@@ -38,7 +38,8 @@ STYLES: dict[str, Callable[[], ParallelStyle | None]] = {
 }
 _HEAD_COUNTS = ("num_heads", "n_heads", "n_head", "num_attention_heads")
 _EXAMPLE = "{'layers.*.up': 'colwise', 'layers.*.down': 'rowwise'}"
-# On other devices, atomic additions can make the same kernel round differently on each rank.
+# Devices on which all ranks compute identical gradients for a replicated weight. Elsewhere, atomic
+# additions can round differently on each rank, so the first rank's gradients are broadcast.
 _DETERMINISTIC_DEVICES = ("cpu",)
 
 Holder = tuple[str, nn.Module, str]
@@ -79,10 +80,11 @@ class TensorParallelReducer:
         self._is_checked = False
 
     def prepare(self, is_last: bool) -> None:
-        """The layers' own collectives run in every backward pass."""
+        """Do nothing: the layers run their own collectives in every backward pass."""
 
     def finish(self, scalars: Tensor) -> Tensor:
-        for param in self._params:  # a gradient may still be each rank's part of a sum
+        # Give each gradient its parameter's placements, since it may still be a partial sum.
+        for param in self._params:
             grad: Any = param.grad
             placements = getattr(param, "placements", None)
             if grad is not None and placements and grad.placements != placements:
@@ -103,7 +105,7 @@ class TensorParallelReducer:
         return scalars
 
     def _check_plan(self, whole: dict[str, Tensor]) -> None:
-        """A weight that all the group's ranks hold whole must get the same gradient on each."""
+        """Raise if a replicated weight's gradient norm differs across the tensor group."""
         own = {name: float(torch.linalg.vector_norm(grad)) for name, grad in whole.items()}
         floor = 1e-5 * max(own.values(), default=0)
         first = self._group.broadcast(own)
@@ -122,7 +124,7 @@ class TensorParallelReducer:
 
 
 def _watch_for_double_backward(module: nn.Module, inputs: Any, output: Any) -> None:
-    # Compiled code refuses a double backward by itself.
+    # Skip the hook in compiled code, which already refuses a double backward.
     if isinstance(output, Tensor) and output.requires_grad and not torch.compiler.is_compiling():
         output.register_hook(_refuse_create_graph)
 
@@ -141,7 +143,9 @@ def _builtin_plan(modules: dict[str, nn.Module], ties: list[list[Holder]]) -> di
     plan = {} if owner is None else tensor_parallel_plan(modules[owner])
     plan = {f"{owner}.{pattern}".lstrip("."): style for pattern, style in plan.items()}
     chosen = _matched(plan, modules, strict=False)
-    for holders in ties:  # such a plan may name the head, but not the embedding that is tied to it
+    # If the plan names only some of the modules that share a weight, shard none of them. For
+    # example, a plan may name the output head but not the embedding tied to it.
+    for holders in ties:
         if not all(name in chosen for name, _, _ in holders):
             for name, _, _ in holders:
                 chosen.pop(name, None)
@@ -156,7 +160,7 @@ def _builtin_plan(modules: dict[str, nn.Module], ties: list[list[Holder]]) -> di
 def _matched(
     plan: Mapping[str, Any], modules: Mapping[str, nn.Module], strict: bool
 ) -> dict[str, Any]:
-    """Each module's style. A `*` stands for one part of a name, and a later pattern wins."""
+    """Match the plan's patterns to modules. `*` matches one name part, and later patterns win."""
     if strict and not plan:
         raise UsageError(f"parallel.tensor_plan is empty. Write one such as {_EXAMPLE}.")
     chosen: dict[str, Any] = {}

@@ -1,4 +1,4 @@
-"""The engine on torch's own parts: a runner orders the passes, and reducers sum the gradients."""
+"""The native PyTorch engine: a runner orders the passes, and reducers sum the gradients."""
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
@@ -70,7 +70,8 @@ class TorchEngine:
     def forward_backward(
         self, loss_fn: LossFunction, micro_batches: list[MicroBatch], params: Params, scale: Scale
     ) -> list[Loss]:
-        # Other parameters are frozen meanwhile, so no gradient is computed or sent for them.
+        # Temporarily freeze parameters outside `params`, so no gradient is computed or sent for
+        # them.
         others = set()
         if len(params) < len(self.params):
             others = {param for param in self.params.values() if param.requires_grad} - set(params)

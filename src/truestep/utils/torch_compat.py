@@ -1,8 +1,8 @@
 """Every private name of torch that truestep uses. `tests/test_compat.py` checks each one.
 
-After a torch upgrade, look here first. What `import torch` does not load, such as dynamo and
-DTensor, is imported only inside a function. Getters on a step's path are `attrgetter`s, which
-cost no Python call.
+After a torch upgrade, look here first. Modules that `import torch` does not load, such as dynamo
+and DTensor, are imported inside functions. Getters that run on every step are `attrgetter`s, which
+avoid the cost of a Python call.
 """
 
 from collections.abc import Callable, Iterator
@@ -30,7 +30,7 @@ unflatten_dense_tensors: Callable[..., Any] = torch._utils._unflatten_dense_tens
 op_schema: Callable[[Any], Any] = attrgetter("_schema")
 
 assert_async = torch._assert_async
-"""Checks a condition on its device. If it is false there, the device's next call fails."""
+"""Asserts without a device sync. If the condition is false, a later call on that device fails."""
 
 tensor_version: Callable[[Tensor], int] = attrgetter("_version")
 """How many times a tensor has been changed in place."""
@@ -50,7 +50,7 @@ def run_backward(output: Tensor, grad: Tensor) -> None:
 
 
 def nll_mean_divisor(loss: Tensor) -> Tensor | None:
-    """What this loss was divided by, if it is the mean that `nll_loss` returned."""
+    """If `loss` is the mean from `nll_loss`, return the total weight it was divided by."""
     node: Any = loss.grad_fn
     is_mean = getattr(node, "_saved_reduction", None) == 1
     if not is_mean or not hasattr(node, "_saved_total_weight"):
@@ -65,7 +65,7 @@ def sparse_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def scoped_aten_library() -> AbstractContextManager[torch.library.Library]:
-    """A library for overriding torch's kernels, which are restored on the way out."""
+    """A context for overriding torch's kernels. The original kernels are restored on exit."""
     library: AbstractContextManager[torch.library.Library]
     library = torch.library._scoped_library("aten", "IMPL")
     return library
@@ -84,7 +84,7 @@ Loss = nn.modules.loss._Loss
 parameter_dict: Callable[[nn.Module], dict[str, Any]] = attrgetter("_parameters")
 module_dict: Callable[[nn.Module], dict[str, Any]] = attrgetter("_modules")
 buffer_dict: Callable[[nn.Module], dict[str, Any]] = attrgetter("_buffers")
-"""The module's own live dict, which also has the entries that are None."""
+"""The module's own dict of buffers, not a copy. It includes buffers that are None."""
 non_persistent_buffers: Callable[[nn.Module], set[str]] = attrgetter("_non_persistent_buffers_set")
 
 RESET_METHODS = ("reset_parameters", "_reset_parameters")
@@ -93,7 +93,7 @@ COMPILED_MODULE = "_orig_mod"
 CHECKPOINTED_MODULE = "_checkpoint_wrapped_module"
 """The attributes in which `torch.compile` and `checkpoint_wrapper` hold the wrapped module."""
 ZERO3_ATTRIBUTES = ("_external_params", "_original_parameters")
-"""What ZeRO 3 adds to each module. They are here because `deepspeed/compat.py` loads DeepSpeed."""
+"""Attributes that ZeRO 3 adds to each module. Kept here so that using them imports no DeepSpeed."""
 EXTRA_STATE = "_extra_state"
 """The key of `get_extra_state()` in a state dict."""
 
@@ -170,7 +170,7 @@ COMPILER_FRAMES = (
     r"|torch\._inductor\.(compile_fx|async_compile|codecache|autotune_process):"
     r"|torch\._functorch\.aot_autograd:aot_module"
 )
-"""A pattern for `module:function`. It matches code that builds a compiled model, not runs it."""
+"""A regex for the `module:function` of stack frames that are compiling a model, not running it."""
 
 
 def mark_static(tensor: Tensor, dim: int) -> None:

@@ -31,5 +31,5 @@ def set_attention_implementation(config: Any, name: str) -> None:
 
 
 def dataset_indices(dataset: Any) -> Any:
-    """After `shuffle` or `filter`, which rows of its Arrow table a data set has. Else None."""
+    """The Arrow table rows that a dataset uses after `shuffle` or `filter`, or else None."""
     return None if dataset._indices is None else dataset._indices.column(0).to_numpy()

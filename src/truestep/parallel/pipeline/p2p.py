@@ -1,7 +1,8 @@
 """Sends between neighbouring stages: activations forwards, and their gradients back.
 
-A receiver must know shapes in advance, and they may change with every micro-batch. So a header
-with the shapes is sent first, over gloo. If it repeats the last header, only a zero is sent.
+The receiver must know the shapes in advance, and they may change with every micro-batch. So each
+message starts with a header of shapes, sent over gloo. If the header has not changed, only a length
+of zero is sent.
 """
 
 import io
@@ -22,19 +23,19 @@ class P2PMessage(NamedTuple):
     tensors: list[Tensor]
     operations: list[dist.P2POp]
     structure: bytes = b""
-    """The pickled values around the tensors, such as tuples and plain numbers."""
+    """The pickled rest of the message: containers such as tuples, and values such as numbers."""
 
 
 class P2PChannel:
     def __init__(self, stages: Group, device: torch.device) -> None:
         self._stages, self._device = stages, device
         self._previous, self._next = stages.rank - 1, stages.rank + 1
-        # gloo can send only from the host's memory.
+        # With gloo, send through the CPU, since gloo cannot send from device memory.
         over_gloo = stages.size == 1 or dist.get_backend(stages.process_group) == "gloo"
         self._p2p_device = torch.device("cpu") if over_gloo else device
         self._last_sent = self._last_received = b""
         self._pending: list[Any] = []
-        # NCCL needs all of a group's ranks to take part in the group's first operation.
+        # Run a dummy all-reduce, since NCCL needs every rank to join a group's first operation.
         all_reduce(torch.zeros(1, device=self._p2p_device), stages)
 
     def send(self, values: Any) -> P2PMessage:

@@ -1,7 +1,7 @@
 """Runs a step's passes in the order of torch's GPipe and 1F1B schedules.
 
-torch's own `PipelineStage` fixes every shape at its first step, and finds the shapes with a trial
-pass that BatchNorm would count. So the schedules drive `_DynamicStage` instead.
+The schedules drive `_DynamicStage` instead of torch's `PipelineStage`. torch's class fixes all
+shapes at the first step, and finds them with a trial pass that would update BatchNorm's statistics.
 """
 
 from dataclasses import dataclass, field
@@ -34,7 +34,8 @@ class PipelineRunner:
     ) -> list[Loss]:
         step = _DynamicStage(self._stage, self._caller, loss_fn, micro_batches, scale, prepare)
         count = len(micro_batches)
-        # The last stage returns the loss itself. `scale_grads` would divide it by `count`.
+        # The last stage already returns the weighted loss, so `loss_fn` passes it through. Turn off
+        # `scale_grads`, which would divide the gradients by `count`.
         schedule = self._schedule(step, count, loss_fn=lambda loss, _: loss, scale_grads=False)
         schedule.step(target=torch.empty(count, device="cpu"), return_outputs=False)
         self._stage.channel.wait([])
@@ -108,10 +109,10 @@ class _DynamicStage:
         return [] if self.is_first else self._channel.send_gradients(self._received.pop(index))
 
     def release_fwd_send_outputs(self, index: int) -> None:
-        """Called by torch after 2.13. Only what the backward pass needs was kept anyway."""
+        """Called by torch after 2.13. A no-op, as only what the backward pass needs is kept."""
 
     def clear_runtime_states(self) -> None:
         """There is nothing to clear, as each step has a new instance."""
 
     def perform_reduce_grad(self, divisor: int) -> None:
-        """The engine's reducers sum the gradients instead."""
+        """Do nothing: the engine's reducers sum the gradients instead."""

@@ -33,7 +33,7 @@ _CONTAINERS = (nn.Sequential.forward, nn.Module.forward)
 
 
 class StageSplitter:
-    """A stage returns the next stage's inputs as a tuple. The last returns the model's output."""
+    """Splits a model into stages. Each but the last returns the next stage's inputs as a tuple."""
 
     def __init__(self, model: nn.Module, stages: int, split: Split) -> None:
         self._model = model
@@ -46,10 +46,11 @@ class StageSplitter:
             self.starts = self._choose_starts(list(_calls(self._trace())), split)
 
     def stages_using(self) -> dict[Tensor | nn.Module, list[int]]:
-        """The stages that use each parameter, buffer and layer. Unused ones go to the first."""
+        """Map each parameter, buffer and layer to the stages that use it, or to stage 0 if none."""
         model, users = self._model, defaultdict(set)
         generators = _generator_states()
-        with eval_mode(model):  # which also restores the modes afterwards
+        # Trace in both evaluation and training mode. `eval_mode` restores the modes afterwards.
+        with eval_mode(model):
             parts = list(enumerate(self._divide()))
             model.train()
             parts += enumerate(self._divide())
@@ -65,7 +66,7 @@ class StageSplitter:
     def stage(self, index: int) -> fx.GraphModule:
         """A stage's code, traced for the training or evaluation mode that the model is now in.
 
-        A trace holds attributes as constants, so it is made again if a callback changes one.
+        The stage is traced again if a module attribute changes, since traces hold constants.
         """
         key = (index, *(module.training for module in self._traced_into))
         attributes = self._attributes()
@@ -74,7 +75,7 @@ class StageSplitter:
         return self._traced[key][1]
 
     def chain(self) -> tuple[list[nn.Module], list[int]]:
-        """For a model that is a plain chain of layers: the layers, and each stage's first index."""
+        """Return a sequential model's layers, and the indices at which later stages start."""
         graph = self._trace()
         calls = _calls(graph)
         for before, node in itertools.pairwise(graph.nodes):
@@ -102,7 +103,7 @@ class StageSplitter:
         return graph
 
     def _refuse_side_effect(self, effect: str) -> NoReturn:
-        """It would happen once, while tracing, and not for each micro-batch."""
+        """Raise for a side effect that would run once during tracing, not per micro-batch."""
         raise UsageError(
             f"{type(self._model).__name__} cannot be cut into stages, as the code between its "
             f"layers {effect}. Move that into a layer."
@@ -148,7 +149,8 @@ class StageSplitter:
             copies = {node: part.placeholder(f"carried_{at}") for at, node in enumerate(carried)}
             for node in computed:
                 if stage_of[node] == stage and node not in copies:
-                    # An input that was not passed along is a weight, which this stage holds too.
+                    # Copy the nodes that read weights or buffers: those are not sent between
+                    # stages.
                     missing = [each for each in node.all_input_nodes if each not in copies]
                     copies |= {each: part.node_copy(each) for each in missing}
                     copies[node] = part.node_copy(node, copies.__getitem__)
@@ -163,7 +165,7 @@ class StageSplitter:
 
 
 def balance(weights: list[int], parts: int) -> list[int]:
-    """The indices that cut `weights` into the most even parts: the least sum of squared sums."""
+    """Return the indices that split `weights` most evenly, minimising the sum of squared totals."""
     sums = [0, *itertools.accumulate(weights)]
 
     @functools.cache

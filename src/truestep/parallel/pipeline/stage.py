@@ -1,4 +1,4 @@
-"""This rank's stage of a pipeline, whether torch's schedules or DeepSpeed's order its passes.
+"""This rank's stage of a pipeline. Both the native engine and DeepSpeed's use it.
 
 The model keeps all its modules and names, but other stages' tensors go to the meta device.
 """
@@ -49,7 +49,7 @@ def apply_pipeline(model: nn.Module, dims: ParallelDims, config: Config, method:
 
 
 class Stage:
-    """As a `Reducer`, it sums the gradients of weights that are tied across stages."""
+    """One pipeline stage. It is also the `Reducer` for weights that are tied across stages."""
 
     def __init__(self, model: nn.Module, dims: ParallelDims, config: Config, method: Split) -> None:
         self.group, self._model, self._device = dims.groups["pipeline"], model, dims.device
@@ -85,7 +85,7 @@ class Stage:
         return self._compile(self.splitter.stage(self.group.rank))(*carried)
 
     def as_loss_function(self, supervised: Any, layers: Callable[[Any], Any]) -> Function:
-        """`layers(inputs)` as a function of the model and batch. The last stage adds the loss."""
+        """Wrap `layers(inputs)` as a `fn(model, batch)`. On the last stage, it returns the loss."""
 
         def run(model: nn.Module, batch: Any) -> Any:
             inputs, targets = Supervised.split(batch)
@@ -131,7 +131,7 @@ class Stage:
     # Gradients
 
     def prepare(self, is_last: bool) -> None:
-        """Tied weights are summed once, after all the passes."""
+        """Do nothing: `finish` sums the tied weights' gradients once, after all the passes."""
 
     def finish(self, scalars: Tensor) -> Tensor:
         self.sum_tied_gradients()
@@ -154,7 +154,7 @@ class Stage:
     # State
 
     def restrict_optimizers(self, optimizers: list[Optimizer]) -> None:
-        """Drop other stages' parameters. The groups stay, so that they match any other layout's."""
+        """Drop other stages' parameters. Keep all param groups, so they match in any layout."""
         for optimizer in optimizers:
             if isinstance(optimizer, LBFGS):
                 raise UsageError(
@@ -179,7 +179,7 @@ class Stage:
 
 
 def _tie_group(dims: ParallelDims, stages: list[int]) -> Group:
-    """The ranks of these stages in this rank's pipeline. Every other rank gets a group of one."""
+    """Make a process group of `stages` in each pipeline replica. Other ranks get a group of one."""
     groups = dims.grid[stages].flatten(1).T.tolist()
     others = set(range(dims.world.size)).difference(*groups)
     return split(dims.world, groups + [[rank] for rank in sorted(others)])

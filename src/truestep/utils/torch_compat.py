@@ -166,7 +166,7 @@ disable_dynamo = torch._compile._disable_dynamo
 
 DYNAMO_MODULE = "torch._dynamo"
 COMPILER_FRAMES = (
-    r"torch\._dynamo\.convert_frame:"
+    r"torch:compile$|torch\._dynamo\.convert_frame:"
     r"|torch\._inductor\.(compile_fx|async_compile|codecache|autotune_process):"
     r"|torch\._functorch\.aot_autograd:aot_module"
 )

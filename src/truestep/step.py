@@ -32,7 +32,7 @@ from truestep.optim.skip_policy import SkipPolicy
 from truestep.parallel.engine import Engine
 from truestep.parallel.grads import divide_grads, grad_norm, has_grads
 from truestep.state.module_state import ModuleState, StepSnapshot
-from truestep.utils.memory import is_out_of_memory
+from truestep.utils.memory import is_out_of_memory, keep_freed_memory
 
 # On these devices the control flags are sent in the gradients' all-reduce. On an accelerator,
 # reading them would stall the host, so they are exchanged on the CPU instead.
@@ -72,6 +72,7 @@ class TrainStep:
         self._params = list(self.engine.params.values())
         self._constant = functools.cache(self._tensor)  # a number as a tensor on the device
         self._exact_count_loss = with_exact_count(self.loss)
+        keep_freed_memory()
         self.skip_policy = SkipPolicy(config.guard)
         self.scaler = None
         if config.precision == "fp16":

@@ -192,13 +192,13 @@ class TrainStep:
         return sums[0], sums[1]
 
     def _normalize(self, gradients: Gradients) -> None:
-        if isinstance(gradients.grad_scale, Tensor) or gradients.grad_scale != 1:
+        if not _is_one(gradients.grad_scale):
             divide_grads(self.engine, self._params, gradients.grad_scale)
             gradients.grad_scale = 1.0
 
     def _grad_norm(self, gradients: Gradients) -> Tensor:
         norm, scale = grad_norm(self.engine, self._params), gradients.grad_scale
-        return norm / scale if isinstance(scale, Tensor) or scale != 1 else norm
+        return norm if _is_one(scale) else norm / scale
 
     def _clipping_divisor(self, gradients: Gradients, norm: Tensor) -> Number:
         """`grad_scale` times max(1, norm / clip_norm)."""
@@ -206,7 +206,8 @@ class TrainStep:
         if limit is None:
             return gradients.grad_scale
         at_least_limit = (norm + self._constant(_CLIP_EPSILON)).clamp_min_(limit)
-        return at_least_limit.mul_(gradients.grad_scale / limit)
+        factor = gradients.grad_scale / limit
+        return at_least_limit if _is_one(factor) else at_least_limit.mul_(factor)
 
     def _should_skip(self, total: Tensor, norm: Tensor) -> Tensor:
         """1.0 for a spike, or a loss or gradient that is not finite. Otherwise 0.0."""
@@ -245,6 +246,10 @@ class TrainStep:
         if isinstance(values, tuple):
             return torch.tensor(values, dtype=torch.float32, device=self._dims.device)
         return torch.full((), values, dtype=torch.float32, device=self._dims.device)
+
+
+def _is_one(number: Number) -> bool:
+    return not isinstance(number, Tensor) and number == 1  # reading a tensor would sync the GPU
 
 
 def _inverse_count(loss: Loss) -> Number:

@@ -95,7 +95,7 @@ class Lock:
         if isinstance(self._storage, LocalStorage):
             file = None
             with suppress(OSError):
-                status = (self._storage.root / HOLDER).stat()
+                status = os.stat(f"{self._storage.root}/{HOLDER}")  # noqa: PTH116 (Path is slow)
                 file = status.st_ino, status.st_mtime_ns
             if file is None or file != self._verified_file:
                 self.verify()

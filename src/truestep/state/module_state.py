@@ -45,6 +45,7 @@ class ModuleState:
         self.is_training = False
         """Whether `fit` is running."""
         self._has_tensor_attributes = False
+        self._empty_snapshot = StepSnapshot([], [])
         # Start with the embeddings that have max_norm, since their forward rescales the weight.
         self._changing: set[str | int] = {
             name
@@ -139,7 +140,10 @@ class ModuleState:
         It skips the attributes of torch.nn layers, since their forward does not change them. A hook
         might, so `hooks=True` includes them.
         """
-        return StepSnapshot(self._all_mutables if hooks else self._step_mutables, self.buffers())
+        mutables = self._all_mutables if hooks else self._step_mutables
+        if not mutables and not self._persistent_buffers:
+            return self._empty_snapshot
+        return StepSnapshot(mutables, self.buffers() if self._persistent_buffers else [])
 
     def snapshot(
         self, *, attributes: bool | None = None, max_bytes: int = _MAX_TENSOR_COPY_BYTES
@@ -295,7 +299,7 @@ class StepSnapshot:
 
     def __init__(self, mutables: list[Any], buffers: list[Tensor]) -> None:
         self._attributes = Snapshot(mutables)
-        self._buffers = _by_dtype(buffers)
+        self._buffers = _by_dtype(buffers) if buffers else {}
         self.flat_buffers = {dtype: _flat_copy(each) for dtype, each in self._buffers.items()}
 
     def restore(self) -> None:

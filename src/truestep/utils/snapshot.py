@@ -129,7 +129,7 @@ class Snapshot:
 
     def __init__(self, mutables: Iterable[Any], params: Iterable[Tensor] = ()) -> None:
         """Copy `mutables`. `params` are not copied: `restore` only undoes `param.data = ...`."""
-        self._copies = [(each, _copy(each)) for each in mutables]
+        self._copies = [(x, x.copy() if type(x) is dict else _copy(x)) for x in mutables]
         self._data = [(param, param.data) for param in params]
 
     def restore(self, unless_changed_since: "Snapshot | None" = None) -> None:
@@ -160,8 +160,6 @@ class Snapshot:
 
 
 def _copy(value: Any) -> Any:
-    if type(value) is dict:
-        return value.copy()
     if isinstance(value, dict):
         return dict(value)
     if isinstance(value, Tensor):

@@ -141,6 +141,9 @@ def test_modules():
     assert compat.buffer_dict(layer) == {"table": None}
     assert compat.non_persistent_buffers(layer) == {"table"}
     assert not compat.has_forward_hooks(layer) and not compat.has_custom_loader(layer)
+    assert compat.loads_by_copy_alone(layer) and not compat.loads_by_copy_alone(nn.BatchNorm1d(1))
+    layer.register_load_state_dict_post_hook(print)
+    assert not compat.loads_by_copy_alone(layer)
     layer.register_forward_pre_hook(print)
     layer.register_load_state_dict_pre_hook(print)
     layer.register_full_backward_hook(print)

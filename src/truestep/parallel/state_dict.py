@@ -13,7 +13,13 @@ from truestep.distributed.shards import LocalShards, TensorOrShards, is_dtensor
 from truestep.errors import UsageError
 from truestep.optim.encoding import is_wrapper_subclass
 from truestep.utils.modules import canonical_name
-from truestep.utils.torch_compat import EXTRA_STATE, buffer_dict, has_custom_loader, parameter_dict
+from truestep.utils.torch_compat import (
+    EXTRA_STATE,
+    buffer_dict,
+    has_custom_loader,
+    loads_by_copy_alone,
+    parameter_dict,
+)
 
 
 def model_state_dict(model: nn.Module) -> dict[str, Any]:
@@ -148,7 +154,9 @@ def load_model_state_dict(
     for key in [key for key in state_dict if key.rpartition(".")[2] == "SCB"]:
         del state_dict[key]
     state_dict.update(computed)
-    _call_own_loader(model, state_dict, computed)
+    # Skip torch's loader if it has nothing to do: its time grows as the square of a list's length.
+    if computed or not all(map(loads_by_copy_alone, model.modules())):
+        _call_own_loader(model, state_dict, computed)
 
 
 def _call_own_loader(

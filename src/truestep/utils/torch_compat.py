@@ -108,6 +108,14 @@ def has_custom_loader(module: nn.Module) -> bool:
     return bool(module._load_state_dict_pre_hooks) or not is_torchs
 
 
+def loads_by_copy_alone(module: nn.Module) -> bool:
+    """Whether loading this module's own entries does nothing but copy the tensors."""
+    for name in ("load_state_dict", "_load_from_state_dict", "set_extra_state"):
+        if getattr(getattr(module, name), "__func__", None) is not getattr(nn.Module, name):
+            return False
+    return not (module._load_state_dict_pre_hooks or module._load_state_dict_post_hooks)
+
+
 def refresh_rnn_weights(rnn: nn.RNNBase) -> None:
     """An RNN keeps its own list of its weights, which must be rebuilt if they are replaced."""
     rnn._init_flat_weights()

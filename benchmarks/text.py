@@ -61,10 +61,11 @@ class TokenWatch(harness.Stopwatch):
 
     def __init__(self, task):
         super().__init__(task.warm_up, task.steps)
-        self._batch_size, self._device, self._lengths = task.batch_size, task.device, []
+        self._batch_size, self._device, self._lengths = task.batch_size, task.device, {}
 
     def note(self, samples):
-        self._lengths += [len(sample["input_ids"]) for sample in samples]
+        # Count each sample once, since the split check collates the first ones several times.
+        self._lengths |= {tuple(each["input_ids"]): len(each["input_ids"]) for each in samples}
         return samples
 
     def tick(self):
@@ -77,7 +78,8 @@ class TokenWatch(harness.Stopwatch):
     @property
     def result(self):
         """Real tokens a second, and peak MiB."""
-        timed = self._lengths[self.warm_up * self._batch_size : self.total * self._batch_size]
+        lengths = list(self._lengths.values())
+        timed = lengths[self.warm_up * self._batch_size : self.total * self._batch_size]
         return sum(timed) / self.steps / self.seconds_a_step, self._peak
 
 

@@ -96,6 +96,8 @@ def _run(call, environment, own, log):
     output = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     for stream in (1, 2):
         os.dup2(output, stream)
+    # Write each line whole. Under PYTHONUNBUFFERED, the pieces of two ranks' lines would mix.
+    sys.stdout.reconfigure(line_buffering=True, write_through=False)
     multiprocessing.set_start_method(None, force=True)
     try:
         pickle.loads(call)()
